@@ -1,0 +1,1 @@
+"""The shipped recipes and overlays, as YAML files."""

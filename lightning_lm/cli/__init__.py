@@ -1,0 +1,1 @@
+"""The `lightning-lm` command: argument handling only."""

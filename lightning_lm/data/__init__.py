@@ -1,0 +1,1 @@
+"""From a user's files to batches: sources, tokenizers, packing and the resumable sampler."""

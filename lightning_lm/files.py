@@ -1,0 +1,53 @@
+"""Writes that a kill or a full disk cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_path(target: Path) -> Path:
+    """Where `target` is written before it gets its name: beside it, so that the rename stays on one file system."""
+    return target.with_name(target.name + PARTIAL_SUFFIX)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, link or folder if it is there. A link's target is left alone."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def written_aside(target: Path) -> Iterator[Path]:
+    """Yield a path to write a file at. It replaces `target` once it is whole, and is deleted on an error."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_path(target)
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(target)
+        sync(target.parent)
+    finally:
+        remove(partial)
+
+
+def write_text(target: Path, text: str) -> None:
+    """Replace a UTF-8 text file in one step."""
+    with written_aside(target) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")

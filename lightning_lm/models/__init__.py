@@ -1,0 +1,1 @@
+"""Loading, building and scoring Hugging Face models."""

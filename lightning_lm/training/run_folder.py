@@ -1,0 +1,111 @@
+"""The files of one run. Imports neither torch nor Lightning."""
+
+import csv
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_lm.errors import UserError
+from lightning_lm.files import write_text, written_aside
+
+RUN_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Reads and writes a run's files. One that has not been written yet reads as empty."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    def holds_run(self) -> bool:
+        """Whether starting a run here could overwrite anything."""
+        names = ("run.json", "config.yaml", "metrics.csv", "summary.json", "report.html")
+        return any((self.path / name).exists() for name in names) or any(self.checkpoints.glob("*"))
+
+    def record(self) -> dict[str, Any]:
+        """What the run was made with, and whether it finished."""
+        record = self._read_json("run.json")
+        if record.get("format_version", 0) > RUN_FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has run format {record['format_version']}, and this version of lightning_lm reads up "
+                f"to {RUN_FORMAT_VERSION}. Upgrade lightning_lm."
+            )
+        return record
+
+    def update_record(self, **entries: Any) -> None:
+        self._write_json("run.json", {"format_version": RUN_FORMAT_VERSION, **self.record(), **entries})
+
+    def config(self) -> dict[str, Any]:
+        file = self.path / "config.yaml"
+        return yaml.safe_load(file.read_bytes()) if file.exists() else {}
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    def summary(self) -> dict[str, float]:
+        """Metric name → final number."""
+        return self._read_json("summary.json")
+
+    def write_summary(self, summary: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity; metrics.csv keeps them.
+        self._write_json("summary.json", {name: summary[name] for name in sorted(summary) if math.isfinite(summary[name])})
+
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of `metrics.csv`, each with `step`, `epoch` and the metrics that were logged in it."""
+        if not self.metrics_file.exists():
+            return []
+        text = self.metrics_file.read_text(encoding="utf-8")
+        whole_lines = text[: text.rfind("\n") + 1].splitlines()  # A kill can leave half a row at the end.
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(whole_lines)]
+
+    def table(self, name: str) -> list[dict[str, Any]]:
+        file = self._table_file(name)
+        if not file.exists():
+            return []
+        with file.open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        write_json_lines(self._table_file(name), rows)
+
+    def _table_file(self, name: str) -> Path:
+        return self.path / "tables" / f"{name}.jsonl"
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        file = self.path / name
+        try:
+            return json.loads(file.read_bytes()) if file.exists() else {}
+        except ValueError as error:
+            raise UserError(f"{file} is damaged: {error}. Restore it from a copy of the run.") from error
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        write_text(self.path / name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_json_lines(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Replace `file` with one JSON object a line. A number that is not finite becomes null."""
+    with written_aside(file) as partial, partial.open("w", encoding="utf-8") as lines:
+        for row in rows:
+            finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+            lines.write(json.dumps(finite, ensure_ascii=False) + "\n")
