@@ -1,0 +1,26 @@
+"""Texts that every machine has, so that a first run needs no download."""
+
+import re
+from collections.abc import Callable
+
+_TABLE_BORDER = re.compile(r"\s*\+[-=]+\+")
+_UNDERLINE = re.compile(r"\s*([-=*~^+\"#])\1{2,}\s*")
+
+
+def python_docs() -> list[str]:
+    """The distinct paragraphs of the language reference behind Python's `help()`, each on one line."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (
+        " ".join(word for line in block.splitlines() if not _UNDERLINE.fullmatch(line) for word in line.split())
+        for name in sorted(topics)
+        for block in re.split(r"\n\s*\n", topics[name])
+        # Unwrapping a table would interleave its cells.
+        if not _TABLE_BORDER.match(block)
+    )
+    # Topics overlap, and a repeated paragraph could be both trained on and held out.
+    return list(dict.fromkeys(filter(None, paragraphs)))
+
+
+# The name after `builtin:`, and the function that gives its documents.
+BUILTINS: dict[str, Callable[[], list[str]]] = {"python-docs": python_docs}

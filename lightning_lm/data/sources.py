@@ -1,0 +1,221 @@
+"""What `train`, `val` and `test` name: files, a built-in text or a Hugging Face data set."""
+
+import difflib
+import glob
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_lm.data.builtin import BUILTINS
+from lightning_lm.data.cache import digest
+from lightning_lm.errors import UserError, suggest
+
+FORMATS = {
+    **dict.fromkeys(["", ".txt", ".text", ".md", ".raw", ".tokens"], "txt"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+
+_KNOWN_TYPES = f"{', '.join(filter(None, FORMATS))}, plain or compressed as {', '.join(COMPRESSIONS)}"
+_HUB_FORM = "hf:NAME[:CONFIG][:SPLIT]"
+_DEFAULT_SPLITS = {"val": "validation", "test": "test"}
+# Files that lie beside data and describe it.
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|_success)(\.(txt|md))?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    format: str
+    compression: str
+    content_hash: str
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    """One split of a Hugging Face data set. `revision` is None for a copy of its repository in a local folder."""
+
+    name: str
+    config: str
+    split: str
+    revision: str | None
+    declared_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Data that was found to exist. One of `files`, `builtin` and `hub` is set."""
+
+    argument: str
+    spec: str
+    fingerprint: str
+    files: tuple[SourceFile, ...] = ()
+    left_out: tuple[Path, ...] = ()
+    builtin: str | None = None
+    hub: HubSplit | None = None
+
+    def __str__(self) -> str:
+        return f"{self.argument}={self.spec!r}"
+
+
+def resolve_source(spec: str | os.PathLike[str], argument: str) -> Source:
+    """Find and fingerprint the data that `spec` names. `argument` is the option it was given as, such as "train"."""
+    if not isinstance(spec, str | os.PathLike) or not os.fspath(spec).strip():
+        raise UserError(f"{argument}={spec!r}: expected a file, a folder, a glob, builtin:NAME or {_HUB_FORM}.")
+    spec = os.fspath(spec)
+    if spec.startswith("builtin:"):
+        return _builtin_source(spec, argument)
+    if spec.startswith("hf:"):
+        return _hub_source(spec, argument)
+    return _file_source(spec, argument)
+
+
+def hash_file(path: Path) -> str:
+    """The SHA-256 of a file's bytes, read a piece at a time."""
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check its permissions, or its target.") from error
+
+
+def _builtin_source(spec: str, argument: str) -> Source:
+    name = spec.removeprefix("builtin:")
+    if name not in BUILTINS:
+        raise UserError(
+            f"{argument}={spec!r}: no such built-in; expected one of {', '.join(BUILTINS)}."
+            + suggest(spec, (f"builtin:{known}" for known in BUILTINS))
+        )
+    return Source(argument, spec, digest("builtin", BUILTINS[name]()), builtin=name)
+
+
+def _hub_source(spec: str, argument: str) -> Source:
+    label = f"{argument}={spec!r}"
+    # A slice such as train[:1%] has a colon of its own.
+    name, config, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
+    split = split or _DEFAULT_SPLITS.get(argument, "train")
+    if not name or name.startswith("//"):
+        raise UserError(f"{label}: expected {_HUB_FORM}, such as hf:Salesforce/wikitext:wikitext-103-raw-v1:train.")
+
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, config or None)
+    except Exception as error:  # The hub's client, its HTTP library and datasets share no narrower base class.
+        raise UserError(
+            f"{label}: the data set cannot be opened ({error}). Check the name, your connection and, for a gated data "
+            f"set, your login. The form is {_HUB_FORM}, or hf:NAME::SPLIT for the default configuration."
+        ) from error
+
+    splits = [str(known) for known in builder.config.data_files or builder.info.splits or ()]
+    for part in re.sub(r"\[.*?\]", "", split).split("+"):
+        if part not in splits:
+            raise UserError(
+                f"{label}: no split {part!r}; the splits are {', '.join(splits)}.{suggest(part, splits)} "
+                f"Name one as hf:{name}:{config}:SPLIT."
+            )
+
+    is_local = Path(name).is_dir()
+    revision = None if is_local else builder.hash
+    hub = HubSplit(name, builder.config.name, split, revision, tuple(builder.info.features or ()))
+    if is_local:
+        data_files = builder.config.data_files
+        content: object = {str(key): [hash_file(Path(file)) for file in data_files[key]] for key in data_files}
+    else:
+        content = (name, revision)
+    return Source(argument, spec, digest("hub", content, hub.config, split), hub=hub)
+
+
+def _file_source(spec: str, argument: str) -> Source:
+    label = f"{argument}={spec!r}"
+    path = Path(os.path.expanduser(spec))  # noqa: PTH111 - Path.expanduser raises for a name such as "~draft.txt".
+    if path.is_file():
+        if _format(path) is None:
+            raise UserError(f"{label}: unknown file type; expected {_KNOWN_TYPES}. Rename, unpack or convert it.")
+        found = chosen = [path]
+    else:
+        found = _find_files(path, label)
+        chosen = [file for file in found if _format(file) and not _NOT_DATA.fullmatch(file.name)]
+        if not chosen:
+            raise UserError(f"{label}: no data file among its {len(found)} files; expected {_KNOWN_TYPES}.")
+        _require_one_format(chosen, label)
+        _require_no_twins(chosen, label)
+    files = tuple(SourceFile(file, str(_format(file)), _compression(file), hash_file(file)) for file in chosen)
+    fingerprint = digest("files", [(file.format, file.compression, file.content_hash) for file in files])
+    return Source(argument, spec, fingerprint, files=files, left_out=tuple(sorted(set(found) - set(chosen))))
+
+
+def _find_files(path: Path, label: str) -> list[Path]:
+    """The files, hidden ones apart, under a folder or matching a glob, in an order that is the same everywhere."""
+    # The part that exists is taken literally, so that a folder may be called "data [v2]".
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    if root == path:
+        return _sorted_files(_glob(root, "**"), label)
+    matches = _glob(root, str(path.relative_to(root)))
+    if not matches:
+        raise UserError(f"{label}: {_describe_missing(path, root)}")
+    return _sorted_files(matches + [inner for match in matches for inner in _glob(match, "**")], label)
+
+
+def _glob(root: Path, pattern: str) -> list[Path]:
+    # Unlike Path.glob, this skips hidden files and follows links to folders.
+    return [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+
+
+def _sorted_files(paths: list[Path], label: str) -> list[Path]:
+    files = sorted({path for path in paths if not path.is_dir()}, key=lambda path: path.parts)
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{label}: {file} is a broken link, a pipe or a device; expected a regular file.")
+    return files
+
+
+def _describe_missing(path: Path, root: Path) -> str:
+    missing, *below = path.relative_to(root).parts
+    names = {entry.name.lower(): entry.name for entry in _glob(root, "*")}
+    nearest = difflib.get_close_matches(missing.lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {str(root.joinpath(names[nearest[0]], *below))!r}?" if nearest else ""
+    problem = "no file matches this glob" if re.search(r"[*?]", str(path)) else "no such file or folder"
+    where = "" if path.is_absolute() else f" in {Path.cwd()}"
+    return f"{problem}{where}.{hint} A Hugging Face data set is written {_HUB_FORM}."
+
+
+def _compression(path: Path) -> str:
+    return path.suffix.lower() if path.suffix.lower() in COMPRESSIONS else ""
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if _compression(path) else path
+
+
+def _format(path: Path) -> str | None:
+    return FORMATS.get(_unpacked(path).suffix.lower())
+
+
+def _require_one_format(files: list[Path], label: str) -> None:
+    """A second format is more often metadata, or the same data converted, than more data."""
+    for file in files:
+        if _format(file) != _format(files[0]):
+            example = file.parent / f"*{file.name.removeprefix(_unpacked(file).stem)}"
+            raise UserError(
+                f"{label}: files of several formats ({files[0]}, {file}); expected one. "
+                f"Choose them with a glob, such as {str(example)!r}."
+            )
+
+
+def _require_no_twins(files: list[Path], label: str) -> None:
+    """An archive beside its unpacked copy, or a link beside its target, would put every document in twice."""
+    seen: dict[Path, Path] = {}
+    for file in files:
+        twin = seen.setdefault(_unpacked(file.resolve()), file)
+        if twin != file:
+            raise UserError(f"{label}: {twin} and {file} are the same data twice. Remove one, or choose with a glob.")
