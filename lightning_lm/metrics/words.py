@@ -1,16 +1,33 @@
-"""Text to words, as NLTK's `word_tokenize` does it but with an untrained Punkt splitter, which needs no download."""
+"""Text to words, as NLTK's `word_tokenize` does it but with an untrained Punkt splitter, which needs no download.
 
+`NLTKWordTokenizer` runs some thirty regular expressions over each sentence. None of them changes a run of plain words,
+or sees more of it than its outermost characters. So only the gaps between such runs (", " or " don't ") go through
+NLTK, and those repeat so much that nearly all come from a cache.
+"""
+
+import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from lightning_lm.errors import UserError
 
+_PLAIN_WORD = r"""
+    (?<![\w'])
+    (?!(?<=[:,])\d)                                # NLTK keeps "1,000" and "9:30" whole,
+    (?!(?i:cannot|gimme|gonna|gotta|lemme|wanna))  # and cuts these in two
+    [A-Za-z0-9]++
+    (?![\w'])
+"""
+_PLAIN_RUN = re.compile(rf"({_PLAIN_WORD}(?:\ {_PLAIN_WORD})*)", re.VERBOSE)
+_STAND_IN = "x"  # Takes the place of the plain run beside a gap.
+_CACHED_TEXTS = 2**12
+_CACHED_GAPS = 2**14
+
 
 def split_words(text: str) -> list[str]:
     """The words and punctuation marks of `text`."""
-    splitter, tokenizer = _tokenizers()
-    return [word for sentence in splitter.tokenize(text) for word in tokenizer.tokenize(sentence)]
+    return _spaced_text(text).split()
 
 
 def require_words(**arguments: Sequence[str]) -> None:
@@ -28,8 +45,33 @@ def require_words(**arguments: Sequence[str]) -> None:
             )
 
 
-@cache
-def _tokenizers() -> tuple[Any, Any]:
-    from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
+@lru_cache(maxsize=_CACHED_TEXTS)  # References come again at each evaluation, and a recited text is its reference.
+def _spaced_text(text: str) -> str:
+    return " ".join(map(_spaced_sentence, _sentence_splitter().tokenize(text)))
 
-    return PunktSentenceTokenizer(), NLTKWordTokenizer()
+
+def _spaced_sentence(sentence: str) -> str:
+    pieces = _PLAIN_RUN.split(sentence)  # gap, run, gap, ..., run, gap
+    last = len(pieces) - 1
+    for index in range(0, len(pieces), 2):
+        pieces[index] = _spaced_gap(_STAND_IN if index > 0 else "", pieces[index], _STAND_IN if index < last else "")
+    return "".join(pieces)
+
+
+@lru_cache(maxsize=_CACHED_GAPS)
+def _spaced_gap(before: str, gap: str, after: str) -> str:
+    return " ".join(_word_tokenizer().tokenize(before + gap + after)).removeprefix(before).removesuffix(after)
+
+
+@cache
+def _sentence_splitter() -> Any:
+    from nltk.tokenize import PunktSentenceTokenizer
+
+    return PunktSentenceTokenizer()
+
+
+@cache
+def _word_tokenizer() -> Any:
+    from nltk.tokenize import NLTKWordTokenizer
+
+    return NLTKWordTokenizer()

@@ -1,0 +1,59 @@
+import random
+import re
+from pydoc_data.topics import topics
+
+import pytest
+from nltk.tokenize import NLTKWordTokenizer
+
+from lightning_lm.metrics.words import split_words
+from tests.metrics.nltk_reference import nltk_words
+
+# Whatever a rule of NLTK's tokenizer looks for, and characters that regular expression engines class differently.
+FRAGMENTS = [
+    *["a", "I", "x", "s", "t", "d", "n", "m", "re", "ll", "The", "word", "Mr", "7", "42", "3rd", "is", "was", "ye"],
+    *["more", "can", "not", "cannot", "Gonna", "wanna", "gimme", "gotta", "LEMME"],
+    *["n't", "'s", "'T", "'ll", "''", "``", "--", "...", ". ", ", ", "\n\n"],
+    *".,:;'\"`?!()[]{}<>@#$%&*-_/«»“”‘’„–—\n\t\xa0\x1cé½ſı٣\u0301\ufffd",  # noqa: RUF001
+    *" " * 30,
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", ""),
+        (" \n", ""),
+        ("It works. So does this.", "It works . So does this ."),
+        ('"I cannot," she said; it\'s $1,000.50 (or so).', "`` I can not , '' she said ; it 's $ 1,000.50 ( or so ) ."),
+    ],
+)
+def test_known_answers(text, words):
+    assert split_words(text) == words.split()
+
+
+def test_equals_nltk_on_windows_of_prose():
+    prose = "\n".join(topics.values())
+    rng = random.Random(0)
+    for _ in range(300):
+        start = rng.randrange(len(prose))
+        text = prose[start : start + rng.choice([30, 300])]
+        assert split_words(text) == nltk_words(text), repr(text)
+
+
+def test_equals_nltk_on_jumbled_punctuation():
+    rng = random.Random(0)
+    for _ in range(2000):
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 16)))
+        assert split_words(text) == nltk_words(text), repr(text)
+
+
+def test_cuts_every_contraction_that_the_installed_nltk_knows():
+    for rule in [*NLTKWordTokenizer.CONTRACTIONS2, *NLTKWordTokenizer.CONTRACTIONS3]:
+        first, second = re.findall(r"\(([a-z']+)\)", rule.pattern)
+        assert split_words(f"so {first}{second} go") == nltk_words(f"so {first}{second} go")
+        assert len(split_words(f"so {first}{second} go")) >= 4
+
+
+def test_changing_a_result_does_not_change_the_next():
+    split_words("two words").clear()
+    assert split_words("two words") == ["two", "words"]
