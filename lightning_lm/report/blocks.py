@@ -1,0 +1,66 @@
+"""What a page is made of. Every string here is plain text: the page escapes it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from matplotlib.figure import Figure
+
+from lightning_lm.report.runs import LoadedRun
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` fills an empty figure of `size` inches, in the page's style. It is also saved as `<name>.svg`."""
+
+    name: str
+    caption: str
+    draw: Callable[[Figure], None]
+    size: tuple[float, float] = (8.0, 3.4)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` columns are set as text, and the others as numbers."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+    text_columns: int = 1
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of text. Whitespace is made visible in `expected` and `wrong` ones, which may hold nothing else."""
+
+    text: str
+    mark: Literal["plain", "muted", "matched", "expected", "wrong"] = "plain"
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Texts side by side, each under its name."""
+
+    heading: str
+    columns: Mapping[str, Sequence[Span]]
+
+
+Block = Paragraph | Plot | Table | Passage
+
+
+@dataclass(frozen=True)
+class Section:
+    """The first section that has a `finding`, which is one sentence, gives the page its own."""
+
+    title: str
+    blocks: Sequence[Block | None] = ()  # None, which plot helpers return for want of data, is skipped.
+    finding: str | None = None
+    collapsed: bool = False
+
+
+SectionBuilder = Callable[[Sequence[LoadedRun]], Section | None]

@@ -1,0 +1,99 @@
+"""The section that sets several runs side by side."""
+
+from collections.abc import Sequence
+
+from lightning_lm.report.blocks import Block, Paragraph, Section, Table
+from lightning_lm.report.conditions import Condition, group_conditions, metric_names, varied_seeds
+from lightning_lm.report.groups import groups_with
+from lightning_lm.report.plots import parameter_plot
+from lightning_lm.report.runs import LoadedRun
+from lightning_lm.report.tables import Column
+from lightning_lm.report.wording import ABSENT, count, fine_percent, value_range
+
+
+def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
+    if len(runs) == 1:
+        return None
+    conditions = group_conditions(runs)
+    metrics = metric_names(runs)
+    group = next(iter(groups_with("exact_match", metrics)), None)
+    columns = [column for column in _headline_columns(group) if column.key in metrics]
+    blocks = [
+        _results_table(conditions, columns),
+        _note_on_seeds(conditions),
+        *_size_plots(conditions, group),
+        _settings_table(conditions),
+    ]
+    return Section("Comparison", blocks)
+
+
+def _headline_columns(group: str | None) -> list[Column]:
+    recitation = [
+        Column(f"{group}/exact_match", f"Exact match: {group}", fine_percent),
+        Column("held_out/exact_match", "Exact match: held_out", fine_percent),
+        Column(f"{group}/memorized_step", "First step above 90%", count),
+    ]
+    return [
+        *(recitation if group not in (None, "held_out") else []),
+        Column("canary/max_exposure", "Highest exposure (bits)"),
+        Column("capacity/bits_per_parameter", "Bits per parameter"),
+        Column("val/loss", "Validation loss"),
+        Column("test/loss", "Test loss"),
+    ]
+
+
+def _results_table(conditions: Sequence[Condition], columns: Sequence[Column]) -> Table:
+    rows = []
+    for condition in conditions:
+        sizes = [run.parameters for run in condition.runs if run.parameters]
+        steps = [run.steps for run in condition.runs if run.steps is not None and not run.is_audit]
+        rows.append(
+            [
+                condition.label,
+                str(len(condition.runs)),
+                value_range(sizes) if sizes else ABSENT,
+                value_range(steps) if steps else ABSENT,
+                *(condition.text(column.key, column.form) for column in columns),
+            ]
+        )
+    return Table(["Condition", "n", "Parameters", "Steps", *(column.heading for column in columns)], rows)
+
+
+def _note_on_seeds(conditions: Sequence[Condition]) -> Paragraph:
+    varied = dict.fromkeys(key for condition in conditions for key in varied_seeds(condition.runs))
+    if not varied:
+        return Paragraph("Each condition is a single run, so a difference between two may be no more than seed noise.")
+    return Paragraph(
+        f"Runs that differ only in {', '.join(varied)} are one condition. A number with ± is the mean of its n runs "
+        "and half the width of the 95% t interval. Where only some runs have a number, theirs are listed instead."
+    )
+
+
+def _size_plots(conditions: Sequence[Condition], group: str | None) -> list[Block | None]:
+    def against_size(name: str, metric: str, what: str, y_label: str, shares: bool = False) -> Block | None:
+        caption = f"{what}, against model size."
+        return parameter_plot(f"{name}_by_size", caption, conditions, metric, y_label, shares=shares)
+
+    capacity = against_size("capacity", "capacity/bits_per_parameter", "Memorized bits", "Bits per parameter")
+    if group is None:
+        return [against_size("loss", "val/loss", "Final validation loss", "Validation loss"), capacity]
+    return [
+        against_size("exact_match", f"{group}/exact_match", f"Final exact match of {group}", "Exact match", True),
+        against_size(
+            "memorized_step", f"{group}/memorized_step", f"When {group} first passed 90%", "First step above 90%"
+        ),
+        capacity,
+    ]
+
+
+def _settings_table(conditions: Sequence[Condition]) -> Table:
+    header = ["Condition", "Runs", "Settings that differ"]
+    rows = [
+        [
+            condition.label,
+            "\n".join(run.name for run in condition.runs),
+            "\n".join(f"{name} = {value}" for name, value in condition.distinguishing.items()) or ABSENT,
+        ]
+        for condition in conditions
+    ]
+    return Table(header, rows, "What each condition is made of.", text_columns=len(header))

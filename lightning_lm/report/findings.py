@@ -1,0 +1,62 @@
+"""The sentences that state a result."""
+
+import math
+from collections.abc import Sequence
+
+from lightning_lm.report.conditions import Condition
+from lightning_lm.report.wording import Format, number, value_range
+
+
+def sentence(condition: Condition, metric: str, claim: str) -> str:
+    """`claim`, in lower case and with no full stop, with when `metric` was measured and over how many seeds."""
+    steps = [step for run in condition.runs if (step := run.last_step_of(metric)) is not None]
+    first = condition.runs[0]
+    if first.is_audit:
+        opening = "In this audit, " if first.finished else "In this unfinished audit, "
+    elif len(steps) == len(condition.runs):
+        opening = f"After {value_range(steps)} step{'' if set(steps) == {1} else 's'} "
+        opening += "" if first.finished else "of an unfinished run "
+    else:
+        opening = "At the end of training " if first.finished else "In this unfinished run "
+    pooled = f" (mean ± 95% interval over {len(condition.runs)} seeds)" if len(condition.runs) > 1 else ""
+    return f"{opening}{claim}{pooled}."
+
+
+def describe_result(conditions: Sequence[Condition], metric: str, noun: str, form: Format = number) -> str | None:
+    """A finding for any page: the value of `metric`, or its extremes over the conditions. `noun` names it."""
+    if len(conditions) > 1:
+        comparison = compare_conditions(conditions, metric, noun, form)
+        return f"{comparison}." if comparison else None
+    estimate = conditions[0].estimate(metric)
+    return sentence(conditions[0], metric, f"{noun} is {estimate.text(form)}") if estimate else None
+
+
+def compare_conditions(conditions: Sequence[Condition], metric: str, noun: str, form: Format = number) -> str | None:
+    """A sentence, less its full stop, that names the conditions with the lowest and highest value of `metric`."""
+    measured = [(estimate, condition) for condition in conditions if (estimate := condition.estimate(metric))]
+    finite = sorted((pair for pair in measured if math.isfinite(pair[0].mean)), key=lambda pair: pair[0].mean)
+    subject = noun[:1].upper() + noun[1:]
+    if not finite:
+        return f"{subject} is not finite in any condition that measured it" if measured else None
+
+    def extreme(index: int) -> str:
+        estimate, condition = finite[index]
+        ties = sum(other.mean == estimate.mean for other, _ in finite) - 1
+        seeds = f" (n = {estimate.n})" if estimate.n > 1 else ""
+        tied = f" (tied with {ties} more)" if ties else ""
+        return f"{estimate.text(form)}{seeds} with {condition.label}{tied}"
+
+    low, high = finite[0][0], finite[-1][0]
+    if len(finite) == 1:
+        claim = f"{subject} is {extreme(0)}"
+    elif low.mean == high.mean:
+        scope = "each of the" if len(finite) == len(conditions) else "each of"
+        claim = f"{subject} is {form(low.mean)} in {scope} {len(finite)} conditions"
+    else:
+        claim = f"{subject} ranges from {extreme(0)} to {extreme(-1)}"
+        claim += ", and their 95% intervals overlap" if low.overlaps(high) else ""
+    if diverged := len(measured) - len(finite):
+        claim += f"; it is not finite in {diverged} of the {len(conditions)} conditions"
+    if unmeasured := len(conditions) - len(measured):
+        claim += f"; it is missing from {unmeasured} of the {len(conditions)} conditions"
+    return claim

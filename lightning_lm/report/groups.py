@@ -1,0 +1,19 @@
+"""The groups of sequences that a probe scored."""
+
+from collections.abc import Iterable
+
+from lightning_lm.report.wording import natural_order
+
+
+def is_held_out(group: str) -> bool:
+    return group.startswith(("held_out", "canary_held_out"))
+
+
+def in_display_order(groups: Iterable[str]) -> list[str]:
+    """`trained` first, and the held-out ones last."""
+    return sorted(set(groups), key=lambda group: (is_held_out(group), group != "trained", natural_order(group)))
+
+
+def groups_with(measure: str, metrics: Iterable[str]) -> list[str]:
+    """The groups for which `<group>/<measure>` is among `metrics`."""
+    return in_display_order(name.removesuffix(f"/{measure}") for name in metrics if name.endswith(f"/{measure}"))

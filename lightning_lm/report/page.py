@@ -1,0 +1,161 @@
+"""Builds the sections, and writes the page and its plots."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jinja2
+
+from lightning_lm.errors import UserError
+from lightning_lm.files import write_text
+from lightning_lm.report.blocks import Paragraph, Passage, Plot, Section, SectionBuilder, Table
+from lightning_lm.report.comparison import comparison_section
+from lightning_lm.report.conditions import repeated_runs
+from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
+from lightning_lm.report.runs import LoadedRun, load_runs
+from lightning_lm.report.sections import (
+    canary_section,
+    capacity_section,
+    loss_section,
+    numbers_section,
+    settings_section,
+)
+from lightning_lm.report.style import render_svg
+from lightning_lm.report.wording import counted, printable, visible_whitespace
+from lightning_lm.training.run_folder import RunFolder
+
+_BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
+    comparison_section,
+    recitation_section,
+    canary_section,
+    capacity_section,
+    membership_section,
+    examples_section,
+    loss_section,
+    numbers_section,
+    settings_section,
+)
+_LONGEST_PLOT_NAME = 80
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    finding: str
+
+
+@dataclass(frozen=True)
+class _SavedPlot:
+    file: str  # from the page's folder
+    data_url: str
+
+
+def write_report(
+    runs: Sequence[RunFolder], output: Path | None = None, sections: Sequence[SectionBuilder] = ()
+) -> Report:
+    """Write one self-contained page on `runs`, and its plots as SVG files in a folder beside it.
+
+    `sections` come before the built-in ones, so the first of them that has a finding gives the page's.
+    """
+    loaded = load_runs(runs)
+    output = _output_file(loaded, output)
+    built = [section for build in (*sections, *_BUILT_IN_SECTIONS) if (section := build(loaded)) is not None]
+    finding = printable(next((section.finding for section in built if section.finding), _no_finding(loaded)))
+    # The page's own finding is not repeated under a title, which can leave a section with nothing to show.
+    shown = [section for section in built if any(section.blocks) or section.finding not in (None, finding)]
+    plots = _save_plots(shown, output.with_name("plots" if output.name == "report.html" else f"{output.stem}_plots"))
+    page = _template().render(
+        title=loaded[0].name if len(loaded) == 1 else f"Comparison of {len(loaded)} runs",
+        facts=list(_facts(loaded[0])) if len(loaded) == 1 else [],
+        finding=finding,
+        notices=list(_notices(loaded)),
+        sections=shown,
+        saved=lambda plot: plots[id(plot)],
+    )
+    write_text(output, printable(page))
+    return Report(output, finding)
+
+
+def _output_file(runs: Sequence[LoadedRun], output: Path | None) -> Path:
+    if not runs:
+        raise UserError("runs=[]: expected at least one run folder to report on.")
+    if output is None and len(runs) > 1:
+        raise UserError(f"output=None: a page on {len(runs)} runs needs a file of its own, such as comparison.html.")
+    output = runs[0].folder.report_file if output is None else Path(output)
+    if output.is_dir():
+        raise UserError(f"output={output} is a folder: expected a file, such as {output / 'comparison.html'}.")
+    return output
+
+
+def _no_finding(runs: Sequence[LoadedRun]) -> str:
+    subject = "This run has" if len(runs) == 1 else "These runs have"
+    if any(run.final for run in runs):
+        return f"{subject} no loss or other headline result; the page lists the numbers that were logged."
+    return f"{subject} logged no numbers."
+
+
+def _facts(run: LoadedRun) -> Iterator[str]:
+    if module := run.record.get("module"):
+        yield module.rpartition(".")[2]
+    if run.parameters:
+        yield counted(run.parameters, "parameter")
+    if run.is_audit:
+        yield f"{run.stage}, with no training"
+    elif run.steps is not None:
+        yield counted(run.steps, "step")
+
+
+def _notices(runs: Sequence[LoadedRun]) -> Iterator[str]:
+    for run in runs:
+        if not run.finished:
+            reached = (
+                "" if run.steps is None else f" Its numbers are the last that it logged, up to step {run.steps:,}."
+            )
+            apart = " It is averaged with no other run." if len(runs) > 1 else ""
+            yield f"{run.name} is unfinished: it is still running, or it was stopped.{reached}{apart}"
+    for original, repeat in repeated_runs(runs):
+        yield (
+            f"{original.name} and {repeat.name} have the same settings and the same seed. "
+            "They are not independent replicates, and are shown apart."
+        )
+
+
+def _save_plots(sections: Sequence[Section], folder: Path) -> dict[int, _SavedPlot]:
+    saved = {}
+    taken: set[str] = set()
+    for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
+        # A name can hold a user's group name, with slashes in it, or differ from another only in case.
+        stem = name = re.sub(r"[^a-z0-9_-]+", "-", plot.name.lower())[:_LONGEST_PLOT_NAME] or "plot"
+        copies = 1
+        while name in taken:
+            copies += 1
+            name = f"{stem}-{copies}"
+        taken.add(name)
+        svg = render_svg(plot)
+        write_text(folder / f"{name}.svg", svg)
+        # As an image, each SVG keeps its ids and styles to itself.
+        data_url = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+        saved[id(plot)] = _SavedPlot(f"{folder.name}/{name}.svg", data_url)
+    return saved
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lightning_lm.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["visible_whitespace"] = visible_whitespace
+    environment.tests.update(
+        {kind.__name__.lower(): partial(_is_instance, kind) for kind in (Paragraph, Plot, Table, Passage)}
+    )
+    return environment.get_template("page.html.jinja")
+
+
+def _is_instance(kind: type, block: object) -> bool:
+    return isinstance(block, kind)

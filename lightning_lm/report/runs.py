@@ -1,0 +1,98 @@
+"""A run folder, read once for all the sections of a page."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_lm.errors import UserError
+from lightning_lm.training.run_folder import RunFolder
+
+# Pages get passed around more freely than run folders do.
+_CREDENTIAL_KEYS = frozenset({"token", "hf_token", "api_key", "password"})
+
+
+@dataclass(frozen=True)
+class LoadedRun:
+    """Tables can be large, so they stay on disk: read one with `folder.table(name)`."""
+
+    folder: RunFolder
+    name: str
+    record: Mapping[str, Any]
+    settings: Mapping[str, Any]  # config.yaml by dotted key, such as "model.width"
+    history: Mapping[str, Mapping[int, float]]  # metric → step → value, in order of step
+    final: Mapping[str, float]
+    finished: bool
+    steps: int | None
+
+    @property
+    def stage(self) -> str:
+        return self.record.get("stage") or "fit"
+
+    @property
+    def is_audit(self) -> bool:
+        """Whether the run measured a model that it did not train."""
+        return self.stage != "fit"
+
+    @property
+    def parameters(self) -> int | None:
+        return (self.record.get("parameters") or {}).get("total")
+
+    def last_step_of(self, metric: str) -> int | None:
+        """When the final value was measured: in a killed run, that is before the last step."""
+        return max(self.history.get(metric, ()), default=None)
+
+
+def load_runs(folders: Sequence[RunFolder]) -> list[LoadedRun]:
+    """Read each distinct folder. Runs whose folders share a name are named by as much of the path as differs."""
+    distinct = {folder.path.resolve(): folder for folder in folders}
+    for folder in distinct.values():
+        if not folder.holds_run():
+            raise UserError(f"{folder.path} holds no run: expected a folder with run.json or metrics.csv in it.")
+    names = [path.name for path in distinct]
+    if len(set(names)) < len(names):
+        shared = os.path.commonpath([path.parent for path in distinct])
+        names = [path.relative_to(shared).as_posix() for path in distinct]
+    return [_load_run(folder, name) for folder, name in zip(distinct.values(), names, strict=True)]
+
+
+def _load_run(folder: RunFolder, name: str) -> LoadedRun:
+    record, summary = folder.record(), folder.summary()
+    by_step: dict[str, dict[int, float]] = defaultdict(dict)
+    latest: dict[str, float] = {}
+    for row in folder.metrics():
+        latest.update(row)
+        if "step" in row:
+            for metric, value in row.items():
+                by_step[metric][int(row["step"])] = value
+    finished = bool(record.get("finished", bool(summary)))
+    # A run that was resumed and then killed still has the summary of its earlier end.
+    final = {**latest, **summary} if finished else {**summary, **latest}
+    steps = final.pop("step", None)
+    final.pop("epoch", None)
+    return LoadedRun(
+        folder=folder,
+        name=name,
+        record=record,
+        settings=dict(flatten(folder.config() or {})),
+        history={metric: dict(sorted(by_step[metric].items())) for metric in final if metric in by_step},
+        final=final,
+        finished=finished,
+        steps=None if steps is None else int(steps),
+    )
+
+
+def flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Dotted keys, as on the command line: without `class_path` and `init_args`, and with callbacks by class."""
+    if isinstance(value, Mapping):
+        for key, child in value.items():
+            yield from flatten(child, path if path and key in ("class_path", "init_args") else (*path, str(key)))
+    elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        names: list[str] = []
+        for index, item in enumerate(value):
+            name = str(item.get("class_path", index) if isinstance(item, Mapping) else index).rpartition(".")[2]
+            yield from flatten(item, (*path, f"{name}[{names.count(name)}]" if name in names else name))
+            names.append(name)
+    elif path:
+        yield ".".join(path), "(hidden)" if path[-1] in _CREDENTIAL_KEYS and isinstance(value, str) else value
