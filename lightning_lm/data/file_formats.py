@@ -23,7 +23,8 @@ from lightning_lm.errors import UserError, suggest
 # Room for text8, which is one line of 100 MB.
 MAX_ROW_BYTES = 128 * 2**20
 DEFAULT_COLUMNS = ("text", "input_ids")
-_HEADER_SEARCH_ROWS = 20
+# How far down a table the header is looked for.
+_HEADER_ROWS = 20
 
 
 class Cell(NamedTuple):
@@ -137,12 +138,16 @@ def _joined(lines: Iterable[str], place: str) -> str:
 
 
 def _json_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
-    name = None
+    name = ""
+    keys: Iterable[str] | None = None
     for place, record in _json_records(file, skipped):
         if not isinstance(record, dict):
             raise UserError(f'{place} is {reprlib.repr(record)}; expected an object such as {{"text": "..."}}.')
-        if name is None or name not in record:
-            name = find_column(record, name or column, place)
+        if record.keys() != keys:
+            if name:
+                find_column(record, name, place)
+            # Chosen afresh, since the first row's only key may be the one that is left when the text is missing.
+            name, keys = find_column(record, column, place), record.keys()
         yield Cell(place, name, record[name])
 
 
@@ -183,7 +188,9 @@ def _table_cells(file: SourceFile, column: str | None, skipped: Counter[str]) ->
     name = find_column(header, column, f"{file}, line {header_line} (the header)")
     index = header.index(name)
     named = max(position for position, cell in enumerate(header, start=1) if cell.strip())
-    for number, row in _table_rows(file, delimiter):
+    # In a table typed as "id, text", the space belongs to the separator.
+    is_spaced = not header[0].startswith(" ") and all(cell.startswith(" ") for cell in header[1:] or header)
+    for number, row in _table_rows(file, delimiter, is_spaced):
         place = f"{file}, line {number}"
         if not _filled(row):
             skipped["empty row"] += 1
@@ -192,10 +199,10 @@ def _table_cells(file: SourceFile, column: str | None, skipped: Counter[str]) ->
         elif number > header_line:
             if not named <= len(row) <= len(header) or _filled(row[named:]):
                 raise UserError(
-                    f"{place} has {len(row)} cells, {reprlib.repr(row)}; expected {named}, as in the header. Put text "
+                    f"{place} has the cells {reprlib.repr(row)}; expected {named}, as in the header. Put text "
                     f"that holds {delimiter!r} or a line break in double quotes, and write out empty cells too."
                 )
-            if row == header and named > 1:
+            if named > 1 and [cell.strip() for cell in row] == [cell.strip() for cell in header]:
                 raise UserError(f"{place} repeats the header. Delete it, or give joined tables as separate files.")
             yield Cell(place, name, row[index])
 
@@ -206,20 +213,25 @@ def _filled(row: list[str]) -> int:
 
 def _find_header(file: SourceFile, column: str | None) -> tuple[str, int, list[str]]:
     """The separator under which the wanted column appears, and the line and cells of the row that it appears in."""
+
+    def opening(delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        return islice(((number, row) for number, row in _table_rows(file, delimiter) if _filled(row)), _HEADER_ROWS)
+
     openings: dict[str, list[tuple[int, list[str]]]] = {}
     for delimiter in ",;\t|" if file.format == "csv" else "\t,;|":
         rows = openings[delimiter] = []
         # A fault may come from the wrong separator. A true one is reported when the rows are read.
         with suppress(UserError):
-            for number, row in islice(
-                filter(lambda item: _filled(item[1]), _table_rows(file, delimiter)), _HEADER_SEARCH_ROWS
-            ):
-                if _matching(row, column) and (not rows or _filled(row) > 1 == max(_filled(r) for _, r in rows)):
+            for number, row in opening(delimiter):
+                # A title has one cell, so it can be told from a header only where the header has more.
+                is_under_titles = _filled(row) > 1 and all(_filled(above) == 1 for _, above in rows)
+                if _matching(row, column) and (not rows or is_under_titles):
                     return delimiter, number, row
                 rows.append((number, row))
 
+    # The name is not where a header can be. Take the separator that splits the latest rows, to say what is there.
     delimiter = max(openings, key=lambda key: min((len(row) for _, row in openings[key][-2:]), default=0))
-    rows = openings[delimiter] or list(islice((item for item in _table_rows(file, delimiter) if _filled(item[1])), 1))
+    rows = openings[delimiter] or list(opening(delimiter))
     if not rows:
         return delimiter, 0, []
     for number, row in rows:
@@ -237,10 +249,10 @@ def _find_header(file: SourceFile, column: str | None) -> tuple[str, int, list[s
     return delimiter, number, header
 
 
-def _table_rows(file: SourceFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _table_rows(file: SourceFile, delimiter: str, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line that it starts on."""
     csv.field_size_limit(MAX_ROW_BYTES)
-    rows = csv.reader(_lines(file), delimiter=delimiter, strict=True)
+    rows = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     way_out = 'Close the quote, or write a cell that holds one as "a ""quoted"" word".'
     number = 1
     try:
@@ -248,7 +260,7 @@ def _table_rows(file: SourceFile, delimiter: str) -> Iterator[tuple[int, list[st
             # Many TSV files do not quote at all, so that two stray quotes can pair up across rows.
             if delimiter == "\t" and rows.line_num > number and len(row) > 1:
                 lines = "\t".join(row).split("\n")
-                if len({line.count("\t") for line in lines}) == 1:
+                if all(line.count("\t") == len(row) - 1 for line in lines):
                     raise UserError(f"{file}, line {number} opens a quote that swallows the next rows. {way_out}")
             yield number, row
             number = rows.line_num + 1
