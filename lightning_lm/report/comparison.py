@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_lm.report.blocks import Block, Paragraph, Section, Table
-from lightning_lm.report.conditions import Condition, group_conditions, metric_names, varied_seeds
+from lightning_lm.report.conditions import Condition, data_differs, group_conditions, metric_names, varied_seeds
 from lightning_lm.report.groups import groups_with
 from lightning_lm.report.plots import parameter_plot
 from lightning_lm.report.runs import LoadedRun
@@ -21,6 +21,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
     blocks = [
         _results_table(conditions, columns),
         _note_on_seeds(conditions),
+        _note_on_data(conditions),
         *_size_plots(conditions, group),
         _settings_table(conditions),
     ]
@@ -65,7 +66,18 @@ def _note_on_seeds(conditions: Sequence[Condition]) -> Paragraph:
         return Paragraph("Each condition is a single run, so a difference between two may be no more than seed noise.")
     return Paragraph(
         f"Runs that differ only in {', '.join(varied)} are one condition. A number with ± is the mean of its n runs "
-        "and half the width of the 95% t interval. Where only some runs have a number, theirs are listed instead."
+        "and half the width of the 95% t interval. There is no ± where all the runs agree. Where only some of them "
+        "have a number, theirs are listed instead."
+    )
+
+
+def _note_on_data(conditions: Sequence[Condition]) -> Paragraph | None:
+    labels = [condition.label for condition in conditions if data_differs(condition.runs)]
+    if not labels:
+        return None
+    return Paragraph(
+        f"The runs of {'; '.join(labels)} have different data fingerprints: "
+        "either the seed chooses the data, or the data changed between them."
     )
 
 

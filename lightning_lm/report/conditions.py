@@ -61,6 +61,11 @@ def group_conditions(runs: Sequence[LoadedRun]) -> list[Condition]:
     return [Condition(*parts) for parts in zip(_labels(pools, settings), pools, settings, strict=True)]
 
 
+def data_differs(runs: Iterable[LoadedRun]) -> bool:
+    fingerprints = [run.record["data"] for run in runs if "data" in run.record]
+    return any(fingerprint != fingerprints[0] for fingerprint in fingerprints)
+
+
 def metric_names(runs: Iterable[LoadedRun]) -> list[str]:
     return sorted({metric for run in runs for metric in run.final}, key=natural_order)
 

@@ -32,7 +32,11 @@ class Estimate:
         return cls(mean, critical_t(n - 1) * math.sqrt(variance / n), n)
 
     def text(self, form: Format = number) -> str:
-        return form(self.mean) if self.margin is None else f"{form(self.mean)} ± {form(self.margin)}"
+        """The mean, with its margin unless there is one run or all runs agree."""
+        if not self.margin:
+            return form(self.mean)
+        margin = f"{self.margin:#.2g}" if form is number and self.margin < 9.95 else form(self.margin)
+        return f"{form(self.mean)} ± {margin}"
 
     def overlaps(self, other: "Estimate") -> bool:
         if self.margin is None or other.margin is None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from lightning_lm.report.conditions import Condition
-from lightning_lm.report.wording import Format, number, value_range
+from lightning_lm.report.wording import Format, counted, number, value_range
 
 
 def sentence(condition: Condition, metric: str, claim: str) -> str:
@@ -34,6 +34,11 @@ def describe_result(conditions: Sequence[Condition], metric: str, noun: str, for
 def compare_conditions(conditions: Sequence[Condition], metric: str, noun: str, form: Format = number) -> str | None:
     """A sentence, less its full stop, that names the conditions with the lowest and highest value of `metric`."""
     measured = [(estimate, condition) for condition in conditions if (estimate := condition.estimate(metric))]
+    unmeasured = len(conditions) - len(measured)
+    # A run that stopped early would come out worst for that reason alone.
+    finished = [pair for pair in measured if pair[1].runs[0].finished]
+    left_out = len(measured) - len(finished) if len(finished) > 1 else 0
+    measured = finished if left_out else measured
     finite = sorted((pair for pair in measured if math.isfinite(pair[0].mean)), key=lambda pair: pair[0].mean)
     subject = noun[:1].upper() + noun[1:]
     if not finite:
@@ -50,13 +55,14 @@ def compare_conditions(conditions: Sequence[Condition], metric: str, noun: str, 
     if len(finite) == 1:
         claim = f"{subject} is {extreme(0)}"
     elif low.mean == high.mean:
-        scope = "each of the" if len(finite) == len(conditions) else "each of"
-        claim = f"{subject} is {form(low.mean)} in {scope} {len(finite)} conditions"
+        claim = f"{subject} is {form(low.mean)} in each of {len(finite)} conditions"
     else:
         claim = f"{subject} ranges from {extreme(0)} to {extreme(-1)}"
         claim += ", and their 95% intervals overlap" if low.overlaps(high) else ""
+    if left_out:
+        claim += f", leaving out {counted(left_out, 'unfinished run')}"
     if diverged := len(measured) - len(finite):
         claim += f"; it is not finite in {diverged} of the {len(conditions)} conditions"
-    if unmeasured := len(conditions) - len(measured):
+    if unmeasured:
         claim += f"; it is missing from {unmeasured} of the {len(conditions)} conditions"
     return claim

@@ -4,14 +4,13 @@ import base64
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import jinja2
 
 from lightning_lm.errors import UserError
 from lightning_lm.files import write_text
-from lightning_lm.report.blocks import Paragraph, Passage, Plot, Section, SectionBuilder, Table
+from lightning_lm.report.blocks import Plot, Section, SectionBuilder
 from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
 from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
@@ -151,11 +150,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["visible_whitespace"] = visible_whitespace
-    environment.tests.update(
-        {kind.__name__.lower(): partial(_is_instance, kind) for kind in (Paragraph, Plot, Table, Passage)}
-    )
+    environment.filters["kind"] = lambda block: type(block).__name__
     return environment.get_template("page.html.jinja")
-
-
-def _is_instance(kind: type, block: object) -> bool:
-    return isinstance(block, kind)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lightning_lm.report.blocks import Block, Paragraph, Plot, Section, Table
-from lightning_lm.report.conditions import Condition, group_conditions, metric_names, setting_text
+from lightning_lm.report.conditions import Condition, data_differs, group_conditions, metric_names, setting_text
 from lightning_lm.report.findings import describe_result
 from lightning_lm.report.groups import groups_with, is_held_out
 from lightning_lm.report.plots import Curve, condition_curves, line_plot
@@ -12,7 +12,7 @@ from lightning_lm.report.runs import LoadedRun, flatten
 from lightning_lm.report.tables import Column, group_table
 from lightning_lm.report.wording import ABSENT, number
 
-_LOSSES = {"val/loss": "validation loss", "test/loss": "test loss", "train/loss": "training loss"}
+_LOSSES = {"val/loss": "the validation loss", "test/loss": "the test loss", "train/loss": "the training loss"}
 _CAPACITY_COLUMNS = (
     Column("bits_per_parameter", "Bits per parameter"),
     Column("memorized_bits", "Memorized bits"),
@@ -38,10 +38,9 @@ def canary_section(runs: Sequence[LoadedRun]) -> Section | None:
         "A secret that the model never saw has about 1.4 bits on average."
     )
     table = group_table(conditions, groups, [Column("exposure", "Exposure (bits)")], caption)
-    # `canary/max_exposure` is left to the list of all numbers: the finding is about a group that can be named.
-    planted = [group for group in groups if not is_held_out(group)] or groups
-    noun = f"the exposure of {planted[-1]}, in bits,"
-    return Section("Canaries", [*plots, table], describe_result(conditions, f"{planted[-1]}/exposure", noun))
+    most_repeated = ([group for group in groups if not is_held_out(group)] or groups)[-1]
+    finding = describe_result(conditions, f"{most_repeated}/exposure", f"the exposure in bits of {most_repeated}")
+    return Section("Canaries", [*plots, table], finding)
 
 
 def capacity_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -54,7 +53,8 @@ def capacity_section(runs: Sequence[LoadedRun]) -> Section | None:
     metric = "capacity/bits_per_parameter"
     curves = condition_curves(conditions, metric)
     plot = line_plot("capacity", "Memorized bits for each parameter.", curves, "Bits per parameter")
-    return Section("Capacity", [plot, table], describe_result(conditions, metric, "the number of bits per parameter"))
+    noun = "the number of bits memorized per parameter"
+    return Section("Capacity", [plot, table], describe_result(conditions, metric, noun))
 
 
 def loss_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -63,7 +63,7 @@ def loss_section(runs: Sequence[LoadedRun]) -> Section | None:
         return None
     conditions = group_conditions(runs)
     blocks: list[Block | None] = [*_loss_plots(conditions)]
-    if len(conditions) > 1 and len({setting_text(run.record["data"]) for run in runs if "data" in run.record}) > 1:
+    if len(conditions) > 1 and data_differs(runs):
         blocks.append(
             Paragraph(
                 "These runs have different data fingerprints. Losses are comparable only on the same text with the "

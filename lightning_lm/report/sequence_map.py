@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from lightning_lm.report.blocks import Plot
 from lightning_lm.report.groups import in_display_order, is_held_out
@@ -56,7 +56,7 @@ def sequence_map(ledger: Sequence[Mapping[str, Any]]) -> Plot | None:
     def draw(figure: Figure) -> None:
         for index, (group, grid) in enumerate(states.items()):
             axes = figure.add_subplot(rows, across, index + 1)
-            _draw_panel(axes, group, grid, steps, ticks=8 if across == 1 else 4)
+            _draw_panel(axes, group, grid, steps, ticks=8 if across == 1 else 5)
             if index % across == 0:
                 axes.set_ylabel("Sequences")
             if index >= len(states) - across:
@@ -110,5 +110,16 @@ def _draw_panel(axes: Axes, group: str, grid: np.ndarray, steps: Sequence[int], 
     axes.set_title(f"{printable(group)} ({counted(len(grid), 'sequence')})")
     axes.set_yticks([])
     axes.spines[:].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=ticks, integer=True))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda at, _: f"{steps[int(at)]:,}" if 0 <= at < len(steps) else ""))
+    columns, labels = _step_ticks(steps, ticks)
+    axes.set_xticks(columns, [f"{step:,.0f}" for step in labels])
+
+
+def _step_ticks(steps: Sequence[int], most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Columns and their steps: round steps where evaluations are evenly spaced, and otherwise their own."""
+    if np.abs(np.linspace(steps[0], steps[-1], len(steps)) - steps).max() < 0.03 * (steps[-1] - steps[0]):
+        round_steps = np.array(MaxNLocator(most, integer=True, steps=[1, 2, 5, 10]).tick_values(steps[0], steps[-1]))
+        round_steps = round_steps[(round_steps >= steps[0]) & (round_steps <= steps[-1])]
+        if len(steps) > 2 * most:
+            return np.interp(round_steps, steps, range(len(steps))), round_steps
+    columns = _evenly_spaced(len(steps), most)
+    return columns, np.array(steps)[columns]

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from lightning_lm.report.blocks import Plot
 from lightning_lm.report.wording import printable
@@ -39,7 +40,7 @@ _STYLE: dict[str, Any] = {
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "grid.color": PALE,
     "xtick.color": GREY,
     "ytick.color": GREY,

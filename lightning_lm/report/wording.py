@@ -23,7 +23,7 @@ def number(value: float) -> str:
 
 def count(value: float) -> str:
     """Steps, epochs and tokens, which are fractional only as means."""
-    return f"{value:,.1f}" if 1 < value < 1000 and value != int(value) else number(value)
+    return f"{value:.1f}" if 0.1 <= value < 1000 and value != int(value) else number(value)
 
 
 def percent(share: float, decimals: int = 0) -> str:
