@@ -1,1 +1,20 @@
-"""Callbacks for any Lightning project."""
+"""Callbacks for any Lightning project. Each is imported on first use, so one does not pay for the others."""
+
+from typing import TYPE_CHECKING
+
+from lightning_lm.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_lm.callbacks.checkpointer import Checkpointer
+    from lightning_lm.callbacks.generation_metrics import GenerationMetrics
+    from lightning_lm.callbacks.run_recorder import RunRecorder
+
+__all__ = ["Checkpointer", "GenerationMetrics", "RunRecorder"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "Checkpointer": "checkpointer",
+        "GenerationMetrics": "generation_metrics",
+        "RunRecorder": "run_recorder",
+    },
+)

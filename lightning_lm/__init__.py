@@ -1,3 +1,38 @@
 """PyTorch Lightning workflows and callbacks for language-model research."""
 
+from typing import TYPE_CHECKING
+
+from lightning_lm.errors import UserError
+from lightning_lm.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_lm.models.loading import load_model
+    from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
+    from lightning_lm.training.run_folder import RunFolder
+    from lightning_lm.training.strategy import FSDP2Strategy
+    from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
+    from lightning_lm.workflows.memorization.module import MemorizationModule
+
 __version__ = "0.1.0"
+__all__ = [
+    "FSDP2Strategy",
+    "MemorizationDataModule",
+    "MemorizationModule",
+    "RunFolder",
+    "UserError",
+    "best_checkpoint",
+    "last_checkpoint",
+    "load_model",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "FSDP2Strategy": "training.strategy",
+        "MemorizationDataModule": "workflows.memorization.datamodule",
+        "MemorizationModule": "workflows.memorization.module",
+        "RunFolder": "training.run_folder",
+        "best_checkpoint": "training.checkpoint_choice",
+        "last_checkpoint": "training.checkpoint_choice",
+        "load_model": "models.loading",
+    },
+)

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,16 @@ class RunFolder:
         names = ("run.json", "config.yaml", "metrics.csv", "summary.json", "report.html")
         return any((self.path / name).exists() for name in names) or any(self.checkpoints.glob("*"))
 
+    def occupied(self) -> UserError:
+        return UserError(
+            f"default_root_dir={str(self.path)!r} already holds a run, which is never overwritten. "
+            "Name another folder, or go on with that run: --ckpt_path last, or ckpt_path=last_checkpoint(folder)."
+        )
+
+    def id(self) -> str:
+        """The run's id, or a new one if it has not begun. As `WandbLogger(id=..., resume="allow")` it continues a run."""
+        return self.record().get("id") or secrets.token_hex(6)
+
     def record(self) -> dict[str, Any]:
         """What the run was made with, and whether it finished."""
         record = self._read_json("run.json")
@@ -69,7 +80,9 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity; metrics.csv keeps them.
-        self._write_json("summary.json", {name: summary[name] for name in sorted(summary) if math.isfinite(summary[name])})
+        self._write_json(
+            "summary.json", {name: summary[name] for name in sorted(summary) if math.isfinite(summary[name])}
+        )
 
     def metrics(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv`, each with `step`, `epoch` and the metrics that were logged in it."""

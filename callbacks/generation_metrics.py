@@ -1,0 +1,242 @@
+"""Which training sequences can the model recite?"""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import lightning as L
+import numpy as np
+
+from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
+from lightning_lm.console import say
+from lightning_lm.data.probe_sequences import ProbeSequence, ProbeSource, sample_rows
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.metrics.ledger import Ledger
+from lightning_lm.metrics.memorization import auroc
+from lightning_lm.metrics.meteor import meteor_name
+from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.loading import context_length
+from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.models.split_model import SplitModel
+from lightning_lm.training.metrics_log import log_table
+from lightning_lm.training.progress import position, validates_during_fit
+from lightning_lm.training.recitation import Probe, Recitation
+
+# Each membership score, with the sign that makes higher mean "trained on".
+_MEMBERSHIP = {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1}
+_IN_LEDGER = (
+    "exact_match",
+    "matched_prefix",
+    "teacher_forced_accuracy",
+    "generated_accuracy",
+    "extraction_probability",
+)
+
+
+class GenerationMetrics(L.Callback):
+    """Prompts a causal model with the start of fixed sequences, and logs `<group>/exact_match` and its fellows.
+
+    It runs at each validation, or at each epoch's end where there is none, and leaves the model's mode and the random
+    state as it found them. `ledger` has every sequence's history.
+
+    Args:
+        prompt_length: Tokens that the model is given.
+        continuation_length: Tokens that it must produce. A shorter sequence is scored on what it has.
+        sample_size: Sequences in each group's fixed sample. None probes them all.
+        sequences: Groups to probe, as name → data set or list of token-id lists. Membership is scored against a group
+            named "held_out". By default the data module's own groups, or else the training set as "trained".
+        text_metrics: Generate, for BLEU, METEOR, Jaccard and `generated_accuracy`. Exact match needs no generation.
+        likelihood_metrics: Score extraction probability and membership.
+        tokens_as_words: Take tokens as the words of the text metrics, as strings of digits need.
+        temperature: Of the sampler whose extraction probability is scored.
+        top_k: Of that sampler.
+        top_p: Of that sampler.
+        tries: The n of `extraction_within_<n>`.
+        examples: Recited texts of each group for the report and for loggers that take tables.
+        batch_size: Sequences in one pass on each device.
+        float32: Measure in float32 whatever the training precision.
+        model_attr: The module's attribute that holds the Hugging Face model.
+        tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
+        seed: Chooses the sample.
+    """
+
+    def __init__(
+        self,
+        prompt_length: int = 30,
+        continuation_length: int = 70,
+        sample_size: int | None = 90,
+        sequences: dict[str, Any] | None = None,
+        text_metrics: bool = True,
+        likelihood_metrics: bool = True,
+        tokens_as_words: bool = False,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        tries: int = 100,
+        examples: int = 3,
+        batch_size: int = 64,
+        float32: bool = True,
+        model_attr: str = "model",
+        tokenizer: Any = None,
+        seed: int = 0,
+    ) -> None:
+        require_at_least(1, prompt_length=prompt_length, continuation_length=continuation_length, tries=tries)
+        require_at_least(1, sample_size=sample_size, batch_size=batch_size)
+        require_at_least(0, examples=examples)
+        sampling = Sampling(temperature, top_k, top_p)
+        switches = text_metrics, likelihood_metrics, tokens_as_words
+        self.probe = Probe(prompt_length, continuation_length, batch_size, *switches, sampling, tries)
+        self.sample_size = sample_size
+        self.sequences = sequences
+        self.examples = examples
+        self.float32 = float32
+        self.model_attr = model_attr
+        self.tokenizer = tokenizer
+        self.seed = seed
+        self.ledger = Ledger([], {})
+        self._tokens: list[list[int]] = []
+        self._saved: dict[str, Any] | None = None
+        self._window = {"prompt_length": prompt_length, "continuation_length": continuation_length}
+
+    # When.
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._tokens, self._saved = [], None
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._prepare(trainer)
+
+    def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._evaluate(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not validates_during_fit(trainer):
+            with evaluation_weights(trainer):
+                self._evaluate(trainer, pl_module)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._write_ledger(trainer)
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._prepare(trainer)  # A run that resumes at its last step never starts training.
+        self._write_ledger(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ledger": self.ledger.state_dict(), **self._window} if self._tokens else self._saved or {}
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Only a resumed fit goes on with the ledger. Validating a checkpoint is a measurement of its own.
+        self._tokens = []
+        self._saved = checkpoint["callbacks"].get(self.state_key) if trainer.state.fn == "fit" else None
+
+    # What.
+
+    def _prepare(self, trainer: L.Trainer) -> None:
+        if self._tokens:
+            return
+        groups = self._groups(trainer)
+        if not groups:
+            raise UserError(
+                f"prompt_length={self.probe.prompt_length}: no sequence is longer than the prompt, so there is nothing "
+                "to recite. Lower prompt_length, or make longer sequences (join=True joins short lines into blocks)."
+            )
+        distinct = {sequence.id: sequence.tokens for group in groups.values() for sequence in group}
+        places = {identity: place for place, identity in enumerate(distinct)}
+        self.ledger = Ledger(list(distinct), {name: [places[s.id] for s in group] for name, group in groups.items()})
+        if self._saved:
+            if changed := [name for name, value in self._window.items() if self._saved[name] != value]:
+                raise UserError(f"GenerationMetrics had {changed[0]}={self._saved[changed[0]]} in this run. Keep it.")
+            self.ledger.load_state_dict(self._saved["ledger"])
+        self._tokens = list(distinct.values())
+
+        model = language_model(trainer.lightning_module, self.model_attr)
+        window = min(max(map(len, self._tokens)), sum(self._window.values()))
+        if window > (context_length(model) or window):
+            raise UserError(
+                f"prompt_length + continuation_length = {window} is beyond the model's context of "
+                f"{context_length(model)} tokens. Lower one of them."
+            )
+        self._model = SplitModel(model)
+        tokenizer = find_tokenizer(trainer, self.tokenizer)
+        self.probe = replace(self.probe, tokenizer=tokenizer, continuation_length=window - self.probe.prompt_length)
+        if self.probe.text_metrics and tokenizer is None:
+            say("GenerationMetrics has no tokenizer, so tokens serve as the words of its text metrics.")
+        if self.probe.text_metrics and meteor_name() != "meteor":
+            say(f"WordNet is not installed, so METEOR knows no synonyms and is logged as {meteor_name()}.")
+
+    def _groups(self, trainer: L.Trainer) -> dict[str, list[ProbeSequence]]:
+        settings = self.sample_size, self.probe.prompt_length, self.seed
+        data = getattr(trainer, "datamodule", None)
+        if self.sequences is None and isinstance(data, ProbeSource):
+            return data.probe_groups(*settings)
+        loader = None if self.sequences else _training_loader(trainer)
+        groups = {}
+        for name, rows in (self.sequences or {"trained": getattr(loader, "dataset", loader)}).items():
+            sample, too_short = sample_rows(rows, *settings, collate=getattr(loader, "collate_fn", None))
+            if too_short:
+                say(f"GenerationMetrics passed over {too_short:,} {name} sequences that are no longer than the prompt.")
+            if sample:
+                groups[name] = sample
+        return groups
+
+    def _evaluate(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._prepare(trainer)
+        with evaluating(self._model.model), in_float32(self._model.model) if self.float32 else nullcontext():
+            results = self.probe(self._model, self._tokens)
+        scores = {name: np.array([result.scores[name] for result in results]) for name in results[0].scores}
+
+        epoch, batches = position(trainer)
+        data = getattr(trainer, "datamodule", None)
+        knows = isinstance(data, ProbeSource) and self.sequences is None and trainer.global_step > 0
+        seen = data.times_seen(self.ledger.ids, epoch, batches) if knows else [np.nan] * len(results)  # type: ignore[union-attr]
+        kept = {name: scores[name] for name in (*_IN_LEDGER, *_MEMBERSHIP) if name in scores}
+        self.ledger.add(trainer.global_step, epoch, {"times_seen": np.array(seen), **kept})
+
+        for group in self.ledger.groups:
+            for name, value in self._group_metrics(group, scores).items():
+                # Every rank has the same value; Lightning warns unless it is reduced.
+                shown = name == "exact_match" and group in ("trained", "held_out")
+                pl_module.log(f"{group}/{name}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
+        log_table(trainer, "recitations", self._examples(results, trainer.global_step))
+
+    def _group_metrics(self, group: str, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
+        members = self.ledger.groups[group]
+        metrics: dict[str, float] = {"sequences": len(members)}
+        for name, values in scores.items():
+            # Jaccard is undefined for a row with no 13-gram. Any other NaN must show.
+            counted = values[members][~np.isnan(values[members])] if name == "jaccard_13" else values[members]
+            if len(counted):
+                metrics[name] = counted.mean()
+        control = self.ledger.groups.get(f"held_out_{group}") or self.ledger.groups.get("held_out")
+        if control and not group.startswith("held_out"):
+            for name in (name for name in _MEMBERSHIP if name in scores):
+                signed = _MEMBERSHIP[name] * scores[name]
+                metrics[f"auroc_{name}"] = auroc(signed[members], signed[control])
+        return metrics | self.ledger.summary(group)
+
+    def _examples(self, results: list[Recitation], step: int) -> list[dict[str, Any]]:
+        """Each group's longest match, its shortest, and some evenly between."""
+        rows = []
+        for group, members in self.ledger.groups.items():
+            ranked = sorted(members, key=lambda index: -results[index].scores["matched_prefix"])
+            for place in np.linspace(0, len(ranked) - 1, min(self.examples, len(ranked))).round().astype(int):
+                example = results[ranked[place]].example(self.probe.tokenizer)
+                rows.append({"step": step, "id": self.ledger.ids[ranked[place]], "group": group, **example})
+        return rows
+
+    def _write_ledger(self, trainer: L.Trainer) -> None:
+        if self.ledger.evaluations and trainer.is_global_zero:
+            log_table(trainer, "ledger", self.ledger.rows(), large=True)
+            log_table(trainer, "sequences", self.ledger.histories(), large=True)
+
+
+def _training_loader(trainer: L.Trainer) -> Any:
+    if trainer.train_dataloader is not None:
+        return trainer.train_dataloader
+    if not trainer.fit_loop._data_source.is_defined():
+        raise UserError("GenerationMetrics has no training set to probe. Give it sequences={'name': rows}.")
+    return trainer.fit_loop._data_source.dataloader()

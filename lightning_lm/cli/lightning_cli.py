@@ -1,0 +1,205 @@
+"""LightningCLI, with a run folder, safe saves and `--ckpt_path last`."""
+
+import copy
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+import lightning_lm
+from lightning_lm.callbacks import Checkpointer, RunRecorder
+from lightning_lm.cli.run_names import claim_folder, earlier_folders
+from lightning_lm.cli.runs import quiet_libraries, workflow_class
+from lightning_lm.console import say
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.errors import UserError, suggest
+from lightning_lm.training.checkpoint_choice import last_checkpoint
+from lightning_lm.training.checkpoint_files import read_outline
+from lightning_lm.training.module import BaseModule
+from lightning_lm.training.run_folder import RunFolder
+from lightning_lm.training.run_lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
+
+# How the first process tells the ranks that Lightning starts for it which folder it chose.
+_FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the pages of usage, and with the nearest option."""
+        raise UserError(_with_suggestion(message, self)) from ex
+
+
+class LanguageModelCLI(LightningCLI):
+    def __init__(self, command: str, arguments: list[str], default_name: str, recipes: list[Path]) -> None:
+        self.command = command
+        self.default_name = default_name
+        self.recipes = recipes
+        self.claimed: RunFolder | None = None
+        quiet_libraries()
+        for name in lightning_lm.__all__:  # Imported, the workflows can be named without their package.
+            workflow_class(name)
+        try:
+            super().__init__(
+                BaseModule,
+                BaseDataModule,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                save_config_callback=None,
+                seed_everything_default=0,
+                trainer_defaults={"logger": False, "enable_model_summary": False},
+                parser_kwargs={"prog": "lightning-lm"},
+                parser_class=_Parser,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+                args=[command, *arguments],
+            )
+        except MisconfigurationException as error:
+            raise UserError(str(error)) from error
+        finally:
+            os.environ.pop(_FOLDER_VARIABLE, None)
+            if self.claimed is not None:
+                with suppress(OSError):  # It goes only if nothing was written.
+                    self.claimed.path.rmdir()
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Checkpointer, "checkpoints", skip={"dirpath"})
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint's hyper-parameters silently beat the command line."""
+
+    def before_instantiate_classes(self) -> None:
+        options = self.config[self.command]
+        if options.get("data") is None:
+            raise UserError("There is no data module. Start from a recipe, as in: -c memorization/quickstart")
+        self.settings = self._settings()
+        self.resuming = self.command == "fit" and options.ckpt_path is not None
+        self.folder, self.checkpoint = self._locate(options.trainer.default_root_dir, options.ckpt_path)
+        if self.folder.holds_run() and not self.resuming:
+            raise self.folder.occupied()
+        options.trainer.default_root_dir = os.environ[_FOLDER_VARIABLE] = str(self.folder.path)
+        options.ckpt_path = self.checkpoint and str(self.checkpoint)
+        loggers = options.trainer.logger if isinstance(options.trainer.logger, list) else [options.trainer.logger]
+        for logger in loggers:
+            if logger and logger is not True and logger.class_path.endswith("WandbLogger"):
+                self._continue_in_wandb(logger.init_args)
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, TypeError) as error:
+            # jsonargparse wraps what a constructor raises in layers of its own.
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, UserError):
+                cause = cause.__cause__ or cause.__context__
+            raise UserError(str(cause or error)) from error
+
+    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Any:
+        restarts = self.resuming and self.checkpoint is None
+        added: list[Any] = [RunRecorder(resume=restarts, config=self.settings)]
+        if config.get("enable_checkpointing") is not False:
+            added.append(self._get(self.config_init, "checkpoints"))
+        return super()._instantiate_trainer(config, [*callbacks, *added])
+
+    def after_instantiate_classes(self) -> None:
+        if self.checkpoint is not None:
+            self.model.adopt(read_outline(self.checkpoint))
+
+    def fit(self, model: BaseModule, datamodule: BaseDataModule, **options: Any) -> None:
+        record = self.folder.record()
+        stages = {"fit", "test"} if datamodule.hparams["test"] is not None else {"fit"}
+        if stages <= set(record.get("stages_done", [])) and self.folder.config() == self.settings:
+            datamodule.trainer, self.trainer.strategy._lightning_module = self.trainer, model
+            datamodule.setup("fit")
+            if datamodule.fingerprint() == record["data"]:
+                say(f"{self.folder.path} is finished, and is left as it is.", f"Report: {self.folder.report_file}")
+                return
+        if self.resuming and self.checkpoint is None:
+            say(f"No complete checkpoint in {self.folder.path}: starting afresh.")
+        say(f"Run folder: {self.folder.path}")
+        self.trainer.fit(model, datamodule=datamodule, **options)
+        if "test" in datamodule.rows:
+            self.trainer.test(model, datamodule=datamodule, verbose=False)
+
+    def validate(self, **options: Any) -> None:
+        self.trainer.validate(**{**options, "verbose": False})
+
+    def test(self, **options: Any) -> None:
+        self.trainer.test(**{**options, "verbose": False})
+
+    def predict(self, **options: Any) -> None:
+        self.trainer.predict(**{**options, "return_predictions": False})
+
+    def _settings(self) -> dict[str, Any]:
+        """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""
+        parser = self._parser(self.command)
+        settings = yaml.safe_load(parser.dump(copy.deepcopy(self.config[self.command]), skip_none=False))
+        settings["trainer"]["default_root_dir"] = None
+        kept = ["seed_everything", "model", "data", "trainer", "checkpoints"] + ["ckpt_path"] * (self.command != "fit")
+        return {key: settings[key] for key in kept}
+
+    def _locate(self, named: str | None, ckpt_path: str | None) -> tuple[RunFolder, Path | None]:
+        """The run's folder, and the checkpoint to load."""
+        named = os.environ.get(_FOLDER_VARIABLE) or named
+        if ckpt_path is None:
+            return self._named_or_new(named), None
+        if not self.resuming:
+            if ckpt_path in ("last", "best"):
+                raise UserError(f"--ckpt_path {ckpt_path}: `{self.command}` needs the run's folder or checkpoint.")
+            checkpoint = find_checkpoint(ckpt_path)
+            return self._named_or_new(named), checkpoint
+        if ckpt_path == "last":
+            folder = RunFolder(Path(named)) if named else self._folder_to_continue()
+            return folder, last_checkpoint(folder.path)
+        if is_checkpoint(Path(ckpt_path)):
+            checkpoint = Path(ckpt_path)
+        else:
+            checkpoint = last_checkpoint(find_run(ckpt_path).path) or find_checkpoint(ckpt_path)
+        # An older checkpoint branches into a folder of its own.
+        origin = run_of_checkpoint(checkpoint)
+        if not named and origin and checkpoint.samefile(last_checkpoint(origin.path) or origin.path):
+            return origin, checkpoint
+        return self._named_or_new(named), checkpoint
+
+    def _folder_to_continue(self) -> RunFolder:
+        own = [RunFolder(file.parent) for file in self.recipes if file.name == "config.yaml"]
+        folders = [folder for folder in own if folder.record()] or earlier_folders(self.default_name)
+        same = [folder for folder in folders if folder.config() == self.settings]
+        return next(iter(same + folders), RunFolder(RUNS / self.default_name))
+
+    def _named_or_new(self, named: str | None) -> RunFolder:
+        if named:
+            return RunFolder(Path(named))
+        if max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) > 1:
+            raise UserError(
+                "Ranks that torchrun or SLURM starts must agree on a folder. Set --trainer.default_root_dir."
+            )
+        self.claimed = claim_folder(self.default_name)
+        return self.claimed
+
+    def _continue_in_wandb(self, arguments: Any) -> None:
+        arguments.name = arguments.name or self.folder.name
+        arguments.id = arguments.id or arguments.version or self.folder.id()
+        if arguments.save_dir == ".":
+            arguments.save_dir = str(self.folder.path)
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+
+
+def _with_suggestion(message: str, parser: LightningArgumentParser) -> str:
+    unknown = re.search(r"(?:[Uu]nrecognized arguments: --|[Oo]ption '|[Kk]ey ')([\w.]+)", message)
+    if not unknown:
+        return message
+    import inspect
+
+    actions = (
+        parser._subcommands_action._name_parser_map["fit"]._actions if parser._subcommands_action else parser._actions
+    )
+    known = {action.dest for action in actions}
+    for name in lightning_lm.__all__:
+        for kind in getattr(workflow_class(name), "__mro__", ())[:2]:
+            known |= set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
+    return f"{message}{suggest(unknown[1], known)} `--print_config` shows every option of a recipe."

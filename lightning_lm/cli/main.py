@@ -1,0 +1,58 @@
+"""`lightning-lm`: finds the command, and prints a user's mistake without a traceback. Imports nothing heavy."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from lightning_lm import __version__
+from lightning_lm.errors import UserError, suggest
+
+# Each command's module, which has `main(command, arguments)`, and its line of help.
+COMMANDS = {
+    "fit": ("trainer", "train a recipe: fit -c RECIPE [--key value]"),
+    "validate": ("trainer", "measure a run or a pretrained model on the validation data"),
+    "test": ("trainer", "the same on the test data"),
+    "predict": ("trainer", "write the workflow's output for a file"),
+    "recipes": ("recipes", "list the shipped recipes"),
+    "generate": ("generate", "sample from a finished run"),
+    "report": ("report", "rebuild a run's page, or compare several runs on one"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command.startswith("-"):
+            _overview().parse_args([command, *rest])
+        if command not in COMMANDS:
+            raise UserError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See `lightning-lm --help`.")
+        importlib.import_module(f"lightning_lm.cli.{COMMANDS[command][0]}").main(command, rest)
+    except (UserError, OSError) as error:
+        print(f"lightning-lm: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"lightning-lm {command}", description=COMMANDS[command][1], allow_abbrev=False)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that loads a trained model."""
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, or a part of one run's name")
+    parser.add_argument("--no-ema", dest="ema", action="store_false", help="take the weights, and not their average")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "lightning-lm",
+        usage="lightning-lm COMMAND ...",
+        description="Language-model experiments on PyTorch Lightning.\n\ncommands:\n"
+        + "\n".join(f"  {name:<12} {line}" for name, (_, line) in COMMANDS.items()),
+        epilog="Start with: lightning-lm fit -c memorization/quickstart",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    return parser

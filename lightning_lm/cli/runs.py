@@ -1,0 +1,46 @@
+"""From a run that a user names to its workflow's module."""
+
+import argparse
+from typing import Any
+
+import lightning_lm
+from lightning_lm.errors import UserError
+
+
+def workflow_class(name: str) -> Any:
+    """One of this package's modules, by its class name. A stored name never leads to any other import."""
+    return getattr(lightning_lm, name) if name in lightning_lm.__all__ and name.endswith("Module") else None
+
+
+def load_module(options: argparse.Namespace, method: str) -> Any:
+    """The trained module of `options.run`, which must have `method`, on a GPU if there is one."""
+    import torch
+
+    from lightning_lm.training.checkpoint_files import read_outline
+    from lightning_lm.training.checkpoint_format import CheckpointRecord
+    from lightning_lm.training.run_lookup import find_checkpoint
+
+    checkpoint = find_checkpoint(options.run)
+    name = CheckpointRecord.read(read_outline(checkpoint)).module
+    if not hasattr(workflow_class(name), method):
+        able = [other for other in lightning_lm.__all__ if hasattr(workflow_class(other), method)]
+        raise UserError(f"{options.run!r} is a run of {name}. This command is for runs of {' or '.join(able)}.")
+    quiet_libraries()
+    module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code)
+    return module.cuda() if torch.cuda.is_available() else module
+
+
+def quiet_libraries() -> None:
+    """Hide the notices that a user of these commands can do nothing about."""
+    import logging
+    import warnings
+
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
+        lambda record: "Tip:" not in record.getMessage()
+    )
+    for message in (
+        ".*LeafSpec.* is deprecated",
+        ".*smaller than the logging interval",
+        ".*args parameter is intended",
+    ):
+        warnings.filterwarnings("ignore", message)

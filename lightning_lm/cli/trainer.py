@@ -1,0 +1,46 @@
+"""`lightning-lm fit|validate|test|predict`: finds the recipes, then hands over to LightningCLI."""
+
+import argparse
+from pathlib import Path
+
+import yaml
+
+from lightning_lm.cli.recipes import find_recipe
+from lightning_lm.cli.run_names import default_name
+from lightning_lm.errors import UserError
+from lightning_lm.training.run_lookup import find_run
+
+
+def main(command: str, arguments: list[str]) -> None:
+    # Read ahead of LightningCLI, whose import takes seconds, so that a mistyped recipe is reported at once.
+    parser = argparse.ArgumentParser(f"lightning-lm {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--ckpt_path")
+    given, options = parser.parse_known_args(arguments)
+    recipes = given.config
+    if (
+        not recipes
+        and given.ckpt_path not in (None, "last")
+        and not any(o.startswith("--model=") or o == "--model" for o in options)
+    ):
+        recipes = [str(find_run(given.ckpt_path).path / "config.yaml")]
+    if not recipes and not options:
+        raise UserError(f"`{command}` needs a recipe, as in: lightning-lm {command} -c memorization/quickstart")
+    files = [_readable(find_recipe(recipe)) for recipe in recipes]
+
+    from lightning_lm.cli.lightning_cli import LanguageModelCLI
+
+    # Recipes come first, so that an option beats them wherever it stands.
+    resolved = [word for file in files for word in ("--config", str(file))] + options
+    resolved += ["--ckpt_path", given.ckpt_path] if given.ckpt_path else []
+    LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
+
+
+def _readable(file: Path) -> Path:
+    try:
+        content = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} is no recipe: expected YAML with keys such as model, data and trainer.")
+    return file

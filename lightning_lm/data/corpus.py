@@ -1,0 +1,153 @@
+"""A source's documents as token ids, tokenized once and cached."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from tqdm.auto import tqdm
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import cached_folder
+from lightning_lm.data.reader import Documents, DocumentUnit, read_documents
+from lightning_lm.data.sources import Source
+from lightning_lm.data.store import TokenStore, write_store
+from lightning_lm.errors import UserError, require_choice
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+DocumentEnd = Literal["eos", "newline", "nothing"]
+
+# A BPE is learned from documents spread evenly over the source, about this many bytes of them.
+BPE_SAMPLE_BYTES = 50_000_000
+CHARACTERS_PER_CALL = 1_000_000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Tokenized documents. `start` goes before each sequence cut from them; `notes` count what was dropped."""
+
+    store: TokenStore
+    start: list[int]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class TextReader:
+    """How a data module reads its sources."""
+
+    column: str | None = None
+    documents: DocumentUnit = "lines"
+    document_end: DocumentEnd = "eos"
+    num_proc: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("documents", self.documents, get_args(DocumentUnit))
+        require_choice("document_end", self.document_end, get_args(DocumentEnd))
+
+    def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> PreTrainedTokenizerBase:
+        """The "bpe" or "characters" tokenizer of a source."""
+        if kind == "bpe" and vocab_size < tokenizers.SMALLEST_BPE:
+            raise UserError(
+                f"vocab_size={vocab_size}: a BPE needs at least {tokenizers.SMALLEST_BPE}, one for each byte and the "
+                "end token. For fewer, set tokenizer='characters'."
+            )
+
+        def build(folder: Path) -> None:
+            documents = self._read(source)
+            if documents.tokenized:
+                raise UserError(
+                    f"{source} holds token ids, so no {kind} tokenizer can be learned from it. "
+                    "Set tokenizer to the name or folder of the one that made them."
+                )
+            if kind == "bpe":
+                stride = math.ceil(documents.dataset.data.nbytes / BPE_SAMPLE_BYTES)
+                texts = itertools.islice(_column(documents), 0, None, stride)
+                learned = tokenizers.learn_bpe((p for text in texts for p in tokenizers.text_pieces(text)), vocab_size)
+            else:
+                newline = ["\n"] if self.document_end == "newline" else []
+                learned = tokenizers.learn_characters(itertools.chain(_column(documents), newline))
+            learned.save_pretrained(folder)
+
+        return tokenizers.load_tokenizer(cached_folder("tokenizers", [self._key(source), kind, vocab_size], build))
+
+    def tokenize(self, source: Source, tokenizer: PreTrainedTokenizerBase) -> Corpus:
+        def build(folder: Path) -> None:
+            documents = self._read(source)
+            rows = tqdm(_column(documents), f"Tokenizing {source}", len(documents.dataset), leave=False, delay=2)
+            if documents.tokenized:
+                write_store(folder, _checked(iter(rows), len(tokenizer), source))
+            else:
+                write_store(folder, self._encoded(iter(rows), tokenizer))
+            notes = [*documents.notes, *_unknown_token_notes(TokenStore(folder), tokenizer, source)]
+            start = [] if documents.tokenized else tokenizers.start_tokens(tokenizer)
+            (folder / "corpus.json").write_text(json.dumps({"start": start, "notes": notes}))
+
+        # The notes name the source, so its name is part of the key.
+        key = [self._key(source), str(source), tokenizers.tokenizer_fingerprint(tokenizer)]
+        folder = cached_folder("tokens", key, build)
+        return Corpus(TokenStore(folder), **json.loads((folder / "corpus.json").read_bytes()))
+
+    def _key(self, source: Source) -> list[Any]:
+        return [source.fingerprint, self.column, self.documents, self.document_end]
+
+    def _read(self, source: Source) -> Documents:
+        return read_documents(source, column=self.column, documents=self.documents, num_proc=self.num_proc)
+
+    def _encoded(self, texts: Iterator[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
+        if self.document_end == "eos" and tokenizer.eos_token_id is None:
+            raise UserError("document_end='eos', but the tokenizer has no end token. Use 'newline' or 'nothing'.")
+        end = [tokenizer.eos_token_id] if self.document_end == "eos" else []
+        newline = "\n" if self.document_end == "newline" else ""
+        for batch in _batches_by_size(texts):
+            if len(batch) == 1:
+                pieces = tokenizers.text_pieces(batch[0] + newline)
+                yield [token for piece in pieces for token in tokenizers.encode(tokenizer, [piece])[0]] + end
+            else:
+                yield from (ids + end for ids in tokenizers.encode(tokenizer, [text + newline for text in batch]))
+
+
+def _column(documents: Documents) -> Iterator[Any]:
+    name = documents.dataset.column_names[0]
+    for batch in documents.dataset.iter(batch_size=64):
+        yield from batch[name]
+
+
+def _batches_by_size(texts: Iterator[str]) -> Iterator[list[str]]:
+    """Lists of texts of bounded total size. A text beyond the bound comes alone."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and size + len(text) > CHARACTERS_PER_CALL:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    yield batch
+
+
+def _checked(rows: Iterator[list[int]], vocab_size: int, source: Source) -> Iterator[list[int]]:
+    for number, tokens in enumerate(rows, start=1):
+        outside = [token for token in tokens if not 0 <= token < vocab_size]
+        if outside:
+            raise UserError(
+                f"Document {number} of {source} has the token id {outside[0]}: expected 0 to {vocab_size - 1}. "
+                "Set tokenizer to the one that made these ids, and leave padding out."
+            )
+        yield tokens
+
+
+def _unknown_token_notes(store: TokenStore, tokenizer: PreTrainedTokenizerBase, source: Source) -> list[str]:
+    unknown, step = tokenizer.unk_token_id, 1 << 22
+    if unknown is None or unknown == tokenizer.eos_token_id:
+        return []
+    count = sum(int((store.tokens[at : at + step] == unknown).sum()) for at in range(0, len(store.tokens), step))
+    return [f"{count:,} tokens of {source} are outside the vocabulary, and read as {tokenizer.unk_token}."] * bool(
+        count
+    )

@@ -1,0 +1,169 @@
+"""The base of every data module: sources, the tokenizer, and loaders that resume exactly."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import lightning as L
+import numpy as np
+
+from lightning_lm.console import say
+from lightning_lm.data.corpus import TextReader
+from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
+from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
+from lightning_lm.errors import UserError, require_at_least, require_share
+from lightning_lm.settings import plain, seed_or_default
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SPLITS = ("train", "val", "test", "predict")
+
+
+class BaseDataModule(L.LightningDataModule):
+    """A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
+
+    Args:
+        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
+        val: The same, for validation. Without it, `val_share` of `train` is held out.
+        test: The same, for the test that follows training.
+        predict: The same, for `predict`. Without it, `test` is used, and without that the training rows.
+        val_share: The share of `train`'s documents to hold out when there is no `val`. 0 turns validation off.
+        tokenizer: A Hugging Face name or folder, "bpe" or "characters". By default the model's own, else "bpe".
+        batch_size: Rows in a training batch on each device.
+        eval_batch_size: Rows in any other batch on each device. By default `batch_size`.
+        num_workers: Processes that read files and that load batches.
+        seed: Decides every choice of rows and their order. By default the one given to `seed_everything`.
+    """
+
+    # Arguments that may change when a run resumes. Sources are compared by content instead.
+    RESUMABLE: ClassVar[frozenset[str]] = frozenset({*SPLITS, "batch_size", "eval_batch_size", "num_workers"})
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:python-docs",
+        val: str | Path | None = None,
+        test: str | Path | None = None,
+        predict: str | Path | None = None,
+        val_share: float = 0.1,
+        tokenizer: str | Path | None = None,
+        batch_size: int = 8,
+        eval_batch_size: int | None = None,
+        num_workers: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_share(val_share=val_share)
+        require_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
+        require_at_least(0, num_workers=num_workers)
+        self.seed = seed_or_default(seed)
+        self.save_hyperparameters(logger=False)
+        self.hparams.update(plain({**self.hparams, "seed": self.seed}))
+        self.val_share = val_share
+        self.batch_size = batch_size
+        self.eval_batch_size = eval_batch_size or batch_size
+        self.num_workers = num_workers
+        self.sources: dict[str, Source] = {}
+        self.rows: dict[str, Rows] = {}
+        self.resumed_at = (0, 0)  # An epoch, and how many of its rows were seen before the run resumed.
+
+    def prepare(self) -> dict[str, Rows]:
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        if not self.rows:
+            self.sources = self.resolve_sources()
+            self.rows = self.prepare()
+        if stage in ("validate", "test") and {"validate": "val"}.get(stage, stage) not in self.rows:
+            way_out = "val, or a val_share above 0" if stage == "validate" else "test"
+            raise UserError(f"There is no data to {stage} on. Give the data module {way_out}.")
+
+    def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
+        return {
+            split: resolve_source(self.hparams[split], split) for split in splits if self.hparams[split] is not None
+        }
+
+    def choose_tokenizer(self, reader: TextReader, vocab_size: int, default: str = "bpe") -> PreTrainedTokenizerBase:
+        """The tokenizer that the model's weights were trained with if there is one, else the one asked for."""
+        module = self.trainer.lightning_module if self.trainer else None
+        required = getattr(module, "required_tokenizer", lambda: None)()
+        name = self.hparams["tokenizer"]
+        if name is not None and name not in LEARNED_TOKENIZERS:
+            return load_tokenizer(name)
+        if required is not None:
+            if name is not None:
+                say(f"No {name} tokenizer is learned: the model's weights come with their own.")
+            return required
+        return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Everything that decides what is trained and validated on. A resumed run must have the same."""
+        contents = {split: self.sources[split].fingerprint if split in self.sources else None for split in SPLITS[:2]}
+        return {
+            **{f"{split} (content hash)": content for split, content in contents.items()},
+            **{name: value for name, value in self.hparams.items() if name not in self.RESUMABLE},
+            "tokenizer (content hash)": tokenizer_fingerprint(self.tokenizer),
+        }
+
+    def save_with_run(self, folder: Path) -> None:
+        """Write what the run folder should keep of the data."""
+        self.tokenizer.save_pretrained(folder / "tokenizer")
+
+    @property
+    def rows_per_batch(self) -> int:
+        """Rows in one training batch, over all ranks."""
+        return self.batch_size * (self.trainer.world_size if self.trainer else 1)
+
+    def rows_seen(self, epoch: int, batches: int) -> int:
+        """How many rows of `epoch` have been trained on after so many of its batches."""
+        resumed_epoch, rows_before = self.resumed_at
+        rows = min(batches * self.rows_per_batch, len(self.rows["train"]))
+        return max(rows, rows_before if epoch == resumed_epoch else 0)
+
+    def times_trained(self, epoch: int, batches: int) -> np.ndarray:
+        """How often each training row has been seen after so many batches of `epoch`."""
+        plan = self._plan("train")
+        limit = self.trainer.num_training_batches if self.trainer else len(plan)
+        per_epoch = int(min(limit * self.rows_per_batch, plan.rows))
+        counts = np.full(plan.rows, epoch if per_epoch == plan.rows else 0)
+        if per_epoch < plan.rows:  # `limit_train_batches` leaves out other rows in each epoch.
+            for earlier in range(epoch):
+                counts[plan.order(earlier)[:per_epoch]] += 1
+        counts[plan.order(epoch)[: self.rows_seen(epoch, batches)]] += 1
+        return counts
+
+    def train_dataloader(self) -> Batches:
+        return self._batches("train")
+
+    def val_dataloader(self) -> Batches | list[Batches]:
+        return self._batches("val") if "val" in self.rows else []
+
+    def test_dataloader(self) -> Batches:
+        return self._batches("test")
+
+    def predict_dataloader(self) -> Batches:
+        return self._batches("predict")
+
+    def _plan(self, split: str) -> BatchPlan:
+        ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        if split == "train":
+            return BatchPlan(len(self.rows[split]), self.batch_size, *ranks, shuffle_seed=self.seed)
+        return BatchPlan(len(self.rows[split]), self.eval_batch_size, *ranks)
+
+    def _batches(self, split: str) -> Batches:
+        training = split == "train" and self.trainer is not None
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        remaining = self._remaining if training else None
+        return Batches(self.rows[split], self._plan(split), remaining, self.num_workers, pin_memory=on_gpu)
+
+    def _remaining(self) -> Remaining:
+        trainer = self.trainer
+        if trainer is None or not trainer.training:
+            return Remaining(0, range(len(self._plan("train"))))
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        batches = range(done, int(trainer.num_training_batches))
+        return Remaining(trainer.current_epoch, batches, self.rows_seen(trainer.current_epoch, done))

@@ -1,0 +1,122 @@
+"""Batches as a pure function of (seed, epoch, position, rank), so a run can resume anywhere with nothing saved."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_lm.randomness import numpy_rng
+
+
+class Rows(Protocol):
+    """What a data module has for each split."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        """The batch of these rows. For no rows, a batch of padding that adds nothing to any loss or metric."""
+        ...
+
+
+class Remaining(NamedTuple):
+    """The part of an epoch that is still to come. Rows before `first_row` were seen with another batch size."""
+
+    epoch: int
+    batches: range
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """Which rows each rank gets.
+
+    An epoch's order is dealt out in turn, `batch_size` rows to each rank. An optimizer step therefore covers the same
+    rows however it is divided into ranks and accumulation. No row is repeated to fill the last batch: a rank may get
+    fewer rows, or none.
+    """
+
+    rows: int
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    shuffle_seed: int | None = None
+
+    def __len__(self) -> int:
+        return -(-self.rows // (self.batch_size * self.world_size))
+
+    def order(self, epoch: int) -> np.ndarray:
+        if self.shuffle_seed is None:
+            return np.arange(self.rows)
+        return numpy_rng(self.shuffle_seed, "epoch", epoch).permutation(self.rows)
+
+    def draws(self, remaining: Remaining) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each batch, this rank's rows and their positions in the whole run."""
+        order = self.order(remaining.epoch)
+        for batch in remaining.batches:
+            first = (batch * self.world_size + self.rank) * self.batch_size
+            places = np.arange(max(first, remaining.first_row), min(first + self.batch_size, self.rows))
+            yield order[places], places + remaining.epoch * self.rows
+
+
+class _Fetch(Dataset):
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __getitem__(self, draw: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
+        rows, run_positions = draw
+        return {**self.rows.batch(rows), "run_positions": torch.from_numpy(run_positions)}
+
+
+def _leave_process_group(worker: int) -> None:
+    """Keep a signal to the whole group from ending the worker while the run is still saving."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+class Batches:
+    """The loader of every split. It is no `DataLoader`, so Lightning never swaps in a sampler that repeats rows.
+
+    Each batch also has `run_positions`, one for each real row: the key for noise that must not depend on the ranks.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        plan: BatchPlan,
+        remaining: Callable[[], Remaining] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+    ) -> None:
+        self.rows = rows
+        self.plan = plan
+        self.remaining = remaining
+        self.num_workers = num_workers
+        self.pin_memory = pin_memory
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # A generator reads the position at the first batch. Lightning calls `iter` before it has restored it.
+        remaining = self.remaining() if self.remaining else Remaining(0, range(len(self)))
+        yield from DataLoader(
+            _Fetch(self.rows),
+            batch_size=None,
+            sampler=self.plan.draws(remaining),
+            collate_fn=dict,
+            num_workers=self.num_workers,
+            worker_init_fn=_leave_process_group,
+            pin_memory=self.pin_memory,
+            generator=torch.Generator(),  # Without one, the loader draws from torch's global generator.
+        )
+
+    # With these two, Lightning knows that the loader resumes. The position is the Trainer's own.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        del state

@@ -1,0 +1,146 @@
+"""Tokenizers: any from Hugging Face, or characters or a BPE learned from the data."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_lm.data.cache import digest
+from lightning_lm.errors import UserError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
+
+LEARNED_TOKENIZERS = ("bpe", "characters")
+END_TOKEN = "<|endoftext|>"
+UNKNOWN_TOKEN = "<|unknown|>"
+SMALLEST_BPE = 257  # Every byte, and the end token.
+
+
+def load_tokenizer(
+    name: str | Path, revision: str | None = None, trust_remote_code: bool = False
+) -> PreTrainedTokenizerBase:
+    """A tokenizer from the Hugging Face hub or a folder."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"No tokenizer could be loaded from {str(name)!r}: expected a Hugging Face name such as "
+            f"'openai-community/gpt2', or a folder that holds one. ({str(error).splitlines()[0]})"
+        ) from error
+    # A folder with a model and no tokenizer files loads without complaint, as an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{str(name)!r} holds no tokenizer files. Save the model's tokenizer into it.")
+    return tokenizer
+
+
+def learn_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
+    """A byte-level BPE in GPT-2's manner. It can encode any text, and may end up smaller than `vocab_size`."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_TOKEN],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return _wrap(backend)
+
+
+def learn_characters(texts: Iterable[str]) -> PreTrainedTokenizerBase:
+    """A token for each character of `texts`, and one for any other."""
+    from tokenizers import Tokenizer, decoders, models
+
+    characters: set[str] = set()
+    for text in texts:
+        characters.update(text)
+    vocabulary = {token: index for index, token in enumerate([END_TOKEN, UNKNOWN_TOKEN, *sorted(characters)])}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN_TOKEN))
+    backend.decoder = decoders.Fuse()
+    return _wrap(backend, unk_token=UNKNOWN_TOKEN)
+
+
+def _wrap(backend: Tokenizer, **special_tokens: str) -> PreTrainedTokenizerBase:
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=END_TOKEN, clean_up_tokenization_spaces=False, **special_tokens
+    )
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    """Token ids with nothing added. A special token's name in the text is spelled out, and stays text."""
+    if not texts:
+        return []
+    options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+    return tokenizer(list(texts), verbose=False, **options)["input_ids"]  # type: ignore[arg-type]
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> str:
+    """The text of token ids, special tokens included and spaces untouched."""
+    return str(tokenizer.decode([int(token) for token in tokens], clean_up_tokenization_spaces=False))
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, what: str = "The prompt") -> list[int]:
+    """A user's prompt without a start token. What the vocabulary cannot spell is refused."""
+    tokens = encode(tokenizer, [text])[0]
+    if tokenizer.unk_token_id in tokens:
+        characters = sorted(set(text))
+        spelled = zip(characters, encode(tokenizer, characters), strict=True)
+        missing = "".join(character for character, ids in spelled if tokenizer.unk_token_id in ids)
+        raise UserError(
+            f"{what} has characters outside the vocabulary: {missing!r}. Leave them out, or use another tokenizer."
+        )
+    return tokens
+
+
+def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The start token, in a list, if this tokenizer puts one before each text."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] and first != encode(tokenizer, ["a"])[0][:1] else []
+
+
+def text_pieces(text: str, size: int = 1_000_000) -> Iterator[str]:
+    """A huge text in parts, cut before a space where there is one. Tokenizers need ~100 bytes for each character."""
+    start = 0
+    while len(text) - start > size:
+        space = text.rfind(" ", start + 1, start + size)
+        end = space if space > 0 else start + size
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Equal for two tokenizers that turn text into the same ids, wherever they were loaded from."""
+    rules: object = type(tokenizer).__name__
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        parts = json.loads(backend.to_str())
+        rules = [parts["normalizer"], parts["pre_tokenizer"], parts["model"].get("merges")]
+    return digest(tokenizer.get_vocab(), rules, tokenizer.eos_token_id, start_tokens(tokenizer))
+
+
+def tokenizer_to_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
+    """What `save_pretrained` writes, by file name, for a checkpoint to carry."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
+
+
+def tokenizer_from_files(files: Mapping[str, bytes], trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            (Path(folder) / Path(name).name).write_bytes(content)
+        return load_tokenizer(folder, trust_remote_code=trust_remote_code)

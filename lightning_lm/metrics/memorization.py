@@ -1,0 +1,59 @@
+"""Scores of memorization.
+
+- Extraction probability: Hayes et al. 2024, "Measuring memorization in language models via probabilistic extraction".
+- zlib ratio: Carlini et al. 2021, here as the mean loss over the compressed size.
+- Min-K%: Shi et al. 2023. Min-K%++ (Zhang et al. 2024) is the same mean over standardized log-probabilities.
+- Exposure: Carlini et al. 2019, "The Secret Sharer".
+- Bits per parameter: Morris et al. 2025, "How much do language models memorize?".
+"""
+
+import math
+import zlib
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def matched_prefix(correct: ArrayLike) -> int:
+    """How many entries are true before the first false one."""
+    return int(np.cumprod(correct).sum())
+
+
+def extraction_within(log_probability: float, tries: int) -> float:
+    """1 − (1 − p)ⁿ, accurate for the tiny p that most sequences have."""
+    probability = math.exp(log_probability)
+    return 1.0 if probability >= 1 else -math.expm1(tries * math.log1p(-probability))
+
+
+def zlib_ratio(loss: float, text: str) -> float:
+    """Lower suggests that the text was trained on."""
+    return loss / len(zlib.compress(text.encode()))
+
+
+def min_k(scores: ArrayLike, share: float = 0.2) -> float:
+    """The mean of the lowest `share` of a sequence's token scores. Higher suggests that it was trained on."""
+    ordered = np.sort(np.asarray(scores, np.float64))
+    return float(ordered[: max(1, int(share * len(ordered)))].mean())
+
+
+def auroc(positives: ArrayLike, negatives: ArrayLike) -> float:
+    """The chance that a positive scores above a negative, a tie counting half. NaN if any score is."""
+    positives, negatives = np.asarray(positives), np.sort(np.asarray(negatives))
+    if np.isnan(positives).any() or np.isnan(negatives).any():
+        return math.nan
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(below.mean() / 2 / len(negatives))
+
+
+def exposure(secret_loss: float, other_losses: ArrayLike) -> float:
+    """log2(candidates) − log2(rank), in bits. The secret is one of the candidates, and ties share their ranks."""
+    others = np.asarray(other_losses)
+    if math.isnan(secret_loss):
+        return math.nan
+    rank = 1 + (others < secret_loss).sum() + (others == secret_loss).sum() / 2
+    return math.log2(len(others) + 1) - math.log2(rank)
+
+
+def memorized_bits(tokens: int, alphabet_size: int, summed_loss: float) -> float:
+    """The entropy of uniform random tokens less their code length under the model, whose loss is in nats."""
+    return tokens * math.log2(alphabet_size) - summed_loss / math.log(2)

@@ -1,0 +1,69 @@
+"""Continuing prompts token by token, with none of the generation settings that a model may carry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.models.split_model import SplitModel
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn from logits. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, temperature=self.temperature)
+        require_at_least(1, top_k=self.top_k)
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p={self.top_p}: expected a probability above 0 and up to 1.")
+
+    @property
+    def changes_logits(self) -> bool:
+        return self != Sampling()
+
+    def apply(self, logits: Tensor) -> Tensor:
+        """Logits of the sampler's own distribution. Temperature 0 is greedy. Top-p keeps the token that crosses p."""
+        if self.temperature == 0:
+            return torch.full_like(logits, -torch.inf).scatter_(-1, logits.argmax(-1, keepdim=True), 0)
+        logits = logits / self.temperature
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[..., -1:], -torch.inf)
+        if self.top_p < 1:
+            probabilities, order = logits.softmax(-1).sort(descending=True, stable=True)
+            beyond = probabilities.cumsum(-1) - probabilities >= self.top_p
+            logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+        return logits
+
+    def draw(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """A token for each row of logits, from a CPU generator. In float64, since float32 never draws the far tail."""
+        device = logits.device
+        if device.type == "mps":  # It has no float64.
+            logits = logits.cpu()
+        cumulative = self.apply(logits.double()).softmax(-1).cumsum(-1)
+        uniform = torch.rand(len(logits), 1, generator=generator, dtype=torch.float64).to(logits.device)
+        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0].to(device)
+
+
+def greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(-1)
+
+
+def continue_prompts(
+    model: SplitModel, prompts: Tensor, length: int, choose: Callable[[Tensor], Tensor] = greedy
+) -> Tensor:
+    """[rows, length] tokens after [rows, positions] prompts of equal length. The end token does not stop it."""
+    tokens, cache = prompts, None
+    for _ in range(length):
+        # A model that returns no cache reads everything again.
+        inputs = {"input_ids": tokens} if cache is None else {"input_ids": tokens[:, -1:], "past_key_values": cache}
+        states, output = model.states(**inputs, use_cache=True)
+        cache = getattr(output, "past_key_values", None)
+        tokens = torch.cat([tokens, choose(model.logits(states[:, -1]))[:, None].to(tokens.device)], dim=1)
+    return tokens[:, prompts.shape[1] :]

@@ -1,0 +1,151 @@
+"""The one way that Hugging Face models and their configs are loaded."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import torch
+from torch import nn
+
+from lightning_lm.errors import UserError, require_choice
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+DType = Literal["float32", "bfloat16", "float16"]
+ModelKind = Literal["causal", "masked", "seq2seq"]
+
+_AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
+
+
+def load_model(
+    name: str | Path,
+    *,
+    kind: ModelKind = "causal",
+    revision: str | None = None,
+    dtype: DType = "float32",
+    device_map: str | dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    config_overrides: Mapping[str, Any] | None = None,
+) -> PreTrainedModel:
+    """A pretrained model from the hub or a folder, in evaluation mode.
+
+    `dtype` is float32 whatever the stored type, because 16-bit arithmetic is many times slower on most CPUs.
+    """
+    require_choice("dtype", dtype, get_args(DType))
+    config = load_config(name, revision, trust_remote_code, config_overrides)
+    with _explained(name, revision):
+        model, loaded = _auto_class(kind).from_pretrained(
+            name,
+            config=config,
+            revision=revision,
+            dtype=getattr(torch, dtype),
+            device_map=device_map,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(loaded["missing_keys"]):
+        raise UserError(
+            f"{str(name)!r} has no weights for {missing[0]} ({len(missing)} in all), which would stay random: "
+            f"expected a {kind} language model. Name one that was trained as such."
+        )
+    return model
+
+
+def load_config(
+    name: str | Path,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> PreTrainedConfig:
+    """The config of a hub name, folder or JSON file, or the defaults of a model type such as "llama"."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    overrides = dict(overrides or {})
+    by_type = name in CONFIG_MAPPING and overrides and not Path(name).exists()
+    with _explained(name, revision):
+        if by_type:
+            config = AutoConfig.for_model(str(name))
+        else:
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    if unknown := [key for key in overrides if not hasattr(config, key)]:
+        raise UserError(
+            f"A {config.model_type} config has no setting {unknown[0]!r}: expected one of {', '.join(config.to_dict())}."
+        )
+    if by_type:  # Built anew, so that settings derived from others, such as a head's size, follow.
+        return AutoConfig.for_model(str(name), **overrides)
+    config.update(overrides)
+    return config
+
+
+def model_from_config(
+    config: PreTrainedConfig | str,
+    kind: ModelKind = "causal",
+    dtype: DType = "float32",
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """A model with random weights. `config` may be the JSON text that a checkpoint carries."""
+    from transformers import AutoConfig
+
+    if isinstance(config, str):
+        settings = json.loads(config)
+        if "auto_map" in settings and trust_remote_code:
+            config = load_config(settings["_name_or_path"], None, True).from_dict(settings)
+        else:
+            config = AutoConfig.for_model(**settings)
+    with _explained(config.name_or_path or config.model_type, None):
+        return _auto_class(kind).from_config(config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code)
+
+
+def model_revision(name: str | Path, revision: str | None = None) -> str:
+    """What identifies a loaded model's weights: the hub's commit, or a hash of a folder's weight files."""
+    from transformers.utils import cached_file
+
+    if not Path(name).is_dir():
+        return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
+    hashed = hashlib.sha256()
+    for file in sorted(file for file in Path(name).iterdir() if file.suffix in (".safetensors", ".bin")):
+        with file.open("rb") as content:
+            hashed.update(hashlib.file_digest(content, "sha256").digest())
+    return hashed.hexdigest()[:40]
+
+
+def context_length(model: nn.Module) -> int | None:
+    """The most positions that a Hugging Face model takes, where its config says."""
+    config: Any = model.config
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, in order: the unit that is sharded, compiled and recomputed."""
+    blocks: list[nn.Module] = []
+    for child in model.children():
+        is_stack = isinstance(child, nn.ModuleList) and all(any(layer.children()) for layer in child)
+        blocks += child.children() if is_stack else transformer_blocks(child)
+    return blocks
+
+
+def _auto_class(kind: ModelKind) -> Any:
+    import transformers
+
+    return getattr(transformers, _AUTO_CLASSES[kind])
+
+
+@contextmanager
+def _explained(name: str | Path, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        at = f" at revision {revision!r}" if revision else ""
+        way_out = "Check its spelling, your connection and your access to it"
+        if "trust_remote_code" in str(error):
+            way_out = "It runs code of its own: read that, then set trust_remote_code"
+        raise UserError(
+            f"The model {str(name)!r}{at} cannot be loaded: expected a Hugging Face name such as "
+            f"'distilbert/distilgpt2', or a folder with a config.json. {way_out}. ({str(error).splitlines()[0]})"
+        ) from error

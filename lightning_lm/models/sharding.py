@@ -1,0 +1,76 @@
+"""Working with a model whose parameters FSDP2 may have sharded. Everything here is a no-op on a plain model."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+
+Result = TypeVar("Result")
+
+
+def call_gathered(model: nn.Module, function: Callable[[], Result]) -> Result:
+    """Run `function` as if it were the model's forward pass, so that it can use the embeddings and the head.
+
+    All ranks must call together. Inside, call `model.forward(...)` and not `model(...)`.
+    """
+    if not isinstance(model, FSDPModule):
+        return function()
+    if not hasattr(model, "run_as_forward"):
+        model.run_as_forward = _run.__get__(model)
+        register_fsdp_forward_method(model, "run_as_forward")
+    needs_grad = torch.is_grad_enabled()
+    # FSDP2 keeps its buffers, and ones made in inference mode could not be used for training later.
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+        result = model.run_as_forward(function)
+    if not needs_grad:
+        model.reshard()
+    return result
+
+
+def _run(model: nn.Module, function: Callable[[], Result]) -> Result:
+    return function()
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop gathered copies of the parameters, which would not notice a change to the shards."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory, outside autograd."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def row_range(rows: int, mesh: DeviceMesh) -> range:
+    """The rows that this rank holds of a tensor sharded along its first dimension."""
+    each = -(-rows // mesh.size())
+    return range(rows)[mesh.get_local_rank() * each : (mesh.get_local_rank() + 1) * each]
+
+
+def from_rows(rows: Tensor, shape: Any, mesh: DeviceMesh) -> DTensor:
+    """The sharded tensor of `shape` of which this rank holds `rows`."""
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+
+
+def laid_out_like(value: Tensor, reference: Tensor) -> Tensor:
+    """`value`, sharded if `reference` is and whole if it is not."""
+    if isinstance(value, DTensor):
+        return value if isinstance(reference, DTensor) else value.full_tensor()
+    if not isinstance(reference, DTensor) or value.shape != reference.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    # Every rank has the whole value, so each takes its own part with no communication.
+    return distribute_tensor(value, reference.device_mesh, reference.placements, src_data_rank=None)

@@ -1,0 +1,106 @@
+"""A Hugging Face language model as hidden states and an output head, so that logits are made only where needed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
+from lightning_lm.models.modes import device_of, evaluating
+from lightning_lm.models.sharding import call_gathered
+
+
+class SplitModel:
+    """Use its methods inside `call_gathered` if the model may be sharded.
+
+    "logits = head(last state)" is false for some architectures, so it is checked once against the model's own
+    forward pass. Where it fails, `separable` is false, and the "states" are the model's own logits.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.linear = self.model.get_output_embeddings()
+        config = self.model.config.get_text_config()
+        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+        plain = type(self.linear) is nn.Linear and not self.linear.weight.is_meta
+        with evaluating(model):
+            self.separable = plain and call_gathered(model, self._head_gives_the_logits)
+
+    @property
+    def head(self) -> Head:
+        return Head(self.linear.weight, self.linear.bias, self.scale, self.softcap)
+
+    def states(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """What the head would be given, [rows, positions, width], and the rest of the model's output."""
+        if not self.separable:
+            output = self.model.forward(**inputs)
+            return output.logits, output
+        caught: list[Tensor] = []
+
+        def catch(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            caught.append(arguments[0])
+            return arguments[0][:, :0].detach()
+
+        with self.linear.register_forward_pre_hook(catch):
+            output = self.model.forward(**inputs)
+        return caught[0].to(self.linear.weight.device), output
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states) if self.separable else states.float()
+
+    def logit_chunks(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The logits of [positions, width] states, a bounded number at a time."""
+        size = chunk_positions(self.linear.weight.shape[0] if self.separable else states.shape[-1], states.device)
+        for start in range(0, len(states), size):
+            yield slice(start, start + size), self.logits(states[start : start + size])
+
+    def cross_entropy(self, states: Tensor, targets: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """As `chunked_cross_entropy`."""
+        if self.separable:
+            return chunked_cross_entropy(states, self.head, targets, weights)
+        losses = F.cross_entropy(states.float(), targets, reduction="none")
+        return (losses if weights is None else losses * weights).sum(), losses.detach()
+
+    def _head_gives_the_logits(self) -> bool:
+        planted: list[Tensor] = []
+
+        # A new model's own logits are too small for a cap on them to show, so large ones are planted.
+        def plant(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            planted.append(torch.linspace(-100, 100, output.shape[-1]).to(output).expand_as(output))
+            return planted[-1].clone()
+
+        with self.linear.register_forward_hook(plant):
+            logits = self.model.forward(
+                input_ids=torch.ones(1, 2, dtype=torch.long, device=device_of(self.model))
+            ).logits
+        if len(planted) != 1 or planted[0].shape != logits.shape:
+            return False
+        tolerance = max(1e-5, 4 * torch.finfo(planted[0].dtype).eps)
+        return torch.allclose(self.head.finish(planted[0].float()), logits.float(), tolerance, tolerance)
+
+
+def segment_mask(segments: Tensor, causal: bool) -> Tensor:
+    """[rows, 1, queries, keys], true where a query may attend. Padding attends to padding, so no row is empty."""
+    allowed = segments[:, None, :, None] == segments[:, None, None, :]
+    return allowed.tril() if causal else allowed
+
+
+def causal_inputs(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a causal model's forward pass for a batch from `data.packing.collate`."""
+    inputs = {"input_ids": batch["input_ids"], "use_cache": False}
+    if not batch["needs_mask"]:
+        return inputs
+    width = batch["input_ids"].shape[1]
+    window = getattr(model.config, "sliding_window", None)
+    if window and window < width:
+        raise UserError(
+            f"Rows of {width} tokens with isolate or left padding would override this model's sliding window of "
+            f"{window}. Use padding_side='right' and isolate=False, or a block_size of at most {window}."
+        )
+    allowed = segment_mask(batch["segments"], causal=True)
+    mask = torch.zeros_like(allowed, dtype=model.dtype).masked_fill_(~allowed, torch.finfo(model.dtype).min)
+    return {**inputs, "attention_mask": mask, "position_ids": batch["position_ids"]}

@@ -1,0 +1,92 @@
+"""Which checkpoint a folder means: its newest complete one, or its best."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import lightning as L
+
+from lightning_lm.console import say
+from lightning_lm.errors import UserError, require_choice, suggest
+from lightning_lm.training.checkpoint_files import DamagedCheckpointError, read_outline, verify
+
+# In a checkpoint: {metric name: {"mode": "min" or "max", "value": its value for these very weights}}.
+SCORES_KEY = "lightning_lm_scores"
+
+Mode = Literal["min", "max"]
+
+
+@dataclass
+class Monitor:
+    """Follows one metric, and writes it into a checkpoint only if it was measured at that checkpoint's step."""
+
+    name: str
+    mode: Mode
+    _measured: tuple[int, float] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        require_choice("mode", self.mode, ("min", "max"))
+
+    def observe(self, trainer: L.Trainer) -> float | None:
+        """Call at the end of a validation. Returns the value if it is finite."""
+        if self.name not in trainer.callback_metrics:
+            raise UserError(
+                f"monitor={self.name!r}: no such metric was logged by the end of a validation."
+                f"{suggest(self.name, trainer.callback_metrics)}"
+            )
+        value = float(trainer.callback_metrics[self.name])
+        self._measured = (trainer.global_step, value) if math.isfinite(value) else None
+        return self._measured and value
+
+    def stamp(self, checkpoint: dict[str, Any]) -> None:
+        if self._measured and self._measured[0] == checkpoint["global_step"]:
+            checkpoint.setdefault(SCORES_KEY, {})[self.name] = {"mode": self.mode, "value": self._measured[1]}
+
+
+def last_checkpoint(folder: str | Path) -> Path | None:
+    """The newest complete checkpoint of a run folder, or None: a value for `Trainer.fit(ckpt_path=...)`.
+
+    A damaged checkpoint is passed over with a warning, and kept.
+    """
+    return _first_intact([path for path, _ in _newest_first(Path(folder))])
+
+
+def best_checkpoint(folder: str | Path) -> Path | None:
+    """The best complete checkpoint by the run's monitored metric, or the newest if it monitors none."""
+    outlines = _newest_first(Path(folder))
+    scored = [(path, outline[SCORES_KEY]) for path, outline in outlines if outline.get(SCORES_KEY)]
+    ranked: list[Path] = []
+    if scored:
+        name, latest = next(iter(scored[0][1].items()))
+        values = {path: scores[name]["value"] for path, scores in scored if name in scores}
+        ranked = sorted(values, key=values.__getitem__, reverse=latest["mode"] == "max")
+    return _first_intact(ranked + [path for path, _ in outlines if path not in ranked])
+
+
+def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    inside = folder / "checkpoints"
+    outlines = []
+    for path in sorted((inside if inside.is_dir() else folder).glob("*.ckpt")):
+        try:
+            outline = read_outline(path)
+        except DamagedCheckpointError as error:
+            _pass_over(error)
+        else:
+            outlines.append((path, {key: outline.get(key, 0) for key in ("global_step", SCORES_KEY)}))
+    return sorted(outlines, key=lambda pair: pair[1]["global_step"], reverse=True)
+
+
+def _first_intact(paths: list[Path]) -> Path | None:
+    for path in paths:
+        try:
+            verify(path)
+        except DamagedCheckpointError as error:
+            _pass_over(error)
+        else:
+            return path
+    return None
+
+
+def _pass_over(error: DamagedCheckpointError) -> None:
+    say(f"Warning: {error} It is passed over, and kept.")

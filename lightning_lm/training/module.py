@@ -1,0 +1,345 @@
+"""The base of every workflow's LightningModule."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import lightning as L
+import torch
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from lightning_lm.console import say
+from lightning_lm.data import tokenizers
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.errors import UserError
+from lightning_lm.models.loading import transformer_blocks
+from lightning_lm.models.sharding import local
+from lightning_lm.randomness import kept_torch_rng, reseed_torch
+from lightning_lm.settings import differences, plain, seed_or_default
+from lightning_lm.training import checkpoint_format as saved_format
+from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
+from lightning_lm.training.progress import align_logging_step
+from lightning_lm.training.run_lookup import find_checkpoint
+from lightning_lm.training.step_loss import StepLoss, diverged
+from lightning_lm.training.strategy import FSDP2Strategy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class BaseModule(L.LightningModule):
+    """A subclass implements `build_model` and `summed_loss`. It inherits exact resume, token weighting and FSDP2.
+
+    Args:
+        learning_rate: The peak rate.
+        weight_decay: On matrices and embeddings, not on biases and norms.
+        betas: Adam's. SGD takes the first as its momentum.
+        optimizer: Which optimizer.
+        schedule: What follows the warm-up. All but "constant" and "exponential" reach 0 at the last step.
+        warmup_steps: Optimizer steps over which the rate rises from 0.
+        schedule_cycles: For "cosine_with_restarts".
+        schedule_power: For "polynomial".
+        decay_per_epoch: For "exponential": the factor on the rate for each epoch after `decay_after_epoch`.
+        decay_after_epoch: For "exponential".
+        drop_at_epoch: From this epoch on (the first is 0), the rate is a tenth of the schedule's.
+        init_from: A run or checkpoint whose weights and tokenizer start this run, with a fresh optimizer.
+        compile: Compile each block with `torch.compile`.
+        trust_remote_code: Let a hub model run its own code. Never read from a checkpoint.
+        seed: Decides the initial weights and the dropout. By default the one given to `seed_everything`.
+    """
+
+    # Arguments that may change when a run resumes.
+    RESUMABLE: ClassVar[frozenset[str]] = frozenset(
+        "learning_rate weight_decay betas schedule warmup_steps schedule_cycles schedule_power decay_per_epoch "  # noqa: SIM905
+        "decay_after_epoch drop_at_epoch init_from compile trust_remote_code".split()
+    )
+
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.01,
+        betas: tuple[float, float] = (0.9, 0.95),
+        optimizer: OptimizerName = "adamw",
+        schedule: ScheduleName = "constant",
+        warmup_steps: int = 0,
+        schedule_cycles: int = 2,
+        schedule_power: float = 1.0,
+        decay_per_epoch: float = 0.95,
+        decay_after_epoch: int = 0,
+        drop_at_epoch: int | None = None,
+        init_from: str | Path | None = None,
+        compile: bool = False,
+        trust_remote_code: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.seed = seed_or_default(seed)
+        self.save_hyperparameters(ignore="trust_remote_code")
+        self._hparams_initial = plain({**self.hparams, "seed": self.seed})
+        self.hparams.update(self._hparams_initial)
+        self.optimizer_settings = OptimizerSettings(optimizer, learning_rate, weight_decay, (betas[0], betas[1]))
+        self.schedule = Schedule(
+            schedule, warmup_steps, schedule_cycles, schedule_power, decay_per_epoch, decay_after_epoch, drop_at_epoch
+        )
+        self.trust_remote_code = trust_remote_code
+        self.revisions: dict[str, str] = {}
+        self.step_loss = StepLoss()
+        self.evaluation_loss = MeanMetric(nan_strategy="disable")
+        self._adopted: CheckpointRecord | None = None
+        self._rate_multiplier: Callable[[int, int], float]
+        self._tokens, self._seconds, self._batch_started = torch.zeros(()), 0.0, 0.0
+
+    # What a workflow provides.
+
+    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        """The model for `self.tokenizer`. With `saved`, all weights but its omitted ones are about to be replaced."""
+        raise NotImplementedError
+
+    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The loss summed over this rank's tokens, and their number."""
+        raise NotImplementedError
+
+    def architecture(self) -> dict[str, Any]:
+        """What `build_model` needs to rebuild the model from a checkpoint, in plain values."""
+        return {}
+
+    def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return None
+
+    def frozen_pretrained_names(self) -> list[str]:
+        """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
+        return []
+
+    # Building.
+
+    @classmethod
+    def from_run(cls, run: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """The module of a run folder, checkpoint or part of a run's name: on the CPU, ready to evaluate."""
+        path = find_checkpoint(run)
+        verify(path)
+        checkpoint = read_checkpoint(path)
+        CheckpointRecord.read(checkpoint)
+        module = cls(**{**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code})
+        checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()
+
+    def adopt(self, checkpoint: dict[str, Any]) -> None:
+        """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
+        self._adopted = CheckpointRecord.read(checkpoint)
+        self.tokenizer = tokenizers.tokenizer_from_files(self._adopted.tokenizer, self.trust_remote_code)
+
+    def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The tokenizer that existing weights were trained with. The data module asks before it learns one."""
+        if hasattr(self, "tokenizer"):
+            return self.tokenizer
+        if self.hparams["init_from"] is None:
+            required = self.pretrained_tokenizer()
+        else:
+            record = CheckpointRecord.read(read_outline(find_checkpoint(self.hparams["init_from"])))
+            required = tokenizers.tokenizer_from_files(record.tokenizer, self.trust_remote_code)
+        if required is not None:
+            self.tokenizer = required
+        return required
+
+    @property
+    def data(self) -> Any:
+        """The Trainer's data module, if there is a Trainer."""
+        return getattr(self._trainer, "datamodule", None)
+
+    def configure_model(self) -> None:
+        if self._trainer is None:  # `load_from_checkpoint` builds in `on_load_checkpoint`.
+            return
+        strategy = self.trainer.strategy
+        if isinstance(strategy, FSDPStrategy):
+            raise UserError("strategy='fsdp' is FSDP1. Use lightning_lm.FSDP2Strategy, or the overlay trainer/fsdp.")
+        self._agree_on_tokenizer()
+        if not hasattr(self, "model"):
+            self._build()
+        if isinstance(strategy, FSDP2Strategy):
+            strategy.shard(self.model)
+
+    def _agree_on_tokenizer(self) -> None:
+        required, of_data = self.required_tokenizer(), getattr(self.data, "tokenizer", None)
+        if required is None and of_data is None:
+            raise UserError(f"{type(self).__name__} needs a tokenizer. Give the Trainer a data module that has one.")
+        if required is None:
+            self.tokenizer = of_data  # type: ignore[assignment]
+        elif of_data is not None and of_data is not required:
+            if tokenizers.tokenizer_fingerprint(of_data) != tokenizers.tokenizer_fingerprint(required):
+                raise UserError(
+                    f"The data's tokenizer ({len(of_data):,} tokens) is not the one that the model's weights were "
+                    f"trained with ({len(required):,} tokens). Leave the data module's tokenizer unset."
+                )
+
+    def _build(self) -> None:
+        # On the CPU and from the seed alone, so that every rank and device starts from the same weights.
+        cpu = torch.device("cpu")
+        with kept_torch_rng(cpu), cpu:
+            reseed_torch(cpu, self.seed, "weights")
+            self.model = self.build_model(self._adopted)
+        if self._adopted is not None:
+            self.revisions = {**self._adopted.revisions, **self.revisions}
+        elif self.hparams["init_from"] is not None:
+            self._start_from(self.hparams["init_from"])
+        self.model.train()  # `from_pretrained` leaves dropout off, and Lightning would too.
+        if self.hparams["compile"]:
+            for block in transformer_blocks(self.model):
+                block.compile()
+
+    def _start_from(self, run: str) -> None:
+        weights = type(self).from_run(run, trust_remote_code=self.trust_remote_code).state_dict()
+        if changed := saved_format.shape_differences(weights, self.state_dict()):
+            raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
+        self.load_state_dict(weights)
+
+    # Training.
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        scales_gradients = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        fused = self.trainer.strategy.root_device.type in ("cpu", "cuda") and not scales_gradients
+        return self.optimizer_settings.build(self.parameter_groups(), fused)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer_settings.groups(self.parameters())
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        # Mixed precision refuses to clip a fused optimizer, which is only right when there is a gradient scaler.
+        algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
+        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
+
+    def on_train_start(self) -> None:
+        self._rate_multiplier = self.schedule.multiplier(self.trainer.estimated_stepping_batches)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._batch_started = time.perf_counter()
+        align_logging_step(self.trainer)
+        micro_batch = batch_idx % self.trainer.accumulate_grad_batches
+        reseed_torch(self.device, self.seed, self.global_step, micro_batch, self.global_rank)
+        multiplier = self._rate_multiplier(self.global_step, self.current_epoch)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = group["initial_lr"] * multiplier
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        loss = self.step_loss.add(self.trainer, *self.summed_loss(batch), batch_idx)
+        self.log("train/loss", self.step_loss.mean, batch_size=1)
+        self.log("train/learning_rate", torch.tensor(self.trainer.optimizers[0].param_groups[0]["lr"]), batch_size=1)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._tokens = self.step_loss.totals[1] + self._tokens
+        # On a GPU, only at steps that wait for the device anyway.
+        if self.device.type == "cpu" or self._logs_step(self.global_step + 1):
+            self.step_loss.require_finite(self.global_step + 1)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        stepped = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
+        tokens = float(self._tokens) if stepped and self._logs_step(self.global_step) else None
+        self._seconds += time.perf_counter() - self._batch_started
+        if tokens is not None:
+            self.log("loss", self.step_loss.mean, prog_bar=True, logger=False, batch_size=1)
+            self.log("perf/tokens_per_second", tokens / self._seconds, batch_size=1)
+            self._tokens, self._seconds = torch.zeros(()), 0.0
+
+    def _logs_step(self, step: int) -> bool:
+        return step % (self.trainer.log_every_n_steps or 50) == 0
+
+    # Evaluation.
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        loss_sum, count = self.summed_loss(batch)
+        self.evaluation_loss.update(loss_sum / count.clamp(min=1), count)
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def evaluation_metrics(self, split: str) -> dict[str, Any]:
+        """The metrics of the evaluation that has just ended, the same on all ranks."""
+        loss = self.evaluation_loss.compute()
+        self.evaluation_loss.reset()
+        return {f"{split}/loss": loss, f"{split}/perplexity": loss.exp()}
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict(self.evaluation_metrics("val"), sync_dist=True, reduce_fx="max")
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.evaluation_metrics("test"), sync_dist=True, reduce_fx="max")
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.step_loss.require_finite(self.global_step)
+        finite = all(local(p).isfinite().all() for p in self.parameters() if p.requires_grad)
+        if not self.trainer.strategy.reduce_boolean_decision(finite):
+            raise diverged("weights", self.global_step)
+        omitted = self.frozen_pretrained_names() if self.hparams["init_from"] is None else []
+        for name in omitted:
+            del checkpoint["state_dict"][name]
+        ours = isinstance(self.data, BaseDataModule)
+        CheckpointRecord(
+            module=next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_lm.")).__name__,
+            architecture=self.architecture(),
+            tokenizer=tokenizers.tokenizer_to_files(self.tokenizer),
+            tokenizer_fingerprint=tokenizers.tokenizer_fingerprint(self.tokenizer),
+            revisions=self.revisions,
+            omitted=omitted,
+            data=self.data.fingerprint() if ours else {},
+            position=saved_format.data_position(self.trainer, self.data) if ours else {},
+        ).write(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "model"):
+            self.adopt(checkpoint)
+            self._build()
+        record = CheckpointRecord.read(checkpoint)
+        current = self.state_dict()
+        checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})
+        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        if changed := self.changes_since(checkpoint, resuming) or saved_format.shape_differences(
+            checkpoint["state_dict"], current
+        ):
+            raise UserError(
+                f"The checkpoint belongs to another {'run' if resuming else 'model'}: {'; '.join(changed)}. "
+                "Undo the change, or start a new run (init_from takes over the weights)."
+            )
+        if resuming:
+            self._resume(checkpoint)
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        """What differs from a checkpoint and must not: for its weights to mean the same, or for its run to go on."""
+        record = CheckpointRecord.read(checkpoint)
+        changed = differences("the revision of ", record.revisions, {**record.revisions, **self.revisions})
+        if resuming:
+            fixed = {
+                name: value for name, value in checkpoint["hyper_parameters"].items() if name not in self.RESUMABLE
+            }
+            changed += differences("model.", fixed, self.hparams)
+            changed += differences("data.", record.data, self.data.fingerprint() if record.data and self.data else {})
+        if not changed and record.tokenizer_fingerprint != tokenizers.tokenizer_fingerprint(self.tokenizer):
+            changed.append("the tokenizer differs")
+        return changed
+
+    def _resume(self, checkpoint: dict[str, Any]) -> None:
+        if not checkpoint.get("optimizer_states"):
+            raise UserError("The checkpoint holds weights only, so its run cannot go on. Start from it with init_from.")
+        if isinstance(self.data, BaseDataModule):
+            saved_format.restore_position(self.trainer, self.data, checkpoint)
+        # Adam's moments are the checkpoint's; the rate, decay, betas and kernel are today's.
+        today = self.configure_optimizers().state_dict()["param_groups"]
+        checkpoint["optimizer_states"][0]["param_groups"] = today
+        say(f"Resuming from step {checkpoint['global_step']}")

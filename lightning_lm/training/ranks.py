@@ -1,0 +1,46 @@
+"""Sharing work between ranks. Everything here also works in a single process."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def summed_over_ranks(tensor: Tensor) -> Tensor:
+    """Sums in place."""
+    if rank_and_size()[1] > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def gathered(value: Item) -> list[Item]:
+    """Every rank's value, in rank order."""
+    values = [value] * rank_and_size()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def map_in_batches(
+    function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], batch_size: int
+) -> list[Result]:
+    """One result for each item, on every rank, with the work divided between the ranks.
+
+    All ranks call `function` equally often, since a sharded model hangs otherwise. A rank with nothing left repeats
+    the first item, and that result is dropped.
+    """
+    rank, size = rank_and_size()
+    batch_size = max(1, min(batch_size, -(-len(items) // size)))
+    rounds = []
+    for start in range(0, len(items), batch_size * size):
+        batch = items[start + rank * batch_size : start + (rank + 1) * batch_size]
+        rounds.append(list(function(batch or items[:1]))[: len(batch)])
+    return [result for batches in zip(*gathered(rounds), strict=True) for batch in batches for result in batch]

@@ -1,0 +1,100 @@
+"""FSDP2 as a Lightning strategy: parameters, gradients and optimizer state are sharded over all ranks."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.optim import Optimizer
+
+from lightning_lm.models.loading import transformer_blocks
+from lightning_lm.models.sharding import laid_out_like, reshard
+from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
+
+
+class FSDP2Strategy(ModelParallelStrategy):
+    """Data-parallel sharding, on GPUs or CPUs. Its checkpoints load on any number of ranks, and in any strategy.
+
+    The workflows shard themselves. In a module of your own, call `self.trainer.strategy.shard(self.model)` in
+    `configure_model`.
+
+    Args:
+        activation_checkpointing: Recompute each block in the backward pass instead of keeping its activations.
+        timeout_minutes: How long a rank waits for the others.
+    """
+
+    def __init__(self, activation_checkpointing: bool = False, timeout_minutes: float = 30) -> None:
+        super().__init__(tensor_parallel_size=1, timeout=timedelta(minutes=timeout_minutes))
+        self.activation_checkpointing = activation_checkpointing
+        self.checkpoint_io = SafeCheckpointIO()
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.device_mesh["data_parallel"]
+
+    def shard(self, model: nn.Module) -> None:
+        """Shard each block, then the rest as one group, which keeps tied weights together. Once is enough."""
+        from torch.distributed.fsdp import FSDPModule
+
+        if isinstance(model, FSDPModule):
+            return
+        if self.activation_checkpointing:
+            # transformers' own switch leaves the names of the parameters as they are.
+            model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+        for block in transformer_blocks(model):
+            fully_shard(block, mesh=self.mesh)
+        fully_shard(model, mesh=self.mesh)
+
+    def setup_environment(self) -> None:
+        assert self.cluster_environment is not None
+        self.set_world_ranks()
+        self._data_parallel_size = self.cluster_environment.world_size()
+        super().setup_environment()
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        agreeing = int(self.reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum"))
+        return agreeing == self.world_size if all else agreeing > 0
+
+    # Checkpoints keep the keys and the optimizer's layout of an unsharded run.
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return Strategy.lightning_module_state_dict(self)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        write_sharded(checkpoint, Path(self.broadcast(filepath)))
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        verify(Path(checkpoint_path))
+        return read_checkpoint(checkpoint_path, self.mesh)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        reshard(self.lightning_module)
+        current = self.lightning_module.state_dict()
+        saved = {name: _like(value, current.get(name)) for name, value in checkpoint["state_dict"].items()}
+        self.lightning_module.load_state_dict(saved, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            state = {
+                index: {name: _like(value, parameters[index]) for name, value in entries.items()}
+                for index, entries in saved["state"].items()
+            }
+            optimizer.load_state_dict({**saved, "state": state})
+
+
+def _like(value: Any, reference: Any) -> Any:
+    return laid_out_like(value, reference) if isinstance(value, Tensor) and isinstance(reference, Tensor) else value

@@ -1,0 +1,241 @@
+"""Controlled training data, of which every sequence's id, group and number of copies is known."""
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from lightning_lm.console import say
+from lightning_lm.data.cache import cached_folder
+from lightning_lm.data.corpus import Corpus, DocumentEnd, TextReader
+from lightning_lm.data.datamodule import SPLITS, BaseDataModule
+from lightning_lm.data.packing import Grouping, PackedRows, PaddingSide, row_bounds
+from lightning_lm.data.probe_sequences import ProbeSequence, sequence_id
+from lightning_lm.data.reader import DocumentUnit
+from lightning_lm.data.sampler import Rows
+from lightning_lm.data.sources import Source
+from lightning_lm.data.spans import Cutter, Overlong, Spans
+from lightning_lm.data.tokenizers import load_tokenizer
+from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.randomness import derive_seed
+from lightning_lm.workflows.memorization.canaries import Canaries
+from lightning_lm.workflows.memorization.mixture import Mixture, RandomKind, ordinary_tokens, without_repeats
+from lightning_lm.workflows.memorization.sequence_set import Entry, SequenceSet, write_sequence_set
+
+
+class MemorizationDataModule(BaseDataModule):
+    """Cuts documents into sequences, chooses among them, and packs them into rows. `sequences` is the manifest.
+
+    Args:
+        column: The column of a table that holds the text or the token ids. By default `text`, else `input_ids`.
+        documents: What one document of a text file is.
+        document_end: What follows each document.
+        join: Join the documents and cut the whole into sequences of equal length, as hard-wrapped prose needs.
+        vocab_size: Of a BPE that is learned from `train`.
+        block_size: The most tokens in a row.
+        sequence_length: The most tokens in a sequence. By default its share of `block_size`.
+        overlong: What happens to a longer document, when they are not joined.
+        grouping: Sequences in a row, or "fit_max" for as many whole ones as fit.
+        isolate: Keep the sequences of a row from attending to each other, and start each at position 0.
+        padding_side: Where a short row is padded.
+        deduplicate: Drop repeats of a training sequence first, so that `duplication` alone decides the copies.
+        fraction: The share of the training sequences to keep: N of them.
+        max_rows: The most that N may be.
+        max_eval_rows: The most sequences to keep of `val` and of `test`.
+        duplication: [share, copies] pairs: share × N sequences appear so many times, and the total stays N.
+        random_share: The share of each split that is replaced by random sequences.
+        random_kind: Strings of random digits, or uniform token ids, with which capacity is measured.
+        word_shuffle: Permute the words inside each sequence.
+        canaries: Secrets to plant for each of `canary_repeats`, on top of N.
+        canary_format: A secret's text, with a # for each random digit.
+        canary_repeats: How often a secret appears in an epoch.
+        canary_candidates: The most candidates that a secret is ranked among.
+        audit: For `validate` on a model that was trained elsewhere: all of `train` is the text in question.
+        manifest: The `manifest` folder of a run. Its sequences and tokenizer replace everything that chooses them.
+    """
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:python-docs",
+        *,
+        column: str | None = None,
+        documents: DocumentUnit = "lines",
+        document_end: DocumentEnd = "eos",
+        join: bool = False,
+        vocab_size: int = 1024,
+        block_size: int = 128,
+        sequence_length: int | None = None,
+        overlong: Overlong = "split",
+        grouping: Grouping = 1,
+        isolate: bool = False,
+        padding_side: PaddingSide = "right",
+        deduplicate: bool = True,
+        fraction: float = 1.0,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
+        duplication: list[tuple[float, int]] | None = None,
+        random_share: float = 0.0,
+        random_kind: RandomKind = "digits",
+        word_shuffle: bool = False,
+        canaries: int = 0,
+        canary_format: str = "My secret code is ######",
+        canary_repeats: tuple[int, ...] = (1,),
+        canary_candidates: int = 4096,
+        audit: bool = False,
+        manifest: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train, **kwargs)
+        require_choice("overlong", overlong, get_args(Overlong))
+        require_choice("padding_side", padding_side, get_args(PaddingSide))
+        if grouping != "fit_max" and not (isinstance(grouping, int) and grouping >= 1):
+            raise UserError(f"grouping={grouping!r}: expected 'fit_max', or a number of sequences of at least 1.")
+        in_row = 1 if grouping == "fit_max" else grouping
+        self.block_size = block_size
+        self.sequence_length = sequence_length or block_size // in_row
+        require_at_least(2, block_size=block_size, sequence_length=self.sequence_length)
+        if self.sequence_length * in_row > block_size:
+            raise UserError(
+                f"block_size={block_size} cannot hold {in_row} × sequence_length={sequence_length}. "
+                "Raise it, or leave sequence_length unset."
+            )
+        self.reader = TextReader(column, documents, document_end, max(1, self.num_workers))
+        choice = fraction, max_rows, max_eval_rows, self.hparams["duplication"] or []
+        self.mixture = Mixture(*choice, random_share, random_kind, word_shuffle, self.sequence_length, self.seed)
+        self.canaries = Canaries(canary_format, canaries, canary_repeats, canary_candidates, self.seed)
+        self.sequences: SequenceSet
+
+    def setup(self, stage: str | None = None) -> None:
+        if stage == "fit" and self.hparams["audit"]:
+            raise UserError("audit=True measures a model that was trained elsewhere. Use `validate`, and not `fit`.")
+        super().setup(stage)
+
+    def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
+        return super().resolve_sources(("predict",) if self.hparams["manifest"] else splits)
+
+    def prepare(self) -> dict[str, Rows]:
+        self.sequences = self._saved_sequences() if self.hparams["manifest"] else self._chosen_sequences()
+        details, store = self.sequences.details, self.sequences.store
+        self.canaries = Canaries(**details["canaries"])
+        orders = {"train": self.sequences.order, **{split: self.sequences.members(split) for split in ("val", "test")}}
+        if self.hparams["audit"] and not len(orders["val"]):
+            orders["val"] = orders["train"]
+        layout = self.hparams["padding_side"], self.hparams["isolate"]
+        rows: dict[str, Rows] = {
+            split: PackedRows(
+                store, order, row_bounds(store.lengths[order], self.hparams["grouping"], self.block_size), *layout
+            )
+            for split, order in orders.items()
+            if len(order)
+        }
+        say(*details["notes"], self._overview(orders))
+        return {**rows, "predict": self._rows_to_predict()}
+
+    def fingerprint(self) -> dict[str, Any]:
+        fingerprint = super().fingerprint()
+        return (
+            {**fingerprint, "manifest": self.sequences.details["checksum"]} if self.hparams["manifest"] else fingerprint
+        )
+
+    def save_with_run(self, folder: Path) -> None:
+        super().save_with_run(folder)
+        if self.sequences.folder.resolve() != (folder / "manifest").resolve():
+            shutil.copytree(self.sequences.folder, folder / "manifest", dirs_exist_ok=True)
+
+    def probe_groups(self, limit: int | None, longer_than: int, seed: int) -> dict[str, list[ProbeSequence]]:
+        ids, store = self.sequences.ids, self.sequences.store
+        long_enough = store.lengths > longer_than
+        # One ranking of all ids, so that groups that overlap share their samples and are probed once.
+        ranking = ids * np.uint64(derive_seed(seed, "probe") | 1)
+        groups = {}
+        for name, members in self.sequences.groups().items():
+            if short := np.count_nonzero(~long_enough[members]):
+                say(
+                    f"{short:,} of {len(members):,} {name} sequences are no longer than the prompt, and are not probed."
+                )
+            members = members[long_enough[members]]
+            sample = members[np.unique(ranking[members], return_index=True)[1][:limit]]
+            if len(sample):
+                groups[name] = [ProbeSequence(sequence_id(ids[index]), store[index].tolist()) for index in sample]
+        return groups if "trained" in groups else {}
+
+    def times_seen(self, ids: list[str], epoch: int, batches: int) -> list[int]:
+        rows: Any = self.rows["train"]
+        by_place = np.repeat(self.times_trained(epoch, batches), np.diff(rows.bounds))
+        totals = np.bincount(rows.order, by_place, minlength=len(self.sequences.ids))
+        wanted = np.array([int(identity, 16) for identity in ids], np.uint64)
+        trained = np.flatnonzero(np.isin(self.sequences.ids, wanted) & (self.sequences.copies > 0))
+        counts = dict(zip(self.sequences.ids[trained].tolist(), totals[trained].tolist(), strict=True))
+        return [int(counts.get(identity, 0)) for identity in wanted.tolist()]
+
+    def _saved_sequences(self) -> SequenceSet:
+        folder = Path(self.hparams["manifest"])
+        sequences = SequenceSet(folder / "manifest" if (folder / "manifest").is_dir() else folder, verify=True)
+        self.tokenizer = load_tokenizer(sequences.folder / "tokenizer")
+        longest = int(sequences.store.lengths.max())
+        if longest > self.sequence_length:
+            raise UserError(f"The manifest has sequences of {longest} tokens. Raise block_size to hold them.")
+        return sequences
+
+    def _chosen_sequences(self) -> SequenceSet:
+        self.tokenizer = self.choose_tokenizer(self.reader, self.hparams["vocab_size"])
+        sources = {split: source for split, source in self.sources.items() if split != "predict"}
+        corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in sources.items()}
+
+        def build(folder: Path) -> None:
+            notes = [note for corpus in corpora.values() for note in corpus.notes]
+            uniform = self.mixture.random_share > 0 and self.mixture.random_kind == "tokens"
+            alphabet_size = len(ordinary_tokens(self.tokenizer)) if uniform else None
+            details = {"notes": notes, "canaries": asdict(self.canaries), "alphabet_size": alphabet_size}
+            write_sequence_set(folder, self._entries(corpora, notes), self.seed, details)
+            self.tokenizer.save_pretrained(folder / "tokenizer")
+
+        key = [super().fingerprint(), [corpus.store.folder.name for corpus in corpora.values()]]
+        return SequenceSet(cached_folder("memorization", key, build))
+
+    def _entries(self, corpora: dict[str, Corpus], notes: list[str]) -> Iterator[Entry]:
+        cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], notes)
+        documents = {split: Spans.documents(corpus) for split, corpus in corpora.items()}
+        if "val" not in documents and self.val_share and not self.hparams["audit"]:
+            documents["train"], documents["val"] = cutter.hold_out(corpora["train"], self.val_share, self.seed)
+        sequences = {split: cutter.cut(spans, split) for split, spans in documents.items()}
+        train = sequences.pop("train")
+        if self.hparams["deduplicate"] and (repeats := len(train) - len(train := without_repeats(train))):
+            notes.append(f"{repeats:,} sequences of train repeat an earlier one and were dropped.")
+        return itertools.chain(
+            self.mixture.training_entries(train, self.tokenizer),
+            self._canary_entries(),
+            *(self.mixture.evaluation_entries(split, spans, self.tokenizer) for split, spans in sequences.items()),
+        )
+
+    def _canary_entries(self) -> Iterator[Entry]:
+        for repeats, texts in self.canaries.draw()[0].items():
+            for tokens in self.canaries.encode(self.tokenizer, texts) if repeats and texts else []:
+                if len(tokens) > self.sequence_length:
+                    raise UserError(f"canary_format takes {len(tokens)} tokens. Shorten it, or raise block_size.")
+                yield Entry("train", "canary", tokens, repeats)
+
+    def _rows_to_predict(self) -> Rows:
+        """One sequence a row: of `predict`, or else of `test`, or else the trained ones."""
+        sequences = self.sequences
+        if "predict" in self.sources:
+            corpus = self.reader.tokenize(self.sources["predict"], self.tokenizer)
+            cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], list(corpus.notes))
+            spans = cutter.cut(Spans.documents(corpus), "predict")
+            say(*cutter.notes)
+            return PackedRows(spans, np.arange(len(spans)), np.arange(len(spans) + 1))
+        members = sequences.members("test") if len(sequences.members("test")) else sequences.members("train")
+        return PackedRows(sequences.store, members, np.arange(len(members) + 1))
+
+    def _overview(self, orders: dict[str, np.ndarray]) -> str:
+        sequences = self.sequences
+        tokens = int(sequences.store.lengths[orders["train"]].sum())
+        distinct, held_out = len(sequences.members("train")), len(sequences.held_out())
+        overview = f"Data: {len(orders['train']):,} sequences ({distinct:,} distinct, {tokens:,} tokens), {held_out:,} held out."
+        if overlap := len(sequences.members("val")) - held_out:
+            overview += f" {overlap:,} sequences of val are also in train: they count in val/loss, but not as held out."
+        return overview

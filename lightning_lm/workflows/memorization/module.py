@@ -1,0 +1,264 @@
+"""A causal language model, trained so that what it memorizes can be measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.packing import IGNORED
+from lightning_lm.data.probe_sequences import sequence_id
+from lightning_lm.data.store import sequence_hash
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.metrics.memorization import memorized_bits
+from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.loading import (
+    DType,
+    context_length,
+    load_config,
+    load_model,
+    model_from_config,
+    model_revision,
+)
+from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.models.scoring import score_tokens
+from lightning_lm.models.shapes import BudgetCounts
+from lightning_lm.models.sharding import call_gathered
+from lightning_lm.models.split_model import SplitModel, causal_inputs
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.module import BaseModule
+from lightning_lm.training.ranks import gathered, map_in_batches
+from lightning_lm.training.recitation import Recitation
+from lightning_lm.workflows.memorization.architecture import Architecture
+from lightning_lm.workflows.memorization.canaries import exposure_metrics
+from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
+from lightning_lm.workflows.memorization.embeddings import copy_principal_components, embedding_tables
+from lightning_lm.workflows.memorization.goldfish import goldfish_dropped
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_TOKENS_PER_SCORING_PASS = 8192
+
+
+class MemorizationModule(BaseModule):
+    """By default a GPT-2 of 2 layers and width 64, built for the data module's tokenizer when the Trainer starts.
+
+    Args:
+        layers: Of a GPT-2 made from a shape or a budget.
+        width: Its hidden width.
+        heads: Its attention heads. By default one for each 32 of the width, or one in all with a budget.
+        parameter_budget: A number of parameters, from which the width follows.
+        budget_counts: Whether the budget counts the embeddings.
+        embedding_width: A width for the token embeddings and the head, apart from the hidden width.
+        context: Its positions. By default the data's `block_size`.
+        tied: Whether the head shares the token embeddings. By default it does, or as the config says.
+        dropout: Every dropout rate. By default 0, or as the config says.
+        config: A Hugging Face name, folder or model type, for an architecture with random weights.
+        config_overrides: Settings to change in the config of `config` or `pretrained`.
+        pretrained: A Hugging Face name or folder, for a model with its weights and tokenizer.
+        revision: The branch, tag or commit of `pretrained` or `config`.
+        dtype: The type of the weights.
+        freeze_embeddings: Leave the token and position embeddings untrained. By default only with `pca_from`.
+        pca_from: A pretrained model whose embeddings, reduced by PCA, become this one's. Its tokenizer is used.
+        pca_std: The deviation to rescale those to. Raw components have 0.2 to 0.4, against the usual 0.02.
+        goldfish_k: Leave one token in k out of the training loss.
+        goldfish_context: How many tokens before a token decide whether it is left out.
+        predict_prompt_length: The tokens of each sequence that `predict` gives the model, to continue to its end.
+    """
+
+    RESUMABLE = BaseModule.RESUMABLE | {"predict_prompt_length", "revision"}
+
+    def __init__(
+        self,
+        layers: int | None = None,
+        width: int | None = None,
+        heads: int | None = None,
+        parameter_budget: float | None = None,
+        budget_counts: BudgetCounts = "non_embedding",
+        embedding_width: int | None = None,
+        context: int | None = None,
+        tied: bool | None = None,
+        dropout: float | None = None,
+        config: str | Path | None = None,
+        config_overrides: dict[str, Any] | None = None,
+        pretrained: str | Path | None = None,
+        revision: str | None = None,
+        dtype: DType = "float32",
+        freeze_embeddings: bool | None = None,
+        pca_from: str | Path | None = None,
+        pca_std: float | None = None,
+        goldfish_k: int | None = None,
+        goldfish_context: int = 13,
+        predict_prompt_length: int = 30,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_at_least(2, goldfish_k=goldfish_k)
+        require_at_least(1, goldfish_context=goldfish_context, predict_prompt_length=predict_prompt_length)
+        require_at_least(1e-8, pca_std=pca_std)
+        if pca_from is not None and pretrained is not None:
+            raise UserError("pca_from would replace the embeddings of the pretrained model. Set one of them to null.")
+        self.design = Architecture(**{field.name: self.hparams[field.name] for field in fields(Architecture)})
+        self.freeze_embeddings = pca_from is not None if freeze_embeddings is None else freeze_embeddings
+        self.split: SplitModel
+
+    # Building.
+
+    def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        name, revision = (
+            (self.design.pretrained, self.design.revision)
+            if self.design.pretrained
+            else (self.hparams["pca_from"], None)
+        )
+        if name is None:
+            return None
+        load_config(name, revision, self.trust_remote_code)  # An unknown name is reported as a model's.
+        return tokenizers.load_tokenizer(name, revision, self.trust_remote_code)
+
+    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        design = self.design
+        if saved is not None and not saved.omitted:
+            model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
+        elif design.pretrained is not None:
+            model = design.load(self.trust_remote_code)
+            self.revisions[design.pretrained] = model_revision(design.pretrained, design.revision)
+        else:
+            model = design.build(self.tokenizer, getattr(self.data, "block_size", 1024), self.trust_remote_code)
+            if (source := self.hparams["pca_from"]) is not None:
+                original = load_model(source, trust_remote_code=self.trust_remote_code)
+                copy_principal_components(model, original, self.seed, self.hparams["pca_std"])
+                self.revisions[source] = model_revision(source)
+        for table in embedding_tables(model).values() if self.freeze_embeddings else ():
+            table.requires_grad_(False)
+        self.split = SplitModel(model)
+        return model
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        block_size = getattr(self.data, "block_size", 0)
+        if block_size and block_size > (context := context_length(self.model) or block_size):
+            raise UserError(
+                f"block_size={block_size} is beyond the model's context: expected at most {context}. Lower block_size."
+            )
+
+    def architecture(self) -> dict[str, Any]:
+        return {"config": self.split.model.config.to_json_string(use_diff=False)}
+
+    def frozen_pretrained_names(self) -> list[str]:
+        frozen = [name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad]
+        return frozen if self.design.pretrained else []
+
+    # Losses and metrics.
+
+    def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
+        return self.model(input_ids=input_ids, **inputs)
+
+    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        learned = batch["labels"] != IGNORED
+        if self.training and (k := self.hparams["goldfish_k"]):
+            learned &= ~goldfish_dropped(batch["input_ids"], batch["offsets"], k, self.hparams["goldfish_context"])
+        learned = learned[:, 1:]
+
+        def loss() -> Tensor:
+            states, _ = self.split.states(**causal_inputs(self.model, batch))
+            return self.split.cross_entropy(states[:, :-1][learned], batch["labels"][:, 1:][learned])[0]
+
+        return call_gathered(self.model, loss), learned.sum()
+
+    def evaluation_metrics(self, split: str) -> dict[str, Any]:
+        metrics = super().evaluation_metrics(split)
+        if split == "val" and isinstance(self.data, MemorizationDataModule) and not self.trainer.sanity_checking:
+            metrics |= self._canary_metrics(self.data) | self._capacity_metrics(self.data)
+        return metrics
+
+    def _canary_metrics(self, data: MemorizationDataModule) -> dict[str, float]:
+        if not data.canaries.count:
+            return {}
+        secrets, candidates = data.canaries.draw()
+
+        def losses(texts: list[str]) -> list[float]:
+            return self.sequence_losses(data.canaries.encode(self.tokenizer, texts))
+
+        return exposure_metrics({repeats: losses(texts) for repeats, texts in secrets.items()}, losses(candidates))
+
+    def _capacity_metrics(self, data: MemorizationDataModule) -> dict[str, float]:
+        alphabet_size = data.sequences.details["alphabet_size"]
+        rows = [data.sequences.store[index] for index in data.sequences.members("train", "random")]
+        if not alphabet_size or not rows:
+            return {}
+        predicted = sum(len(row) - 1 for row in rows)
+        bits = memorized_bits(predicted, alphabet_size, sum(self.sequence_losses(rows)))
+        return {
+            "capacity/data_bits": memorized_bits(predicted, alphabet_size, 0),
+            "capacity/memorized_bits": bits,
+            "capacity/bits_per_parameter": bits / sum(p.numel() for p in self.parameters()),
+        }
+
+    def sequence_losses(self, sequences: Sequence[Any]) -> list[float]:
+        """Each sequence's −ln p after its first token, in float32. With several ranks, all call with the same."""
+
+        def losses(batch: Sequence[Any]) -> list[float]:
+            scored = call_gathered(self.model, lambda: score_tokens(self.split, batch))
+            return [-float(scores["log_p"].double().sum()) for scores in scored]
+
+        with evaluating(self.model), in_float32(self.model):
+            return map_in_batches(losses, sequences, _TOKENS_PER_SCORING_PASS // max(map(len, sequences)))
+
+    # Output.
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+        """A row for each sequence: its greedy continuation beside its source. One too short to prompt has only an id."""
+        cut = self.hparams["predict_prompt_length"]
+        if cut >= (length := self.data.sequence_length):
+            raise UserError(f"predict_prompt_length={cut} leaves nothing of {length} tokens to continue. Lower it.")
+        rows = [ids[mask > 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+        prompts = torch.tensor([(row + [0] * cut)[:cut] for row in rows], device=self.device)
+        steps = max(gathered(max(map(len, rows)))) - cut  # The same on all ranks, or a sharded model hangs.
+        with in_float32(self.model):
+            generated = call_gathered(self.model, lambda: continue_prompts(self.split, prompts, steps)).tolist()
+        results = []
+        for place, row, tokens in zip(batch["run_positions"].tolist(), rows, generated, strict=False):
+            recited = Recitation(row[:cut], row[cut:], tokens[: len(row) - cut])
+            example = recited.example(self.tokenizer) if len(row) > cut else {}
+            results.append({"row": place, "id": sequence_id(sequence_hash(row)), **example})
+        return results
+
+    def generate(
+        self,
+        prompt: str = "",
+        count: int = 1,
+        length: int | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+    ) -> list[str]:
+        """`count` texts that begin with `prompt`, and stop at the end token or after `length` more tokens."""
+        require_at_least(1, count=count, length=length)
+        start = tokenizers.start_tokens(self.tokenizer)
+        tokens = start + tokenizers.encode_prompt(self.tokenizer, prompt)
+        if not tokens:
+            start = tokens = [self.tokenizer.eos_token_id]
+        room = (context_length(self.model) or 2**31) - len(tokens)
+        if room < (length or 1):
+            raise UserError(
+                f"The prompt's {len(tokens)} tokens and {length or 1} more are beyond the model's context of "
+                f"{context_length(self.model)}. Shorten the prompt or the length."
+            )
+        generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
+
+        def choose(logits: Tensor) -> Tensor:
+            return sampler.draw(logits[:, : len(self.tokenizer)], generator)
+
+        prompts = torch.tensor([tokens] * count, device=self.device)
+        with evaluating(self.model):
+            rows = call_gathered(
+                self.model, lambda: continue_prompts(self.split, prompts, length or min(room, 100), choose)
+            )
+        end = self.tokenizer.eos_token_id
+        continuations = [row[: row.index(end)] if end in row else row for row in rows.tolist()]
+        return [tokenizers.decode(self.tokenizer, tokens[len(start) :] + row) for row in continuations]

@@ -1,0 +1,123 @@
+"""The manifest: every sequence of an experiment with its id, split and group, and the order of the training set."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lm.data.probe_sequences import sequence_id
+from lightning_lm.data.store import TokenStore, sequence_hash, write_store
+from lightning_lm.errors import UserError
+from lightning_lm.randomness import numpy_rng
+
+MANIFEST_FORMAT_VERSION = 1
+_SPLITS = ("train", "val", "test")
+_KINDS = ("text", "random", "canary")
+_FILES = ("tokens.bin", "offsets.bin", "sequences.npz")
+
+
+class Entry(NamedTuple):
+    """A sequence to add `copies` times. Training entries must come first."""
+
+    split: str
+    kind: str
+    tokens: np.ndarray | list[int]
+    copies: int = 1
+
+
+def write_sequence_set(folder: Path, entries: Iterable[Entry], seed: int, details: dict[str, Any]) -> None:
+    """Store the entries. Equal training sequences become one, so that its number of copies is the true one."""
+    ids, splits, kinds, copies, order = array("Q"), array("b"), array("b"), array("q"), array("q")
+    in_place = array("b")  # For each of `order`: whether it keeps the place that it has in the source.
+    trained: dict[int, int] = {}
+
+    def new_sequences() -> Iterator[np.ndarray | list[int]]:
+        for split, kind, tokens, count in entries:
+            hashed = sequence_hash(tokens)
+            index = trained.setdefault(hashed, len(ids)) if split == "train" else len(ids)
+            if index == len(ids):
+                ids.append(hashed)
+                splits.append(_SPLITS.index(split))
+                kinds.append(_KINDS.index(kind))
+                copies.append(0)
+                yield tokens
+            if split == "train":
+                copies[index] += count
+                order.extend([index] * count)
+                in_place.extend([kind == "text"] + [False] * (count - 1))
+
+    write_store(folder, new_sequences())
+    # Further copies and made-up rows are scattered: packed side by side, a copy could be read off its twin.
+    places = np.where(
+        in_place, np.cumsum(in_place), numpy_rng(seed, "scatter").random(len(order)) * (np.count_nonzero(in_place) + 1)
+    )
+    scattered = np.asarray(order)[np.argsort(places, kind="stable")]
+    np.savez(folder / "sequences.npz", ids=ids, splits=splits, kinds=kinds, copies=copies, order=scattered)
+    manifest = {"format_version": MANIFEST_FORMAT_VERSION, "checksum": _checksum(folder), **details}
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
+
+
+class SequenceSet:
+    """Reads a manifest folder. `order` lists the training set, with its copies, as places in `store`."""
+
+    def __init__(self, folder: Path, verify: bool = False) -> None:
+        self.folder = folder
+        try:
+            self.details = json.loads((folder / "manifest.json").read_bytes())
+            if self.details["format_version"] > MANIFEST_FORMAT_VERSION:
+                raise ValueError("it has a newer format, so upgrade lightning_lm")
+            if verify and _checksum(folder) != self.details["checksum"]:
+                raise ValueError("its files do not match their checksum")
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(
+                f"manifest={str(folder)!r} cannot be read ({error}): expected the `manifest` folder of a run."
+            ) from error
+        self.store = TokenStore(folder)
+        with np.load(folder / "sequences.npz") as table:
+            self.ids, self.copies, self.order = table["ids"], table["copies"], table["order"]
+            self._splits, self._kinds = table["splits"], table["kinds"]
+
+    def members(self, split: str, kind: str | None = None) -> np.ndarray:
+        chosen = self._splits == _SPLITS.index(split)
+        return np.flatnonzero(chosen if kind is None else chosen & (self._kinds == _KINDS.index(kind)))
+
+    def held_out(self, kind: str | None = None) -> np.ndarray:
+        """The validation sequences that are not also trained on."""
+        val = self.members("val", kind)
+        return val[~np.isin(self.ids[val], self.ids[self.members("train")])]
+
+    def groups(self) -> dict[str, np.ndarray]:
+        """The groups that are probed. Canaries have their own score, and are in none."""
+        text, random = self.members("train", "text"), self.members("train", "random")
+        groups = {"trained": np.r_[text, random], "held_out": self.held_out()}
+        if len(text) and (len(random) or self.copies[text].max() > 1):
+            groups |= {f"x{copies}": text[self.copies[text] == copies] for copies in np.unique(self.copies[text])}
+        if len(text) and len(random):
+            groups |= {"random": random, "held_out_random": self.held_out("random")}
+            groups["held_out_text"] = self.held_out("text")
+        return {name: members for name, members in groups.items() if len(members)}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Each sequence's `id`, `split`, `group`, `copies` and `input_ids`."""
+        held_out = set(self.held_out().tolist())
+        for index, copies in enumerate(self.copies.tolist()):
+            split, kind = _SPLITS[self._splits[index]], _KINDS[self._kinds[index]]
+            trained_group = {"text": f"x{copies}", "random": "random", "canary": f"canary_x{copies}"}[kind]
+            group = trained_group if split == "train" else "held_out" if index in held_out else split
+            row = {"id": sequence_id(self.ids[index]), "split": split, "group": group, "copies": copies}
+            yield {**row, "input_ids": self.store[index].tolist()}
+
+
+def _checksum(folder: Path) -> str:
+    hashed = hashlib.sha256()
+    for name in _FILES[:2]:
+        with (folder / name).open("rb") as file:
+            hashed.update(hashlib.file_digest(file, "sha256").digest())
+    with np.load(folder / _FILES[2]) as table:
+        for name in sorted(table):
+            hashed.update(table[name].tobytes())
+    return hashed.hexdigest()
