@@ -1,0 +1,182 @@
+"""Deletes the checkpoints that a run no longer needs, whichever callback saved them."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+
+from lightning_lm.callbacks.checkpointer import Checkpointer
+from lightning_lm.console import say
+from lightning_lm.errors import UserError
+from lightning_lm.training.checkpoint_choice import Mode, Monitor
+from lightning_lm.training.checkpoint_inventory import Inventory, StoredCheckpoint
+from lightning_lm.training.progress import validates_during_fit
+from lightning_lm.training.pruning import Policy, delete, linked_to, strip
+
+
+class CheckpointPruner(L.Callback):
+    """Keeps the last n checkpoints, the best k and the milestones, beside a `Checkpointer` or a `ModelCheckpoint`.
+
+    It also keeps what `best_checkpoint` would name, what a `ModelCheckpoint` tracks, what a link leads to, and
+    anything damaged. Nothing is deleted until those that count as kept have passed their checksums.
+
+    Args:
+        keep_last: How many of the newest steps to keep.
+        keep_best: How many of the best by `monitor` to keep as well.
+        monitor: A validation metric. A checkpoint has a score only if its own step was validated.
+        mode: Whether lower or higher is better.
+        keep_every_n_steps: Also keep the checkpoints at multiples of this many optimizer steps.
+        milestones: Also keep the checkpoints at these optimizer steps.
+        strip_finished: When the run has finished, take the optimizer's state out of the kept checkpoints. The run
+            can then be evaluated, exported and started from, but not resumed.
+        dirpath: The folder to prune. By default that of each of the Trainer's checkpoint callbacks.
+    """
+
+    def __init__(
+        self,
+        keep_last: int = 2,
+        keep_best: int = 0,
+        monitor: str | None = None,
+        mode: Mode = "min",
+        keep_every_n_steps: int | None = None,
+        milestones: Sequence[int] = (),
+        strip_finished: bool = False,
+        dirpath: str | Path | None = None,
+    ) -> None:
+        self.policy = Policy(
+            keep_last, keep_best, monitor, mode, keep_every_n_steps, frozenset(milestones), keep_damaged=True
+        )
+        self.strip_finished = strip_finished
+        self.dirpath = dirpath
+        self._monitor = Monitor(monitor, mode) if monitor else None
+        # A save at the end of a batch precedes that step's validation, and a weights-only save takes no stamp.
+        self._measured: dict[int, float] = {}
+        self._inventory = Inventory()
+        self._saved = False
+        self._stock_saves: list[int] = []
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.global_step == 0:
+            self._measured = {}
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._saved, self._stock_saves = False, _last_stock_saves(trainer)
+        if not self._folders(trainer):
+            say("Warning: CheckpointPruner has nothing to prune. Add a checkpoint callback, or give it a dirpath.")
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._monitor and not validates_during_fit(trainer):
+            raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._monitor is None or trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        if (value := self._monitor.observe(trainer)) is not None:
+            self._measured[trainer.global_step] = value
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved = True
+        if self._monitor:
+            # A run means its best by the first metric stamped. That must stay the Checkpointer's, whose hook is later.
+            for saver in trainer.checkpoint_callbacks:
+                if isinstance(saver, Checkpointer):
+                    saver.on_save_checkpoint(trainer, pl_module, checkpoint)
+            self._monitor.stamp(checkpoint)
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # By now the last save is over, and so is the validation of its step.
+        self._prune_after_save(trainer)
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._prune_after_save(trainer)
+        if self.strip_finished and _acts(trainer) and _finished(trainer):
+            self._strip(trainer)
+        trainer.strategy.barrier()  # No rank goes on to load a checkpoint that is about to change.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self._monitor.name, "measured": dict(self._measured)} if self._monitor else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._monitor and self._monitor.name == state_dict["monitor"]:
+            self._measured = dict(state_dict["measured"])
+
+    def _prune_after_save(self, trainer: L.Trainer) -> None:
+        stock_saves = _last_stock_saves(trainer)
+        due = self._saved or stock_saves != self._stock_saves
+        self._saved, self._stock_saves = False, stock_saves
+        if not (due and _acts(trainer)):
+            return
+        for folder in filter(Path.is_dir, self._folders(trainer)):
+            pinned = linked_to(folder.iterdir()) | _tracked_by_stock_savers(trainer)
+            verdicts = self.policy.decide(
+                self._reached(folder, trainer), self._inventory.is_intact, time.time(), pinned, self._measured
+            )
+            for checkpoint in (verdict.checkpoint for verdict in verdicts if not verdict.keep):
+                try:
+                    delete(checkpoint)
+                except OSError as error:  # Not worth the run.
+                    say(f"Warning: {checkpoint.path} could not be deleted: {error}.")
+
+    def _strip(self, trainer: L.Trainer) -> None:
+        for folder in filter(Path.is_dir, self._folders(trainer)):
+            # The newest comes last, so that a run which is killed here can be resumed, and finishes the job.
+            for checkpoint in sorted(self._reached(folder, trainer), key=lambda checkpoint: checkpoint.step):
+                # Rewriting a corrupt one would give its wrong bytes a right checksum.
+                if not (checkpoint.complete and self._inventory.is_intact(checkpoint)):
+                    continue
+                if not checkpoint.plain:
+                    say(f"Warning: {checkpoint.path} is not stripped: it cannot be read with weights_only=True.")
+                    continue
+                try:
+                    strip(checkpoint)
+                except (OSError, RuntimeError) as error:
+                    say(f"Warning: {checkpoint.path} could not be stripped, and still loads: {error}.")
+
+    def _reached(self, folder: Path, trainer: L.Trainer) -> list[StoredCheckpoint]:
+        """Later steps are another attempt's. Counted as the newest, they would cost this run each of its own saves."""
+        found = self._inventory.of(folder)
+        return [each for each in found if each.series == "lightning" and each.step <= trainer.global_step]
+
+    def _folders(self, trainer: L.Trainer) -> list[Path]:
+        of_savers = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
+        names = [str(name) for name in ([self.dirpath] if self.dirpath else of_savers) if name]
+        for name in names:
+            if "://" in name:
+                raise UserError(f"dirpath={name!r}: expected a local folder. Save to one, or drop CheckpointPruner.")
+        return sorted({Path(name).expanduser().resolve() for name in names})
+
+
+def _acts(trainer: L.Trainer) -> bool:
+    return trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
+def _finished(trainer: L.Trainer) -> bool:
+    """An exception or a signal never reaches the end of `fit`. A time limit or any other `should_stop` does."""
+    if not trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step:
+        return True
+    converged = (EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD)
+    stoppers: list[EarlyStopping] = trainer.early_stopping_callbacks
+    return any(stopper.stopping_reason in converged for stopper in stoppers)
+
+
+def _stock_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
+    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)]
+
+
+def _last_stock_saves(trainer: L.Trainer) -> list[int]:
+    """A weights-only save calls no callback's `on_save_checkpoint`, so it is noticed by this."""
+    return [saver._last_global_step_saved for saver in _stock_savers(trainer)]
+
+
+def _tracked_by_stock_savers(trainer: L.Trainer) -> dict[Path, str]:
+    paths = []
+    for saver in _stock_savers(trainer):
+        # With save_top_k=-1 it lists every checkpoint, and leaves the choice to this callback.
+        paths += [saver.best_model_path, saver.last_model_path, *(saver.best_k_models if saver.save_top_k > 0 else ())]
+    return {Path(path).resolve(): "tracked by a ModelCheckpoint" for path in paths if path}

@@ -1,0 +1,261 @@
+"""Tells which entries of a folder are checkpoints: their kind, their step, and whether they were written to the end.
+
+Nothing here follows a link, changes a file, or unpickles more than tensors and plain values.
+"""
+
+import json
+import pickletools
+import re
+import stat
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from lightning_lm.files import PARTIAL_SUFFIX
+from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode
+from lightning_lm.training.checkpoint_files import (
+    INDEX_FILE,
+    SHARDED_FORMAT_VERSION,
+    DamagedCheckpointError,
+    shard_file,
+    verify,
+)
+
+# A folder gets this name before it is deleted, so that no program takes what a kill leaves of it for a checkpoint.
+DELETING_PREFIX = ".lightning-lm-deleting-"
+
+Kind = Literal["file", "sharded", "distributed", "hugging_face", "accelerate", "leftover", "unknown"]
+
+_NUMBERED = re.compile(r"(checkpoint[-_]|step_)([0-9]+)")
+_RANDOM_STATES = re.compile(r"random_states_[0-9]+\.pkl")
+_SHARDED_PART = re.compile(r"index\.pt|shard-[0-9]+\.pt")
+_TRAINING_STATE = re.compile(
+    r"(pytorch_|adapter_)?model.*\.(safetensors|bin)|(optimizer|scheduler).*\.(pt|bin)|rng_state.*\.pth"
+    r"|training_args\.bin|trainer_state\.json"
+)
+_TRACKED_PATHS = ("best_model_path", "last_model_path")  # In the state of Lightning's ModelCheckpoint.
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+class Footprint(NamedTuple):
+    """Of a file, or of a folder and all that is in it. It differs once the checkpoint has been rewritten."""
+
+    size: int
+    changed: float
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    path: Path
+    kind: Kind  # "unknown" has a checkpoint's name and no more.
+    footprint: Footprint
+    step: int = 0
+    complete: bool = False  # Written to the end. Whether its bytes are still right is for `is_intact` to say.
+    plain: bool = False  # A file or sharded folder of tensors and plain values, which `best_checkpoint` can name.
+    scores: Mapping[tuple[str, Mode], float] = field(default_factory=dict, compare=False)
+    # The names of the checkpoints that its saver was tracking, each with the key that it was tracked under.
+    tracked: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def series(self) -> str:
+        """Steps compare only within a series: Accelerate's `checkpoint_3` is a third save, not a third step."""
+        numbered = _NUMBERED.fullmatch(self.path.name)
+        return f"{self.kind} {numbered[1]}" if numbered else "lightning"
+
+
+class Inventory:
+    """Lists the checkpoints of a folder, and remembers what it read of each for as long as that stays unchanged."""
+
+    def __init__(self) -> None:
+        self._lightning: dict[tuple[Path, Footprint], StoredCheckpoint] = {}
+        self._intact: dict[tuple[Path, Footprint], bool] = {}
+
+    def of(self, folder: Path) -> list[StoredCheckpoint]:
+        found = []
+        for path in sorted(folder.iterdir()):
+            # What cannot be read, or goes while it is looked at, is not listed and so never deleted.
+            with suppress(OSError):
+                if checkpoint := self._recognise(path):
+                    found.append(checkpoint)
+        return _judged_by_siblings(found)
+
+    def is_intact(self, checkpoint: StoredCheckpoint) -> bool:
+        """Whether the files match their checksums, or their stated length where a format has no checksum."""
+        key = (checkpoint.path, checkpoint.footprint)
+        if key not in self._intact:
+            try:
+                _check(checkpoint)
+                self._intact[key] = True
+            except (DamagedCheckpointError, OSError, ValueError, KeyError):
+                self._intact[key] = False
+        return self._intact[key]
+
+    def _recognise(self, path: Path) -> StoredCheckpoint | None:
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            return None
+        if path.name.startswith(DELETING_PREFIX):
+            return StoredCheckpoint(path, "leftover", footprint(path))
+        if path.name.endswith(f".ckpt{PARTIAL_SUFFIX}"):
+            ours = path.is_file() or all(_SHARDED_PART.fullmatch(part.name) for part in path.iterdir())
+            return StoredCheckpoint(path, "leftover" if ours else "unknown", footprint(path))
+        if path.suffix == ".ckpt":
+            key = (path, footprint(path))
+            if key not in self._lightning:
+                read = _lightning_folder if path.is_dir() else _lightning_file
+                self._lightning[key] = read(StoredCheckpoint(path, "unknown", key[1]))
+            return self._lightning[key]
+        if path.is_dir() and (numbered := _NUMBERED.fullmatch(path.name)):
+            return _numbered_folder(StoredCheckpoint(path, "unknown", footprint(path), int(numbered[2])))
+        return None
+
+
+def footprint(path: Path) -> Footprint:
+    status = path.lstat()
+    if not stat.S_ISDIR(status.st_mode):
+        return Footprint(status.st_size, status.st_mtime)
+    parts = [Footprint(0, status.st_mtime), *map(footprint, path.iterdir())]
+    return Footprint(sum(part.size for part in parts), max(part.changed for part in parts))
+
+
+def load_plain(file: Path) -> Any:
+    """What `torch.save` wrote, with the tensors left on disk."""
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _lightning_file(found: StoredCheckpoint) -> StoredCheckpoint:
+    content, plain = _content(found.path)
+    if "state_dict" in content:
+        return _described(replace(found, kind="file", plain=plain), content)
+    with found.path.open("rb") as stream:
+        head = stream.read(512)
+    cut_short = head.startswith(_ZIP_MAGIC) and b"/data.pkl" in head and not zipfile.is_zipfile(found.path)
+    return replace(found, kind="file") if cut_short else found
+
+
+def _lightning_folder(found: StoredCheckpoint) -> StoredCheckpoint:
+    folder = found.path
+    if any(folder.glob("*.distcp")):
+        found = replace(found, kind="distributed")
+        written = (folder / ".metadata").exists() and zipfile.is_zipfile(folder / "meta.pt")
+        return _described(found, _content(folder / "meta.pt")[0]) if written else found
+    if not zipfile.is_zipfile(folder / INDEX_FILE):
+        return replace(found, kind="sharded") if shard_file(folder, 0).exists() else found
+    index, plain = _content(folder / INDEX_FILE)
+    if not isinstance(index.get("ranks"), int) or index.get("format_version") != SHARDED_FORMAT_VERSION:
+        return found
+    found = replace(found, kind="sharded", plain=plain)
+    written = all(zipfile.is_zipfile(shard_file(folder, rank)) for rank in range(index["ranks"]))
+    return _described(found, index.get("checkpoint", index)) if written else found
+
+
+def _described(found: StoredCheckpoint, content: dict[str, Any]) -> StoredCheckpoint:
+    if not isinstance(content.get("global_step"), int):
+        return replace(found, kind="unknown")
+    scores = {(name, score["mode"]): score["value"] for name, score in content.get(SCORES_KEY, {}).items()}
+    callbacks = content.get("callbacks")
+    states = callbacks.values() if isinstance(callbacks, dict) else ()
+    tracked = {name: key for state in states for key in _TRACKED_PATHS if (name := _name_under(key, state))}
+    return replace(found, step=content["global_step"], complete=True, scores=scores, tracked=tracked)
+
+
+def _name_under(key: str, state: Any) -> str:
+    """Only the last part of a stored path still holds once a run has been moved. Either kind of slash divides it."""
+    path = state.get(key) if isinstance(state, dict) else None
+    return PureWindowsPath(path).name if isinstance(path, str) else ""
+
+
+def _content(file: Path) -> tuple[dict[str, Any], bool]:
+    """The dictionary in a file (empty if it has none), and whether it is all there and not just a few entries."""
+    with suppress(Exception):  # torch raises errors of many types on a file that it did not write.
+        content = load_plain(file)
+        return (content if isinstance(content, dict) else {}), True
+    with suppress(Exception):
+        return _entries_without_unpickling(file), False
+    return {}, False
+
+
+def _entries_without_unpickling(file: Path) -> dict[str, Any]:
+    """What pruning needs of a checkpoint that holds other objects: in a pickle, a plain value follows its key."""
+    with zipfile.ZipFile(file) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    values: list[Any] = []
+    memo: dict[Any, Any] = {}
+    for opcode, argument, _ in pickletools.genops(pickled):
+        if opcode.name.endswith("PUT") or opcode.name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = values[-1]
+        elif opcode.name not in ("MARK", "FRAME", "SETITEM", "SETITEMS"):
+            values.append(memo[argument] if opcode.name.endswith("GET") else argument)
+    pairs = list(pairwise(values))
+    firsts = dict(reversed(pairs))  # Lightning writes its own keys before any hyper-parameter of the same name.
+    content = {key: firsts[key] for key in ("state_dict", "global_step", "format_version", "ranks") if key in firsts}
+    content["callbacks"] = {place: {key: value} for place, (key, value) in enumerate(pairs) if key in _TRACKED_PATHS}
+    content[SCORES_KEY] = {}
+    rest = values[values.index(SCORES_KEY) + 2 :] if SCORES_KEY in firsts else []
+    while rest[2:6:2] == ["mode", "value"]:  # name, {, "mode", mode, "value", value
+        content[SCORES_KEY][rest[0]] = {"mode": rest[3], "value": rest[5]}
+        rest = rest[6:]
+    return content
+
+
+def _numbered_folder(found: StoredCheckpoint) -> StoredCheckpoint:
+    hugging_face_name = found.path.name.startswith("checkpoint-")
+    state_file = found.path / "trainer_state.json"
+    if hugging_face_name and state_file.is_file():
+        try:
+            best = _name_under("best_model_checkpoint", json.loads(state_file.read_bytes()))
+        except ValueError:
+            return replace(found, kind="hugging_face")
+        tracked = {best: "best_model_checkpoint"} if best else {}
+        return replace(found, kind="hugging_face", complete=True, tracked=tracked)
+    if _count(_RANDOM_STATES, found.path):
+        return replace(found, kind="accelerate")
+    return replace(found, kind="hugging_face") if hugging_face_name and _count(_TRAINING_STATE, found.path) else found
+
+
+def _judged_by_siblings(found: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+    """Accelerate marks no checkpoint as finished. Each rank writes its random state last, so those are counted."""
+    ranks: dict[str, int] = {}
+    for checkpoint in found:
+        if checkpoint.kind == "accelerate":
+            ranks[checkpoint.series] = max(ranks.get(checkpoint.series, 0), _count(_RANDOM_STATES, checkpoint.path))
+
+    def judged(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+        as_accelerate = replace(checkpoint, kind="accelerate")
+        if checkpoint.complete or as_accelerate.series not in ranks:
+            return checkpoint
+        if checkpoint.kind == "unknown" and not _count(_TRAINING_STATE, checkpoint.path):
+            return checkpoint
+        return replace(as_accelerate, complete=_count(_RANDOM_STATES, checkpoint.path) == ranks[as_accelerate.series])
+
+    return [judged(checkpoint) for checkpoint in found]
+
+
+def _count(pattern: re.Pattern[str], folder: Path) -> int:
+    return sum(bool(pattern.fullmatch(part.name)) for part in folder.glob("*"))
+
+
+def _check(checkpoint: StoredCheckpoint) -> None:
+    if checkpoint.kind == "file":
+        return verify(checkpoint.path)
+    for file in checkpoint.path.iterdir():
+        if file.is_symlink() or not file.is_file():
+            continue
+        with file.open("rb") as stream:
+            head = stream.read(9)
+            if checkpoint.kind == "sharded":
+                if _SHARDED_PART.fullmatch(file.name):
+                    verify(file)
+            elif file.suffix in (".pt", ".pth", ".bin") and head.startswith(_ZIP_MAGIC):
+                verify(file)
+            elif file.suffix == ".safetensors" and head[8:] == b"{":
+                size, header_size = file.stat().st_size, int.from_bytes(head[:8], "little")
+                header = json.loads(b"{" + stream.read(min(header_size - 1, size)))
+                ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+                if size < 8 + header_size + max(ends, default=0):
+                    raise DamagedCheckpointError(f"{file} is cut short.")
