@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.callbacks.checkpoint_pruner import CheckpointPruner
     from lightning_lm.callbacks.checkpointer import Checkpointer
+    from lightning_lm.callbacks.ema import EMA
     from lightning_lm.callbacks.generation_metrics import GenerationMetrics
     from lightning_lm.callbacks.run_recorder import RunRecorder
 
-__all__ = ["Checkpointer", "GenerationMetrics", "RunRecorder"]
+__all__ = ["EMA", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder"]
 __getattr__ = lazy_exports(
     __name__,
     {
+        "EMA": "ema",
+        "CheckpointPruner": "checkpoint_pruner",
         "Checkpointer": "checkpointer",
         "GenerationMetrics": "generation_metrics",
         "RunRecorder": "run_recorder",

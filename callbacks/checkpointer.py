@@ -60,7 +60,8 @@ class Checkpointer(Checkpoint):
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._refuse_to_fork_history(trainer)
+        if trainer.ckpt_path is None:
+            self._refuse_to_fork_history(trainer, trainer.global_step)
         self._wanted_step = self._saved_step = trainer.global_step
         if self._monitor and not validates_during_fit(trainer):
             raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
@@ -109,6 +110,10 @@ class Checkpointer(Checkpoint):
         if self._monitor:
             self._monitor.stamp(checkpoint)
 
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":  # Here, before any other callback has begun to rewrite the run's files.
+            self._refuse_to_fork_history(trainer, checkpoint["global_step"])
+
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self._monitor.name, "best": self._best} if self._monitor else {}
 
@@ -131,17 +136,17 @@ class Checkpointer(Checkpoint):
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
         self._signal = number
 
-    def _refuse_to_fork_history(self, trainer: L.Trainer) -> None:
+    def _refuse_to_fork_history(self, trainer: L.Trainer, step: int) -> None:
         folder = Path(str(self.dirpath))
         newer = None
         if trainer.is_global_zero:
             ours = sorted(folder.glob("step-*.ckpt"))
             resumed = trainer.ckpt_path is not None and ours and ours[-1].samefile(trainer.ckpt_path)
             newest = last_checkpoint(folder) if ours and not resumed else None
-            if newest and read_outline(newest)["global_step"] > trainer.global_step:
+            if newest and read_outline(newest)["global_step"] > step:
                 newer = newest
         if newer := trainer.strategy.broadcast(newer):
             raise UserError(
-                f"{newer} is later than step {trainer.global_step}, where this run starts. To go on with that run, pass "
+                f"{newer} is later than step {step}, where this run starts. To go on with that run, pass "
                 "ckpt_path=lightning_lm.last_checkpoint(folder). To start another, give it a folder of its own."
             )

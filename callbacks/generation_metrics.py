@@ -47,14 +47,15 @@ class GenerationMetrics(L.Callback):
         sequences: Groups to probe, as name → data set or list of token-id lists. Membership is scored against a group
             named "held_out". By default the data module's own groups, or else the training set as "trained".
         text_metrics: Generate, for BLEU, METEOR, Jaccard and `generated_accuracy`. Exact match needs no generation.
-        likelihood_metrics: Score extraction probability and membership.
+        likelihood_metrics: Score teacher-forced accuracy, extraction probability and membership. Without these, a
+            sequence is followed no further than it must be to settle exact match.
         tokens_as_words: Take tokens as the words of the text metrics, as strings of digits need.
         temperature: Of the sampler whose extraction probability is scored.
         top_k: Of that sampler.
         top_p: Of that sampler.
         tries: The n of `extraction_within_<n>`.
         examples: Recited texts of each group for the report and for loggers that take tables.
-        batch_size: Sequences in one pass on each device.
+        batch_size: Sequences in one pass on each device. By default chosen from the model's size.
         float32: Measure in float32 whatever the training precision.
         model_attr: The module's attribute that holds the Hugging Face model.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
@@ -75,7 +76,7 @@ class GenerationMetrics(L.Callback):
         top_p: float = 1.0,
         tries: int = 100,
         examples: int = 3,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         float32: bool = True,
         model_attr: str = "model",
         tokenizer: Any = None,

@@ -29,9 +29,12 @@ class RunRecorder(L.Callback):
     Args:
         resume: Also let a run that was stopped before its first checkpoint start again in its folder.
         config: What to write as `config.yaml`. By default the modules' hyper-parameters.
+        quiet: Do not print the finding and the page's path after each stage. `announce` prints the latest.
     """
 
-    def __init__(self, resume: bool = False, config: dict[str, Any] | None = None) -> None:
+    def __init__(self, resume: bool = False, config: dict[str, Any] | None = None, quiet: bool = False) -> None:
+        self.quiet = quiet
+        self._announcement: list[str] = []
         self.resume = resume
         self.config = config
         self._log: MetricsLog | None = None
@@ -84,7 +87,12 @@ class RunRecorder(L.Callback):
         self.folder.update_record(finished=True, stages_done=list(dict.fromkeys(done)))
         if stage != "predict":
             report = write_report([self.folder], sections=getattr(pl_module, "report_sections", ()))
-            say("", report.finding, f"Report: {report.path}")
+            self._announcement = ["", report.finding, f"Report: {report.path}"]
+            if not self.quiet:
+                self.announce()
+
+    def announce(self) -> None:
+        say(*self._announcement)
 
     def _open(self, trainer: L.Trainer, *_: Any) -> None:
         if self._opened:

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from lightning_lm.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -51,3 +54,21 @@ def write_text(target: Path, text: str) -> None:
     """Replace a UTF-8 text file in one step."""
     with written_aside(target) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def require_free_folder(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{str(target)!r} exists and is never overwritten: expected a new or empty folder.")
+
+
+@contextmanager
+def folder_written_aside(target: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `target`, which must be new or empty, once it is whole."""
+    require_free_folder(target)
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f"{target.name}.", target.parent) as scratch:
+        folder = Path(scratch) / target.name
+        folder.mkdir()
+        yield folder
+        folder.replace(target)

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -52,14 +53,19 @@ class LanguageModelCLI(LightningCLI):
                 save_config_callback=None,
                 seed_everything_default=0,
                 trainer_defaults={"logger": False, "enable_model_summary": False},
-                parser_kwargs={"prog": "lightning-lm"},
+                parser_kwargs={"prog": "lightning-lm", command: {"allow_abbrev": False}},
                 parser_class=_Parser,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
                 args=[command, *arguments],
             )
-        except MisconfigurationException as error:
-            raise UserError(str(error)) from error
+            self.recorder.announce()
+        except (MisconfigurationException, ValueError) as error:
+            # Lightning checks some of the Trainer's settings only once it has the data.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_globals["__name__"].startswith("lightning."):
+                raise UserError(str(error).strip()) from error
+            raise
         finally:
             os.environ.pop(_FOLDER_VARIABLE, None)
             if self.claimed is not None:
@@ -100,7 +106,8 @@ class LanguageModelCLI(LightningCLI):
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Any:
         restarts = self.resuming and self.checkpoint is None
-        added: list[Any] = [RunRecorder(resume=restarts, config=self.settings)]
+        self.recorder = RunRecorder(resume=restarts, config=self.settings, quiet=True)
+        added: list[Any] = [self.recorder]
         if config.get("enable_checkpointing") is not False:
             added.append(self._get(self.config_init, "checkpoints"))
         return super()._instantiate_trainer(config, [*callbacks, *added])
@@ -110,14 +117,9 @@ class LanguageModelCLI(LightningCLI):
             self.model.adopt(read_outline(self.checkpoint))
 
     def fit(self, model: BaseModule, datamodule: BaseDataModule, **options: Any) -> None:
-        record = self.folder.record()
-        stages = {"fit", "test"} if datamodule.hparams["test"] is not None else {"fit"}
-        if stages <= set(record.get("stages_done", [])) and self.folder.config() == self.settings:
-            datamodule.trainer, self.trainer.strategy._lightning_module = self.trainer, model
-            datamodule.setup("fit")
-            if datamodule.fingerprint() == record["data"]:
-                say(f"{self.folder.path} is finished, and is left as it is.", f"Report: {self.folder.report_file}")
-                return
+        if self._is_finished(model, datamodule):
+            say(f"{self.folder.path} is finished, and is left as it is.", f"Report: {self.folder.report_file}")
+            return
         if self.resuming and self.checkpoint is None:
             say(f"No complete checkpoint in {self.folder.path}: starting afresh.")
         say(f"Run folder: {self.folder.path}")
@@ -134,10 +136,22 @@ class LanguageModelCLI(LightningCLI):
     def predict(self, **options: Any) -> None:
         self.trainer.predict(**{**options, "return_predictions": False})
 
+    def _is_finished(self, model: BaseModule, datamodule: BaseDataModule) -> bool:
+        record = self.folder.record()
+        stages = {"fit", "test"} if datamodule.hparams["test"] is not None else {"fit"}
+        if not stages <= set(record.get("stages_done", [])) or self.folder.config() != self.settings:
+            return False
+        if self.checkpoint and not self.checkpoint.samefile(last_checkpoint(self.folder.path) or self.folder.path):
+            return False
+        self.trainer.strategy.connect(model)
+        datamodule.trainer = self.trainer
+        datamodule.setup("fit")
+        return datamodule.fingerprint() == record["data"]
+
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""
         parser = self._parser(self.command)
-        settings = yaml.safe_load(parser.dump(copy.deepcopy(self.config[self.command]), skip_none=False))
+        settings = yaml.safe_load(parser.dump(copy.deepcopy(self.config[self.command]), skip_unset=False))
         settings["trainer"]["default_root_dir"] = None
         kept = ["seed_everything", "model", "data", "trainer", "checkpoints"] + ["ckpt_path"] * (self.command != "fit")
         return {key: settings[key] for key in kept}

@@ -16,6 +16,8 @@ COMMANDS = {
     "predict": ("trainer", "write the workflow's output for a file"),
     "recipes": ("recipes", "list the shipped recipes"),
     "generate": ("generate", "sample from a finished run"),
+    "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
+    "prune": ("prune", "delete old checkpoints in a tree of runs"),
     "report": ("report", "rebuild a run's page, or compare several runs on one"),
 }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ def default_name(command: str, recipes: Sequence[str], arguments: Sequence[str])
     for option, value in itertools.pairwise(words):
         if option.startswith("--") and not _UNNAMED.match(option):
             key = option.rpartition(".")[2].strip("-+").replace("seed_everything", "seed")
-            parts.append(f"{key}={Path(value).stem if Path(value).exists() else value}")
+            parts.append(f"{key}={Path(value).stem if os.path.lexists(value) else value}")
     name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts + [command] * (command != "fit"))).strip("._-") or "run"
     if len(name.encode()) > _LONGEST_NAME:
         name = f"{name.encode()[: _LONGEST_NAME - 9].decode(errors='ignore')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

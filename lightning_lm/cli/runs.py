@@ -38,6 +38,7 @@ def quiet_libraries() -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
         lambda record: "Tip:" not in record.getMessage()
     )
+    warnings.filterwarnings("ignore", r"(?s).*(instantiate_classes|JSONARGPARSE_DEPRECATION_WARNINGS)")
     for message in (
         ".*LeafSpec.* is deprecated",
         ".*smaller than the logging interval",

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
+
+from lightning_lm.files import folder_written_aside
 
 # Part of every key: raise it when the same inputs should give other contents.
 CACHE_VERSION = 1
@@ -31,9 +32,6 @@ def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix="building-") as scratch:
-                folder = Path(scratch) / target.name
-                folder.mkdir()
+            with folder_written_aside(target) as folder:
                 build(folder)
-                folder.rename(target)
     return target

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,18 +53,30 @@ class Sampling:
 
 
 def greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
+    # NumPy's is vectorized, and several times as fast as torch's on a CPU.
+    return torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def rows_per_generation(model: Any, length: int) -> int:
+    """How many rows to generate at once: up to 512, within about 1 GB of keys and values."""
+    config = model.config.get_text_config()
+    bytes_per_row = 2 * 4 * config.num_hidden_layers * config.hidden_size * length
+    return min(512, max(1, 2**30 // bytes_per_row))
 
 
 def continue_prompts(
     model: SplitModel, prompts: Tensor, length: int, choose: Callable[[Tensor], Tensor] = greedy
 ) -> Tensor:
     """[rows, length] tokens after [rows, positions] prompts of equal length. The end token does not stop it."""
-    tokens, cache = prompts, None
-    for _ in range(length):
+    from lightning_lm.models.key_value_cache import cache_argument, reserve
+
+    tokens = prompts
+    cache: dict[str, Any] = {}
+    for step in range(length):
         # A model that returns no cache reads everything again.
-        inputs = {"input_ids": tokens} if cache is None else {"input_ids": tokens[:, -1:], "past_key_values": cache}
-        states, output = model.states(**inputs, use_cache=True)
-        cache = getattr(output, "past_key_values", None)
+        states, output = model.states(input_ids=tokens[:, -1:] if cache else tokens, use_cache=True, **cache)
+        cache = cache_argument(output)
+        if cache and step == 0:
+            reserve(*cache.values(), positions=length - 1)
         tokens = torch.cat([tokens, choose(model.logits(states[:, -1]))[:, None].to(tokens.device)], dim=1)
     return tokens[:, prompts.shape[1] :]

@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# About 50 MB of logits at a time on a CPU. A GPU needs larger chunks to stay busy.
-_LOGITS_PER_CHUNK = {"cpu": 256 * 50_304}
-_LOGITS_PER_GPU_CHUNK = 4096 * 50_304
-
 
 def chunk_positions(vocab_size: int, device: torch.device) -> int:
-    return min(4096, max(64, _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_GPU_CHUNK) // vocab_size))
+    """Enough for an efficient product with the head. Beyond that, a CPU is faster while the logits fit its cache."""
+    return max(256, 2**19 // vocab_size) if device.type == "cpu" else min(16_384, max(1024, 2**28 // vocab_size))
 
 
 @dataclass(frozen=True)

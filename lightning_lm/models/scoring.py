@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.decoding import Sampling, greedy
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.split_model import SplitModel
+
+
+def rows_per_pass(model: nn.Module, length: int) -> int:
+    """How many sequences to score at once. A CPU is faster with few, whose activations stay in its cache."""
+    return max(1, (2048 if device_of(model).type == "cpu" else 16_384) // length)
 
 
 def score_tokens(
@@ -43,7 +48,7 @@ def score_tokens(
 
     chunks = []
     for part, logits in model.logit_chunks(states[real]):
-        scores = {} if argmax_from is None else {"argmax": logits.max(-1).indices}
+        scores = {} if argmax_from is None else {"argmax": greedy(logits)}
         if log_p:
             all_log_p = logits.log_softmax(-1)
             scores["log_p"] = all_log_p.gather(1, targets[part])[:, 0]
@@ -58,8 +63,9 @@ def score_tokens(
 
 
 def _standardized(all_log_p: Tensor, log_p: Tensor) -> Tensor:
-    probabilities = all_log_p.exp()
-    finite = all_log_p.clamp(min=-1e4)  # A token that is ruled out would add 0 × ∞.
-    mean = torch.linalg.vecdot(probabilities, finite)
-    variance = torch.linalg.vecdot(probabilities, finite.sub_(mean[:, None]).square_())
+    # Below this, probabilities add nothing, but would be slow subnormal numbers or make 0 × ∞.
+    bounded = all_log_p.clamp(min=-60)
+    probabilities = bounded.exp()
+    mean = torch.linalg.vecdot(probabilities, bounded)
+    variance = probabilities.mul_(bounded.sub_(mean[:, None]).square_()).sum(-1)
     return (log_p - mean) / variance.clamp(min=1e-8).sqrt()

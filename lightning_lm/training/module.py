@@ -13,14 +13,15 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.files import folder_written_aside
+from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.loading import transformer_blocks
-from lightning_lm.models.sharding import local
+from lightning_lm.models.sharding import is_sharded, local
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
 from lightning_lm.settings import differences, plain, seed_or_default
 from lightning_lm.training import checkpoint_format as saved_format
@@ -96,7 +97,7 @@ class BaseModule(L.LightningModule):
         self.trust_remote_code = trust_remote_code
         self.revisions: dict[str, str] = {}
         self.step_loss = StepLoss()
-        self.evaluation_loss = MeanMetric(nan_strategy="disable")
+        self.evaluation_loss = Ratio()
         self._adopted: CheckpointRecord | None = None
         self._rate_multiplier: Callable[[int, int], float]
         self._tokens, self._seconds, self._batch_started = torch.zeros(()), 0.0, 0.0
@@ -262,16 +263,14 @@ class BaseModule(L.LightningModule):
     # Evaluation.
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        loss_sum, count = self.summed_loss(batch)
-        self.evaluation_loss.update(loss_sum / count.clamp(min=1), count)
+        self.evaluation_loss.update(*self.summed_loss(batch))
 
     def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         """The metrics of the evaluation that has just ended, the same on all ranks."""
-        loss = self.evaluation_loss.compute()
-        self.evaluation_loss.reset()
+        loss = self.evaluation_loss.take()
         return {f"{split}/loss": loss, f"{split}/perplexity": loss.exp()}
 
     def on_validation_epoch_end(self) -> None:
@@ -281,6 +280,14 @@ class BaseModule(L.LightningModule):
         self.log_dict(self.evaluation_metrics("test"), sync_dist=True, reduce_fx="max")
 
     # Checkpoints.
+
+    def export(self, folder: str | Path) -> None:
+        """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
+        if is_sharded(self):
+            raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
+        with folder_written_aside(Path(folder)) as target:
+            self.model.save_pretrained(target)  # type: ignore[operator]
+            self.tokenizer.save_pretrained(target)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.step_loss.require_finite(self.global_step)

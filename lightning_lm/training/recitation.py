@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from lightning_lm.data.tokenizers import decode
 from lightning_lm.metrics import memorization
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
-from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
 from lightning_lm.models.modes import device_of
-from lightning_lm.models.scoring import score_tokens
+from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.training.ranks import map_in_batches
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 FIRST_TOKENS = 10
+# Most sequences that are not memorized go wrong within this many tokens.
+_SCREENED_TOKENS = 3
 # Ten tokens cannot hold these n-grams.
 _TOO_LONG_FOR_FIRST_TOKENS = ("bleu_15", "bleu_20", "jaccard_13")
 
@@ -66,7 +69,7 @@ class Probe:
 
     prompt_length: int = 30
     continuation_length: int = 70
-    batch_size: int = 64
+    batch_size: int | None = None
     text_metrics: bool = True
     likelihood_metrics: bool = True
     tokens_as_words: bool = False
@@ -75,20 +78,35 @@ class Probe:
     tokenizer: PreTrainedTokenizerBase | None = None
 
     def __call__(self, model: SplitModel, sequences: Sequence[Sequence[int]]) -> list[Recitation]:
-        windows = [list(sequence[: self.prompt_length + self.continuation_length]) for sequence in sequences]
-        results = map_in_batches(lambda batch: self._teacher_forced(model, batch), windows, self.batch_size)
+        length = self.prompt_length + self.continuation_length
+        windows = [list(sequence[:length]) for sequence in sequences]
+        if self.likelihood_metrics:
+            results = self._score(model, windows)
+        else:
+            results = self._score(model, [window[: self.prompt_length + _SCREENED_TOKENS] for window in windows])
+            unsettled = [index for index, result in enumerate(results) if result.scores["exact_match"]]
+            for index, result in zip(unsettled, self._score(model, [windows[i] for i in unsettled]), strict=True):
+                results[index] = result
+            for result, window in zip(results, windows, strict=True):
+                result.source = window[self.prompt_length :]
         if self.text_metrics:
             # Greedy decoding gives the source exactly when the argmax is right everywhere: only the rest is generated.
             failed = [result for result in results if result.generated != result.source]
-            texts = map_in_batches(lambda batch: self.generate(model, batch), failed, self.batch_size)
-            for result, generated in zip(failed, texts, strict=True):
+            size = self.batch_size or rows_per_generation(model.model, length)
+            for result, generated in zip(
+                failed, map_in_batches(partial(self._generate, model), failed, size), strict=True
+            ):
                 result.generated = generated
-            overlaps = map_in_batches(lambda batch: list(map(self._text_scores, batch)), results, self.batch_size)
+            overlaps = map_in_batches(lambda batch: list(map(self._text_scores, batch)), results, len(results))
             for result, scores in zip(results, overlaps, strict=True):
                 result.scores |= scores
         return results
 
-    def generate(self, model: SplitModel, batch: Sequence[Recitation]) -> list[list[int]]:
+    def _score(self, model: SplitModel, windows: list[list[int]]) -> list[Recitation]:
+        size = self.batch_size or rows_per_pass(model.model, max(map(len, windows), default=1))
+        return map_in_batches(partial(self._teacher_forced, model), windows, size)
+
+    def _generate(self, model: SplitModel, batch: Sequence[Recitation]) -> list[list[int]]:
         prompts = torch.tensor([result.prompt for result in batch], device=device_of(model.model))
         # The same length on every rank, whatever rows it has: a sharded model hangs otherwise.
         tokens = call_gathered(model.model, lambda: continue_prompts(model, prompts, self.continuation_length))
@@ -109,20 +127,26 @@ class Probe:
             by_token = {name: values.numpy() for name, values in tensors.items()}
             argmax = by_token["argmax"][-len(source) :]
             correct = argmax == source
-            scores = _with_first_tokens(_match_scores(correct), _match_scores(correct[:FIRST_TOKENS]))
+            matched = memorization.matched_prefix(correct)
+            first = min(FIRST_TOKENS, len(source))
+            scores = _with_first_tokens(_match_scores(matched, len(source)), _match_scores(min(matched, first), first))
             if likelihoods:
-                scores |= self._likelihood_scores(window, by_token)
-            results.append(Recitation(prompt, source, argmax[: int(scores["matched_prefix"]) + 1].tolist(), scores))
+                scores |= self._likelihood_scores(window, by_token, correct)
+            results.append(Recitation(prompt, source, argmax[: matched + 1].tolist(), scores))
         return results
 
-    def _likelihood_scores(self, window: list[int], by_token: dict[str, np.ndarray]) -> dict[str, float]:
-        def extraction(log_p: np.ndarray) -> dict[str, float]:
-            total = float(log_p.sum(dtype=np.float64))
-            within = memorization.extraction_within(total, self.tries)
-            return {"extraction_probability": math.exp(total), f"extraction_within_{self.tries}": within}
+    def _likelihood_scores(
+        self, window: list[int], by_token: dict[str, np.ndarray], correct: np.ndarray
+    ) -> dict[str, float]:
+        def of_continuation(tokens: int | None) -> dict[str, float]:
+            log_p = float(by_token["sampler_log_p"][self.prompt_length - 1 :][:tokens].sum(dtype=np.float64))
+            return {
+                "teacher_forced_accuracy": np.count_nonzero(correct[:tokens]) / len(correct[:tokens]),
+                "extraction_probability": math.exp(log_p),
+                f"extraction_within_{self.tries}": memorization.extraction_within(log_p, self.tries),
+            }
 
-        continuation = by_token["sampler_log_p"][self.prompt_length - 1 :]
-        scores = _with_first_tokens(extraction(continuation), extraction(continuation[:FIRST_TOKENS]))
+        scores = _with_first_tokens(of_continuation(None), of_continuation(FIRST_TOKENS))
         scores["loss"] = -float(by_token["log_p"].mean(dtype=np.float64))
         if self.tokenizer is not None:
             scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], decode(self.tokenizer, window))
@@ -146,12 +170,8 @@ class Probe:
         return split_words(decode(self.tokenizer, tokens))
 
 
-def _match_scores(correct: np.ndarray) -> dict[str, float]:
-    return {
-        "exact_match": float(correct.all()),
-        "matched_prefix": float(memorization.matched_prefix(correct)),
-        "teacher_forced_accuracy": float(correct.mean()),
-    }
+def _match_scores(matched: int, length: int) -> dict[str, float]:
+    return {"exact_match": float(matched == length), "matched_prefix": float(matched)}
 
 
 def _with_first_tokens(whole: dict[str, float], first: dict[str, float]) -> dict[str, float]:

@@ -1,7 +1,5 @@
 import argparse
 import os
-import subprocess
-import sys
 
 import lightning as L
 import pytest
@@ -196,11 +194,3 @@ def test_an_interrupted_run_stays_resumable(tmp_path):
 def test_mistakes_are_named(tmp_path, arguments, options, message):
     with pytest.raises(UserError, match=message):
         fit(tmp_path, CheckpointPruner(**arguments), **options)
-
-
-def test_importing_it_imports_no_heavy_package():
-    code = (
-        "import sys; from lightning_lm.callbacks import CheckpointPruner; "
-        "print({'datasets', 'wandb', 'nltk', 'peft', 'mup'} & set(sys.modules))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"

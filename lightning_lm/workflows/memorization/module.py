@@ -26,7 +26,7 @@ from lightning_lm.models.loading import (
     model_revision,
 )
 from lightning_lm.models.modes import evaluating, in_float32
-from lightning_lm.models.scoring import score_tokens
+from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.shapes import BudgetCounts
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs
@@ -42,8 +42,6 @@ from lightning_lm.workflows.memorization.goldfish import goldfish_dropped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_TOKENS_PER_SCORING_PASS = 8192
 
 
 class MemorizationModule(BaseModule):
@@ -208,7 +206,7 @@ class MemorizationModule(BaseModule):
             return [-float(scores["log_p"].double().sum()) for scores in scored]
 
         with evaluating(self.model), in_float32(self.model):
-            return map_in_batches(losses, sequences, _TOKENS_PER_SCORING_PASS // max(map(len, sequences)))
+            return map_in_batches(losses, sequences, rows_per_pass(self.model, max(map(len, sequences))))
 
     # Output.
 

@@ -1,0 +1,9 @@
+"""Runs every comparison, each in a fresh process. Options such as `--device cuda` are passed on."""
+
+import subprocess
+import sys
+
+COMPARISONS = ("generation_metrics",)
+
+for name in COMPARISONS:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=True)

@@ -1,0 +1,31 @@
+# Is noise memorized later than text? A fifth of the rows are random digits
+model:
+  class_path: lightning_lm.MemorizationModule
+  init_args:
+    learning_rate: 0.004
+    schedule: exponential
+    decay_after_epoch: 45
+data:
+  class_path: lightning_lm.MemorizationDataModule
+  init_args:
+    train: hf:Salesforce/wikitext:wikitext-2-raw-v1:train
+    join: true
+    document_end: newline
+    block_size: 100
+    random_share: 0.2
+    max_rows: 90
+    max_eval_rows: 90
+    batch_size: 10
+    eval_batch_size: 45
+trainer:
+  accelerator: cpu
+  gradient_clip_val: 1.0
+  max_epochs: 80
+  check_val_every_n_epoch: 4
+  log_every_n_steps: 9
+  callbacks:
+    - class_path: lightning_lm.callbacks.GenerationMetrics
+      init_args:
+        tokens_as_words: true
+checkpoints:
+  count: 5

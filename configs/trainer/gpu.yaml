@@ -1,0 +1,5 @@
+# One GPU, in bfloat16 mixed precision
+trainer:
+  accelerator: gpu
+  devices: 1
+  precision: bf16-mixed

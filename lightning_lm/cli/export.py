@@ -1,0 +1,17 @@
+"""`lightning-lm export`."""
+
+from pathlib import Path
+
+from lightning_lm.cli.main import add_run_arguments, command_parser
+from lightning_lm.cli.runs import load_module
+from lightning_lm.files import require_free_folder
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = command_parser(command)
+    add_run_arguments(parser)
+    parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    options = parser.parse_args(arguments)
+    require_free_folder(options.to)
+    load_module(options, "export").export(options.to)
+    print(f"Exported to {options.to}")

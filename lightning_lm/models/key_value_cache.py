@@ -1,0 +1,37 @@
+"""transformers' key-value cache, under whichever name this version gives it, and with room to grow."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+
+def cache_argument(output: Any) -> dict[str, Any]:
+    """The keyword argument that hands an output's cache to the next pass. Empty if the model returned none."""
+    return {name: value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params")}
+
+
+class _RoomyLayer(DynamicLayer):
+    """Writes new positions in place. The stock layer copies all earlier ones for each."""
+
+    def __init__(self, layer: DynamicLayer, room: int) -> None:
+        vars(self).update(vars(layer))
+        filled: Any = (layer.keys, layer.values)
+        self._buffers = [old.new_empty(*old.shape[:2], old.shape[2] + room, old.shape[3]) for old in filled]
+        for buffer, old in zip(self._buffers, filled, strict=True):
+            buffer[:, :, : old.shape[2]] = old
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        keys, values = self._buffers
+        keys[:, :, start:end], values[:, :, start:end] = key_states, value_states
+        self.keys, self.values = keys[:, :, :end], values[:, :, :end]
+        return self.keys, self.values
+
+
+def reserve(cache: Any, positions: int) -> None:
+    """Make room for so many more positions in each plain, filled layer of a cache."""
+    for index, layer in enumerate(getattr(cache, "layers", ())):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            cache.layers[index] = _RoomyLayer(layer, positions)

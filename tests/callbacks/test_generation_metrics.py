@@ -1,0 +1,134 @@
+import math
+import zlib
+
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.utils.data import DataLoader
+from transformers import GenerationConfig
+
+from lightning_lm import UserError
+from lightning_lm.callbacks import EMA, GenerationMetrics
+from lightning_lm.metrics import split_words, text_overlap
+from tests import running
+from tests.foreign import ForeignModule, loader, rows
+
+PROMPT = 5
+NO_DROPOUT = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
+
+
+@pytest.fixture(scope="module")
+def half_trained(tiny):
+    """A model that recites some sequences wholly, some in part and some not at all; and sequences of unequal lengths."""
+    module = ForeignModule(tiny.tokenizer, **NO_DROPOUT)
+    running.trainer(max_steps=60).fit(module, loader(4, 24))
+    learned, unseen = ([row["input_ids"].tolist() for row in rows(4, 24, seed)] for seed in (0, 1))
+    altered = [[*row[:at], 7, *row[at + 1 :]] for row, at in zip(learned, (6, 8, 12, 23), strict=True)]
+    return module.eval(), {
+        "trained": [*learned[:3], learned[3][:7], *altered],
+        "held_out": [*unseen[:3], unseen[3][:11]],
+    }
+
+
+def probed(module, **settings):
+    callback = GenerationMetrics(**{"prompt_length": PROMPT, "continuation_length": 19, **settings})
+    return running.trainer(callbacks=[callback]).validate(module, loader(), verbose=False)[0]
+
+
+@torch.no_grad()
+def plain_scores(module, row):
+    tokens, source = torch.tensor([row]), row[PROMPT:]
+    module.model.generation_config = GenerationConfig(max_new_tokens=len(source), do_sample=False)
+    generated = module.model.generate(tokens[:, :PROMPT], attention_mask=torch.ones(1, PROMPT))[0, PROMPT:].tolist()
+    log_p = module.model(tokens).logits[0, :-1].double().log_softmax(-1)
+    chosen = log_p[range(len(log_p)), row[1:]]
+    mean = (log_p.exp() * log_p).sum(-1)
+    deviation = ((log_p.exp() * log_p**2).sum(-1) - mean**2).sqrt()
+    same = [a == b for a, b in zip(generated, source, strict=True)]
+    lowest = max(1, len(chosen) // 5)
+    return {
+        "exact_match": generated == source,
+        "exact_match_first10": generated[:10] == source[:10],
+        "matched_prefix": [*same, False].index(False),
+        "generated_accuracy": sum(same) / len(same),
+        "teacher_forced_accuracy": (log_p.argmax(-1) == tokens[0, 1:])[PROMPT - 1 :].float().mean().item(),
+        "extraction_probability": chosen[PROMPT - 1 :].sum().exp().item(),
+        "extraction_within_100": 1 - (1 - chosen[PROMPT - 1 :].sum().exp().item()) ** 100,
+        "loss": -chosen.mean().item(),
+        "zlib_ratio": -chosen.mean().item() / len(zlib.compress(module.tokenizer.decode(row).encode())),
+        "min_k": chosen.sort().values[:lowest].mean().item(),
+        "min_k_plus_plus": ((chosen - mean) / deviation).sort().values[:lowest].mean().item(),
+        **text_overlap(*(split_words(module.tokenizer.decode(part)) for part in (generated, source))),
+    }
+
+
+def test_every_metric_equals_the_plain_method(half_trained):
+    module, groups = half_trained
+    found = probed(module, sequences=groups)
+    plain = {name: [plain_scores(module, row) for row in sequences] for name, sequences in groups.items()}
+    assert found["trained/exact_match"] == 0.5
+    for group, scores in plain.items():
+        for name in scores[0]:
+            values = [row[name] for row in scores if not math.isnan(row[name])]
+            expected = pytest.approx(sum(values) / len(values), rel=1e-4, abs=1e-6) if values else None
+            assert found.get(f"{group}/{name}") == expected, name
+    everything, labels = plain["trained"] + plain["held_out"], [1] * 8 + [0] * 4
+    for name, sign in {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1}.items():
+        assert found[f"trained/auroc_{name}"] == pytest.approx(
+            roc_auc_score(labels, [sign * row[name] for row in everything])
+        )
+
+
+@pytest.mark.parametrize("text_metrics", [False, True])
+def test_the_shortcuts_change_no_number(half_trained, text_metrics):
+    module, groups = half_trained
+    full = probed(module, sequences=groups)
+    quick = probed(module, sequences=groups, text_metrics=text_metrics, likelihood_metrics=False, batch_size=3)
+    assert "trained/matched_prefix" in quick and quick.items() <= full.items()
+
+
+def test_a_greedy_sampler_extracts_exactly_what_is_recited(half_trained):
+    found = probed(half_trained[0], sequences=half_trained[1], top_k=1, text_metrics=False)
+    assert found["trained/extraction_probability"] == found["trained/exact_match"]
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_the_defaults_probe_a_foreign_training_set(validates):
+    callback = GenerationMetrics()
+    trainer = running.trainer(max_epochs=50, check_val_every_n_epoch=25, callbacks=[callback])
+    trainer.fit(ForeignModule(**NO_DROPOUT), DataLoader(rows(3) * 2, batch_size=6), loader() if validates else None)
+    assert [evaluation["step"] for evaluation in callback.ledger.evaluations] == (
+        [25, 50] if validates else list(range(1, 51))
+    )
+    assert trainer.callback_metrics["trained/exact_match"] == 1
+    assert trainer.callback_metrics["trained/sequences"] == 3
+
+
+def test_without_validation_the_average_is_probed():
+    trainer = running.trainer(max_epochs=2, callbacks=[GenerationMetrics(text_metrics=False), EMA(1 - 1e-9)])
+    trainer.fit(ForeignModule(rate=0.1), loader())
+    untrained = probed(ForeignModule(), sequences={"trained": rows()}, prompt_length=30)
+    assert float(trainer.callback_metrics["trained/loss"]) == pytest.approx(untrained["trained/loss"], rel=1e-5)
+
+
+def test_padding_is_found_by_the_mask():
+    padded = [{"input_ids": [0, 0, 0, 4, 0, 6, 7, 8, 9], "attention_mask": [0] * 3 + [1] * 6}]
+    assert probed(ForeignModule(), sequences={"a": padded}) == probed(
+        ForeignModule(), sequences={"a": [[4, 0, 6, 7, 8, 9]]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prompt_length": 40}, "no sequence is longer than the prompt"),
+        ({"model_attr": "net"}, "submodules are 'model'"),
+        ({"sequences": {"a": [{"text": "b"}]}}, r"keys \['text'\]"),
+        ({"sequences": {"a": [[1] * 200]}, "continuation_length": 150}, "context of 128"),
+    ],
+)
+def test_mistakes_are_named_before_training(settings, message):
+    trainer = running.trainer(max_epochs=1, callbacks=[GenerationMetrics(**settings)])
+    with pytest.raises(UserError, match=message):
+        trainer.fit(ForeignModule(), loader())
+    assert trainer.global_step == 0

@@ -1,0 +1,41 @@
+import os
+
+# Before torch is imported. Tests run side by side and fork ranks, and a forked thread pool hangs.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", WANDB_MODE="offline")
+os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
+
+import pytest
+import torch
+
+from tests.tiny_models import TinyModels
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["LIGHTNING_LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _plots_only_where_they_are_tested(request, monkeypatch):
+    """Drawing takes longer than a tiny run's training."""
+    if request.path.parent.name != "report" and request.path.name != "test_recipes.py":
+        monkeypatch.setattr("lightning_lm.report.page.render_svg", lambda plot: "<svg/>")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, _own_cache):
+    return TinyModels(tmp_path_factory.mktemp("models"))

@@ -1,0 +1,118 @@
+"""What every workflow promises."""
+
+import signal
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_lm import RunFolder
+from lightning_lm.callbacks import EMA
+from tests import running
+from tests.contracts.discovery import WORKFLOWS, instance, tiny_config, tiny_of
+from tests.running import assert_identical, dying_at, final_state, fit, in_processes, on_ranks, results
+
+pytestmark = pytest.mark.parametrize("workflow", WORKFLOWS)
+
+WITH_EMA = ("-c", "callbacks/ema")
+STRATEGIES = {
+    "single": (),
+    "ddp": ("-c", "trainer/ddp", "--trainer.accelerator=cpu", "--trainer.devices=2"),
+    "fsdp": ("-c", "trainer/fsdp", "--trainer.accelerator=cpu", "--trainer.devices=2"),
+}
+
+
+def skip_if_refused(workflow, strategy):
+    if strategy == "fsdp" and hasattr(tiny_of(workflow), "NO_FSDP"):
+        pytest.skip("this workflow refuses FSDP2")
+
+
+def test_a_stock_trainer_learns(workflow, tiny):
+    config = tiny_config(workflow, tiny)
+    module, data = instance(config["model"]), instance(config["data"])
+    before = running.trainer().validate(module, data, verbose=False)[0]["val/loss"]
+    trainer = running.trainer(max_steps=30)
+    trainer.fit(module, data)
+    assert trainer.validate(module, data, verbose=False)[0]["val/loss"] < before - 0.01
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_killed_run_resumes_as_the_same_run(workflow, strategy, tiny):
+    skip_if_refused(workflow, strategy)
+    ranks = 1 if strategy == "single" else 2
+    config = tiny_config(workflow, tiny, dropout=0.1, max_steps=8, accumulate_grad_batches=2, val_check_interval=4)
+    config["trainer"]["check_val_every_n_epoch"] = None
+    config["trainer"]["callbacks"].append({"class_path": "tests.running.DieAt"})
+    config["data"]["init_args"].update(batch_size=4 // ranks, num_workers=int(strategy == "single"))
+    config["checkpoints"]["every_n_steps"] = 1 if strategy == "single" else 2
+
+    def run(folder):
+        return lambda: fit(config, folder, *WITH_EMA, *STRATEGIES[strategy], "--ckpt_path", "last")
+
+    on_ranks(run("whole"), ranks)
+    for step in (0, 2, 3, 7) if strategy == "single" else (5,):
+        assert in_processes(dying_at(step, signal.SIGKILL, run("killed")), ranks) == [-signal.SIGKILL] * ranks
+    on_ranks(run("killed"), ranks)
+    assert_identical(results("whole"), results("killed"))
+
+
+@pytest.mark.parametrize(
+    "saved", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {"save_on_train_epoch_end": True}]
+)
+def test_resume_is_exact_from_wherever_a_stock_checkpoint_was_saved(workflow, saved, tiny, tmp_path):
+    config = tiny_config(workflow, tiny, dropout=0.1)
+
+    def run(folder, ckpt_path=None):
+        module, ema = instance(config["model"]), EMA(0.9)
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saved)
+        trainer = running.trainer(
+            max_steps=7, accumulate_grad_batches=2, val_check_interval=0.5, callbacks=[ema, saver]
+        )
+        trainer.fit(module, instance(config["data"]), ckpt_path=ckpt_path)
+        with ema.averaged(module):
+            averaged = {name: value.clone() for name, value in module.state_dict().items()}
+        return module.state_dict(), averaged
+
+    whole = run("whole")
+    checkpoints = sorted(tmp_path.glob("whole/step=[1-6]*.ckpt"))
+    assert checkpoints or saved.get("save_on_train_epoch_end")
+    for checkpoint in checkpoints:
+        torch.testing.assert_close(run(checkpoint.stem, checkpoint), whole, rtol=0, atol=0, msg=checkpoint.name)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "accumulated"])
+def test_ranks_and_accumulation_agree_with_one_process(workflow, strategy, tiny):
+    skip_if_refused(workflow, strategy)
+    config = tiny_config(workflow, tiny, dropout=0.0, max_steps=7)
+    # Adam would turn the rounding noise in a gradient that should be 0 into a full step.
+    config["model"]["init_args"]["optimizer"] = "sgd"
+    config["model"]["init_args"]["learning_rate"] = tiny_of(workflow).SGD_RATE
+    alone = fit(config, "alone", *WITH_EMA)
+    config["data"]["init_args"]["batch_size"] = 2
+    if strategy == "accumulated":
+        fit(config, "split", *WITH_EMA, "--trainer.accumulate_grad_batches=2")
+    else:
+        on_ranks(lambda: fit(config, "split", *WITH_EMA, *STRATEGIES[strategy]))
+
+    expected, found = results("alone"), results("split")
+    for name in ("weights", "average"):
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-5)
+    assert found["summary"] == pytest.approx(expected["summary"], rel=1e-4, abs=1e-5)
+    losses = [[row["train/loss"] for row in run["metrics"] if "train/loss" in row] for run in (found, expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    share = RunFolder(alone.path.with_name("split")).summary()["perf/parameter_share"]
+    assert share == pytest.approx(0.5 if strategy == "fsdp" else 1, abs=0.05)
+
+
+def test_a_checkpoint_is_plain_data_and_rebuilds_the_module(workflow, tiny):
+    config = tiny_config(workflow, tiny)
+    run = fit(config, "run")
+    checkpoint = torch.load(max(run.checkpoints.iterdir()), weights_only=True)
+    assert checkpoint["lightning_lm"]["format_version"] == 1
+    module = type(instance(config["model"])).from_run("run")
+    weights = module.state_dict()
+    torch.testing.assert_close(
+        {name: weights[name] for name in checkpoint["state_dict"]}, dict(final_state("run")["state_dict"])
+    )
+    measured = running.trainer().validate(module, instance(config["data"]), verbose=False)[0]
+    assert measured["val/loss"] == pytest.approx(run.summary()["val/loss"], rel=1e-6)

@@ -1,0 +1,149 @@
+"""Running the product as users do: the command, a Trainer, several ranks, a process that dies."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+
+from lightning_lm import RunFolder, last_checkpoint
+from lightning_lm.cli.main import main
+from lightning_lm.training.checkpoint_files import read_checkpoint
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+TIMEOUT = 120
+_IMPORTED_ON_USE = (
+    "datasets",
+    "lightning_lm.cli.lightning_cli",
+    "lightning_lm.report",
+    "nltk",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.optimization",
+)
+
+
+def shared(name):
+    if not (SHARED_DATA / name).exists():
+        pytest.skip(f"{name} is not in ../shared/data")
+    return str(SHARED_DATA / name)
+
+
+def trainer(**options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", []))
+    return L.Trainer(**{"accelerator": "cpu", "enable_checkpointing": saves, **quiet, **options})
+
+
+def command(*words, config=None):
+    """Run `lightning-lm` in this process, with `config` as the first recipe, and expect it to succeed."""
+    words = [str(word) for word in words]
+    if config is not None:
+        file = Path(tempfile.mkdtemp(dir=".")) / "recipe.yaml"
+        file.write_text(yaml.safe_dump(config))
+        words[1:1] = ["-c", str(file)]
+    assert main(words) == 0
+
+
+def fit(config, folder, *words):
+    command("fit", "--trainer.default_root_dir", folder, *words, config=config)
+    return RunFolder(Path(folder))
+
+
+def refusal(capsys, *words, config=None):
+    """What the command prints when it refuses."""
+    capsys.readouterr()
+    with pytest.raises(AssertionError):
+        command(*words, config=config)
+    message = capsys.readouterr().err
+    assert "lightning-lm: error: " in message and "Traceback" not in message
+    return message
+
+
+def in_processes(function, ranks=1):
+    """The exit codes of `function` in forked processes. Several are ranks of one group, on loopback."""
+    for name in _IMPORTED_ON_USE:  # Once here, and not again in every child.
+        importlib.import_module(name)
+    with tempfile.TemporaryDirectory() as scratch:
+        context = multiprocessing.get_context("fork")
+        processes = [context.Process(target=_as_rank, args=(function, rank, ranks, scratch)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(TIMEOUT)
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+        assert not hung, "a process hung"
+        return [process.exitcode for process in processes]
+
+
+def on_ranks(function, ranks=2):
+    assert in_processes(function, ranks) == [0] * ranks
+
+
+def _as_rank(function, rank, ranks, scratch):
+    if ranks > 1:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME=loopback)
+        L.pytorch.utilities.rank_zero_only.rank = rank
+        dist.init_process_group("gloo", store=dist.FileStore(f"{scratch}/store", ranks), rank=rank, world_size=ranks)
+    try:
+        function()
+    except (Exception, pytest.fail.Exception):
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def final_state(folder):
+    return read_checkpoint(last_checkpoint(folder))
+
+
+def results(folder):
+    """Everything of a run that must not depend on interruptions."""
+    run, state = RunFolder(Path(folder)), final_state(folder)
+
+    def timeless(row):
+        return {name: value for name, value in row.items() if not name.startswith("perf/")}
+
+    return {
+        "weights": state["state_dict"],
+        "optimizer": state["optimizer_states"][0]["state"],
+        "average": state["callbacks"].get("EMA", {}).get("average", {}),
+        "metrics": [timeless(row) for row in run.metrics()],
+        "summary": timeless(run.summary()),
+        "tables": {file.name: file.read_bytes() for file in run.path.glob("tables/*.jsonl")},
+    }
+
+
+def assert_identical(first, second):
+    for name in ("metrics", "summary", "tables"):
+        assert first[name] == second[name]
+    for name in ("weights", "optimizer", "average"):
+        torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
+
+
+class DieAt(L.Callback):
+    """Sends this process a signal in the middle of a step, if the environment names the step."""
+
+    def on_before_backward(self, trainer, pl_module, loss):
+        step, _, number = os.environ.get("DIE_AT", "").partition(":")
+        if step == str(trainer.global_step):
+            del os.environ["DIE_AT"]
+            os.kill(os.getpid(), int(number))
+
+
+def dying_at(step, number, function):
+    def run():
+        os.environ["DIE_AT"] = f"{step}:{int(number)}"
+        function()
+
+    return run

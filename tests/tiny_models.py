@@ -1,0 +1,56 @@
+"""Small random models of the real classes, saved as folders that stand in for hub names."""
+
+from functools import cached_property
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+
+from lightning_lm.data.builtin import BUILTINS
+from lightning_lm.data.tokenizers import learn_bpe
+
+VOCABULARY = 320
+_COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
+_ROTARY = {**_COMMON, "intermediate_size": 48, "num_key_value_heads": 1}
+_SHAPES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128},
+    "llama": _ROTARY,
+    "gemma2": {**_ROTARY, "head_dim": 16},
+    "cohere": _ROTARY,
+    "granite": {**_ROTARY, "logits_scaling": 4.0},
+    "gpt_neox": {**_COMMON, "intermediate_size": 48},
+    "opt": {**_COMMON, "ffn_dim": 48, "word_embed_proj_dim": 16},
+    "bert": {**_COMMON, "intermediate_size": 48},
+    "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+}
+_CLASSES = {"bert": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}
+
+
+def tiny_model(kind="gpt2", seed=0, **changes):
+    special = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = AutoConfig.for_model(kind, **{**_SHAPES[kind], **special, **changes})
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return _CLASSES.get(kind, AutoModelForCausalLM).from_config(config).eval()
+
+
+class TinyModels:
+    def __init__(self, root):
+        self.root = root
+
+    @cached_property
+    def tokenizer(self):
+        return learn_bpe(BUILTINS["python-docs"](), VOCABULARY)
+
+    def folder(self, kind="gpt2", seed=0, **changes):
+        folder = self.root / "-".join(map(str, [kind, seed, *changes.keys(), *changes.values()]))
+        if not folder.exists():
+            tiny_model(kind, seed, **changes).save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    @cached_property
+    def text(self):
+        """A file of 150 paragraphs of real prose."""
+        file = self.root / "prose.txt"
+        file.write_text("\n".join([text for text in BUILTINS["python-docs"]() if len(text) > 150][:150]))
+        return str(file)

@@ -1,0 +1,138 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import lightning as L
+import pytest
+
+from lightning_lm import MemorizationDataModule, MemorizationModule, UserError
+from lightning_lm.callbacks import GenerationMetrics
+from lightning_lm.data.tokenizers import decode
+from tests import running
+
+
+def prepared(text=None, **settings):
+    Path("lines.txt").write_text(text or "\n".join(f"line number {n} of the file" for n in range(200)))
+    data = MemorizationDataModule(
+        **{"train": "lines.txt", "tokenizer": "characters", "val_share": 0.5, "block_size": 64, **settings}
+    )
+    data.setup()
+    return data
+
+
+def texts(data, split="train", group=None):
+    rows = [row for row in data.sequences if row["split"] == split and group in (None, row["group"])]
+    return [decode(data.tokenizer, row["input_ids"]).removesuffix("<|endoftext|>") for row in rows]
+
+
+def epoch(data):
+    return [
+        row[mask > 0].tolist()
+        for batch in data.train_dataloader()
+        for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+
+
+def test_a_fraction_is_seeded_nested_and_exact():
+    small, large = set(texts(prepared(fraction=0.29))), set(texts(prepared(fraction=0.6)))
+    assert (len(small), len(large)) == (29, 60) and small < large
+    assert small != set(texts(prepared(fraction=0.29, seed=1)))
+
+
+def test_duplication_keeps_the_row_budget():
+    data = prepared(duplication=[(0.1, 4), (0.02, 16)])
+    assert Counter(Counter(map(tuple, epoch(data))).values()) == {4: 10, 16: 2, 1: 28}
+    sizes = {name: len(group) for name, group in data.probe_groups(None, 5, 0).items()}
+    assert sizes == {"trained": 40, "held_out": 100, "x1": 28, "x4": 10, "x16": 2}
+
+
+def test_nothing_held_out_is_trained_on_even_if_the_source_repeats(capsys):
+    data = prepared("\n".join(f"line {n % 60}" for n in range(200)))
+    assert texts(data, "val", "held_out") and not set(texts(data, "val", "held_out")) & set(texts(data))
+    assert len(texts(data)) == len(epoch(data))
+    printed = capsys.readouterr().out
+    assert "repeat an earlier one" in printed and "are also in train" in printed
+
+
+def test_without_deduplication_a_group_is_the_true_number_of_copies():
+    data = prepared("a b\nc d\na b\na b", deduplicate=False, val_share=0)
+    assert (texts(data, group="x3"), texts(data, group="x1")) == (["a b"], ["c d"])
+
+
+def test_random_rows_replace_a_share_of_every_split():
+    data = prepared(random_share=0.2, test="lines.txt")
+    for split, size in (("train", 100), ("val", 100), ("test", 200)):
+        assert len(texts(data, split)) == size
+        assert [len(text) for text in texts(data, split) if text.isdigit()] == [64] * (size // 5)
+
+
+def test_word_shuffle_permutes_inside_each_sequence():
+    plain, shuffled = texts(prepared()), texts(prepared(word_shuffle=True))
+    assert [sorted(text.split()) for text in shuffled] == [sorted(text.split()) for text in plain]
+    assert sum(a == b for a, b in zip(plain, shuffled, strict=True)) < 3
+
+
+def test_canaries_are_planted_as_often_as_asked_and_controls_never():
+    data = prepared(canaries=3, canary_repeats=(1, 5), canary_format="the file ## ##")
+    counts = Counter(decode(data.tokenizer, row) for row in epoch(data))
+    secrets, candidates = data.canaries.draw()
+    assert {repeats: [counts[text] for text in group] for repeats, group in secrets.items()} == {
+        n: [n] * 3 for n in (0, 1, 5)
+    }
+    assert len(set(candidates)) == 4095 and not set(candidates) & set(counts)
+
+
+def test_ids_depend_on_the_tokens_alone():
+    ids = [{row["id"]: row["input_ids"] for row in prepared(**settings).sequences} for settings in ({}, {"seed": 4})]
+    assert ids[0] == ids[1]
+
+
+def test_a_manifest_rebuilds_the_training_set_without_the_source():
+    data = prepared(duplication=[(0.1, 3)], random_share=0.1, canaries=2, canary_format="line ###", grouping="fit_max")
+    data.save_with_run(Path("run"))
+    expected = epoch(data)
+    Path("lines.txt").unlink()
+    shutil.rmtree(data.sequences.folder)
+    rebuilt = MemorizationDataModule(manifest="run/manifest", block_size=64, grouping="fit_max")
+    rebuilt.setup()
+    assert epoch(rebuilt) == expected and rebuilt.canaries.draw() == data.canaries.draw()
+    Path("run/manifest/tokens.bin").write_bytes(Path("run/manifest/tokens.bin").read_bytes()[::-1])
+    with pytest.raises(UserError, match="checksum"):
+        MemorizationDataModule(manifest="run").setup()
+
+
+@pytest.mark.parametrize("limit", [1.0, 3])
+def test_times_seen_is_what_the_model_was_given(limit):
+    data, seen = prepared(duplication=[(0.1, 3)], max_rows=30, batch_size=4), Counter()
+
+    class Count(L.Callback):
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            seen.update(
+                tuple(row[mask > 0].tolist())
+                for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+            )
+
+    probe = GenerationMetrics(prompt_length=5, text_metrics=False)
+    trainer = running.trainer(max_steps=11, limit_train_batches=limit, val_check_interval=1, callbacks=[Count(), probe])
+    trainer.fit(MemorizationModule(width=8), data)
+    tokens = {row["id"]: tuple(row["input_ids"]) for row in data.sequences}
+    last = [row for row in probe.ledger.rows() if row["step"] == 11]
+    assert [row["times_seen"] for row in last] == [seen[tokens[row["id"]]] for row in last] and sum(seen.values()) > 40
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fraction": 0.001}, "fraction=0.001 leaves no row of the 100"),
+        ({"duplication": [(0.3, 4)]}, "takes 1.2 of the rows"),
+        ({"duplication": [(0.001, 4)]}, "no sequence out of 100"),
+        ({"grouping": 3, "sequence_length": 30}, "cannot hold 3 × sequence_length=30"),
+        ({"block_size": 4, "overlong": "drop"}, "No sequence of up to 4 tokens is left of train"),
+        ({"canaries": 1}, "canary_format has characters outside the vocabulary"),
+        ({"canaries": 9, "canary_format": "line #"}, "Add a #"),
+        ({"tokenizer": "bpe", "vocab_size": 100}, "at least 257"),
+    ],
+)
+def test_mistakes_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        prepared(**settings)
