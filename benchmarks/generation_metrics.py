@@ -34,6 +34,11 @@ def load(run, device):
     return modules, rows
 
 
+def noise(rows):
+    """Random rows of the same shape. A first pass on them warms up the libraries and the allocator."""
+    return torch.randint(1, 1024, (len(rows), len(rows[0])), generator=torch.Generator().manual_seed(0)).tolist()
+
+
 def ours(run, device, text, likelihoods):
     modules, rows = load(run, device)
     probe = Probe(text_metrics=text, likelihood_metrics=likelihoods, tokenizer=modules[0].tokenizer)
@@ -42,7 +47,7 @@ def ours(run, device, text, likelihoods):
     def work(rows=rows):
         return [result.scores for module in modules for result in probe(module.split, rows)]
 
-    work([row[::-1] for row in rows[:2]])  # Loads the libraries, on rows that leave nothing useful in a cache.
+    work(noise(rows))
     return work
 
 
@@ -95,7 +100,7 @@ def theirs(scratch, run, device, text, likelihoods):
                 results.append(scores(module.tokenizer, mine, source) | first | extra)
         return results
 
-    work([row[::-1] for row in rows[:2]])
+    work(noise(rows))
     return work
 
 

@@ -1,4 +1,4 @@
-# A tiny GPT-2 learns 90 passages by heart (no downloads, about a minute on two cores)
+# A tiny GPT-2 learns 90 passages by heart (no downloads, under two minutes on two cores)
 model:
   class_path: lightning_lm.MemorizationModule
   init_args:
@@ -18,11 +18,11 @@ data:
     eval_batch_size: 45
 trainer:
   accelerator: cpu
-  max_epochs: 80
-  check_val_every_n_epoch: 2
+  max_epochs: 72
+  check_val_every_n_epoch: 3
   gradient_clip_val: 1.0
   log_every_n_steps: 9
   callbacks:
     - class_path: lightning_lm.callbacks.GenerationMetrics
 checkpoints:
-  every_n_epochs: 8
+  every_n_epochs: 9

@@ -1,6 +1,7 @@
 """LightningCLI, with a run folder, safe saves and `--ckpt_path last`."""
 
 import copy
+import inspect
 import os
 import re
 import traceback
@@ -30,6 +31,10 @@ _FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"
 
 
 class _Parser(LightningArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """No abbreviations: a mistyped option must not pass for another."""
+        return []
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the pages of usage, and with the nearest option."""
         raise UserError(_with_suggestion(message, self)) from ex
@@ -53,7 +58,7 @@ class LanguageModelCLI(LightningCLI):
                 save_config_callback=None,
                 seed_everything_default=0,
                 trainer_defaults={"logger": False, "enable_model_summary": False},
-                parser_kwargs={"prog": "lightning-lm", command: {"allow_abbrev": False}},
+                parser_kwargs={"prog": "lightning-lm"},
                 parser_class=_Parser,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
@@ -71,6 +76,10 @@ class LanguageModelCLI(LightningCLI):
             if self.claimed is not None:
                 with suppress(OSError):  # It goes only if nothing was written.
                     self.claimed.path.rmdir()
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for: each parser takes a while to build."""
+        return {self.command: LightningCLI.subcommands()[self.command]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Checkpointer, "checkpoints", skip={"dirpath"})
@@ -207,12 +216,8 @@ def _with_suggestion(message: str, parser: LightningArgumentParser) -> str:
     unknown = re.search(r"(?:[Uu]nrecognized arguments: --|[Oo]ption '|[Kk]ey ')([\w.]+)", message)
     if not unknown:
         return message
-    import inspect
-
-    actions = (
-        parser._subcommands_action._name_parser_map["fit"]._actions if parser._subcommands_action else parser._actions
-    )
-    known = {action.dest for action in actions}
+    subparsers = parser._subcommands_action._name_parser_map.values() if parser._subcommands_action else [parser]
+    known = {action.dest for subparser in subparsers for action in subparser._actions}
     for name in lightning_lm.__all__:
         for kind in getattr(workflow_class(name), "__mro__", ())[:2]:
             known |= set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}

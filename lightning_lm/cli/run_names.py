@@ -26,7 +26,8 @@ def default_name(command: str, recipes: Sequence[str], arguments: Sequence[str])
             parts.append(f"{key}={Path(value).stem if os.path.lexists(value) else value}")
     name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts + [command] * (command != "fit"))).strip("._-") or "run"
     if len(name.encode()) > _LONGEST_NAME:
-        name = f"{name.encode()[: _LONGEST_NAME - 9].decode(errors='ignore')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        start = name.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
+        return f"{start}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return name
 
 

@@ -85,7 +85,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
     if not texts:
         return []
     options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-    return tokenizer(list(texts), verbose=False, **options)["input_ids"]  # type: ignore[arg-type]
+    return tokenizer(list(texts), verbose=False, **options)["input_ids"]
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> str:

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 def matched_prefix(correct: ArrayLike) -> int:
     """How many entries are true before the first false one."""
-    return int(np.cumprod(correct).sum())
+    return int(np.asarray(correct).cumprod().sum())
 
 
 def extraction_within(log_probability: float, tries: int) -> float:

@@ -77,6 +77,6 @@ def continue_prompts(
         states, output = model.states(input_ids=tokens[:, -1:] if cache else tokens, use_cache=True, **cache)
         cache = cache_argument(output)
         if cache and step == 0:
-            reserve(*cache.values(), positions=length - 1)
+            reserve(next(iter(cache.values())), length - 1)
         tokens = torch.cat([tokens, choose(model.logits(states[:, -1]))[:, None].to(tokens.device)], dim=1)
     return tokens[:, prompts.shape[1] :]

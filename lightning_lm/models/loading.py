@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import torch
 from torch import nn
 
-from lightning_lm.errors import UserError, require_choice
+from lightning_lm.errors import UserError, require_choice, suggest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -75,7 +75,7 @@ def load_config(
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     if unknown := [key for key in overrides if not hasattr(config, key)]:
         raise UserError(
-            f"A {config.model_type} config has no setting {unknown[0]!r}: expected one of {', '.join(config.to_dict())}."
+            f"A {config.model_type} config has no setting {unknown[0]!r}.{suggest(unknown[0], config.to_dict())}"
         )
     if by_type:  # Built anew, so that settings derived from others, such as a head's size, follow.
         return AutoConfig.for_model(str(name), **overrides)

@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor, Shard
 Result = TypeVar("Result")
 
 
-def call_gathered(model: nn.Module, function: Callable[[], Result]) -> Result:
+def call_gathered(model: Any, function: Callable[[], Result]) -> Result:
     """Run `function` as if it were the model's forward pass, so that it can use the embeddings and the head.
 
     All ranks must call together. Inside, call `model.forward(...)` and not `model(...)`.
     """
-    if not isinstance(model, FSDPModule):
+    if not issubclass(type(model), FSDPModule):
         return function()
     if not hasattr(model, "run_as_forward"):
         model.run_as_forward = _run.__get__(model)

@@ -20,8 +20,8 @@ class SplitModel:
     forward pass. Where it fails, `separable` is false, and the "states" are the model's own logits.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any) -> None:
+        self.model = model
         self.linear = self.model.get_output_embeddings()
         config = self.model.config.get_text_config()
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

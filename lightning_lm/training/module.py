@@ -177,14 +177,14 @@ class BaseModule(L.LightningModule):
         required, of_data = self.required_tokenizer(), getattr(self.data, "tokenizer", None)
         if required is None and of_data is None:
             raise UserError(f"{type(self).__name__} needs a tokenizer. Give the Trainer a data module that has one.")
+        fingerprint = tokenizers.tokenizer_fingerprint
         if required is None:
-            self.tokenizer = of_data  # type: ignore[assignment]
-        elif of_data is not None and of_data is not required:
-            if tokenizers.tokenizer_fingerprint(of_data) != tokenizers.tokenizer_fingerprint(required):
-                raise UserError(
-                    f"The data's tokenizer ({len(of_data):,} tokens) is not the one that the model's weights were "
-                    f"trained with ({len(required):,} tokens). Leave the data module's tokenizer unset."
-                )
+            self.tokenizer = self.data.tokenizer
+        elif of_data is not None and of_data is not required and fingerprint(of_data) != fingerprint(required):
+            raise UserError(
+                f"The data's tokenizer ({len(of_data):,} tokens) is not the one that the model's weights were trained "
+                f"with ({len(required):,} tokens). Leave the data module's tokenizer unset, and its setup to Trainer."
+            )
 
     def _build(self) -> None:
         # On the CPU and from the seed alone, so that every rank and device starts from the same weights.
@@ -258,7 +258,7 @@ class BaseModule(L.LightningModule):
             self._tokens, self._seconds = torch.zeros(()), 0.0
 
     def _logs_step(self, step: int) -> bool:
-        return step % (self.trainer.log_every_n_steps or 50) == 0
+        return step % (self.trainer.log_every_n_steps or 50) == 0  # type: ignore[attr-defined]
 
     # Evaluation.
 

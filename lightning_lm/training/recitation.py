@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 FIRST_TOKENS = 10
 # Most sequences that are not memorized go wrong within this many tokens.
-_SCREENED_TOKENS = 3
+_SCREENED_TOKENS = 2
 # Ten tokens cannot hold these n-grams.
 _TOO_LONG_FOR_FIRST_TOKENS = ("bleu_15", "bleu_20", "jaccard_13")
 

@@ -51,7 +51,7 @@ class RunFolder:
         )
 
     def id(self) -> str:
-        """The run's id, or a new one if it has not begun. As `WandbLogger(id=..., resume="allow")` it continues a run."""
+        """The run's id, or a new one if it has not begun. Give it to `WandbLogger` to continue the run there."""
         return self.record().get("id") or secrets.token_hex(6)
 
     def record(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ NO_DROPOUT = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
 
 @pytest.fixture(scope="module")
 def half_trained(tiny):
-    """A model that recites some sequences wholly, some in part and some not at all; and sequences of unequal lengths."""
+    """A model that recites some sequences wholly, some in part and some not at all, of unequal lengths."""
     module = ForeignModule(tiny.tokenizer, **NO_DROPOUT)
     running.trainer(max_steps=60).fit(module, loader(4, 24))
     learned, unseen = ([row["input_ids"].tolist() for row in rows(4, 24, seed)] for seed in (0, 1))

@@ -27,7 +27,7 @@ def test_remote_code_is_not_run_by_default():
 
 def test_a_model_without_a_trained_head_is_refused():
     tiny_model("llama").model.save_pretrained("body")
-    with pytest.raises(UserError, match="lm_head.weight"):
+    with pytest.raises(UserError, match="no weights for lm_head"):
         load_model("body")
 
 

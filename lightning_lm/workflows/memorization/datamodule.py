@@ -235,7 +235,8 @@ class MemorizationDataModule(BaseDataModule):
         sequences = self.sequences
         tokens = int(sequences.store.lengths[orders["train"]].sum())
         distinct, held_out = len(sequences.members("train")), len(sequences.held_out())
-        overview = f"Data: {len(orders['train']):,} sequences ({distinct:,} distinct, {tokens:,} tokens), {held_out:,} held out."
+        overview = f"Data: {len(orders['train']):,} sequences ({distinct:,} distinct, {tokens:,} tokens)"
+        overview += f", {held_out:,} held out."
         if overlap := len(sequences.members("val")) - held_out:
             overview += f" {overlap:,} sequences of val are also in train: they count in val/loss, but not as held out."
         return overview

@@ -211,7 +211,7 @@ class MemorizationModule(BaseModule):
     # Output.
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """A row for each sequence: its greedy continuation beside its source. One too short to prompt has only an id."""
+        """Each sequence's greedy continuation beside its source. One too short to prompt has only an id."""
         cut = self.hparams["predict_prompt_length"]
         if cut >= (length := self.data.sequence_length):
             raise UserError(f"predict_prompt_length={cut} leaves nothing of {length} tokens to continue. Lower it.")
