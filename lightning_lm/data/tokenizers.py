@@ -90,7 +90,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> str:
     """The text of token ids, special tokens included and spaces untouched."""
-    return str(tokenizer.decode([int(token) for token in tokens], clean_up_tokenization_spaces=False))
+    return str(tokenizer.decode(np.asarray(tokens, np.int64).tolist(), clean_up_tokenization_spaces=False))
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, what: str = "The prompt") -> list[int]:

@@ -1,10 +1,11 @@
 """What one teacher-forced pass of a causal model says about each token of some sequences."""
 
+import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.models.decoding import Sampling, greedy
 from lightning_lm.models.modes import device_of
@@ -24,8 +25,8 @@ def score_tokens(
     log_p: bool = True,
     standardized: bool = False,
     sampling: Sampling | None = None,
-) -> list[dict[str, Tensor]]:
-    """For each sequence, CPU tensors in which entry t is about token t + 1.
+) -> list[dict[str, np.ndarray]]:
+    """For each sequence, arrays in which entry t is about token t + 1.
 
     Args:
         model: A causal model.
@@ -33,13 +34,14 @@ def score_tokens(
         argmax_from: Give `argmax`, the most likely token. Without `log_p`, entries start at this token.
         log_p: Give `log_p`, the token's log-probability.
         standardized: Give `standardized`: `log_p` less its mean under the model, over its deviation (Min-K%++).
-        sampling: Give `sampler_log_p`, the token's log-probability under this sampler.
+        sampling: Give `sampler_log_p`, the token's log-probability under this sampler. Both need `log_p`.
     """
     device = device_of(model.model)
     # Padding on the right is out of a causal model's sight, so it needs no mask.
-    tokens = pad_sequence([torch.tensor(sequence, dtype=torch.long) for sequence in sequences], batch_first=True).to(
-        device
-    )
+    padded = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    tokens = torch.from_numpy(padded).to(device)
     first = 1 if log_p or argmax_from is None else argmax_from
     states = model.states(input_ids=tokens[:, :-1], use_cache=False)[0][:, first - 1 :]
     counts = [max(len(sequence) - first, 0) for sequence in sequences]
@@ -52,20 +54,24 @@ def score_tokens(
         if log_p:
             all_log_p = logits.log_softmax(-1)
             scores["log_p"] = all_log_p.gather(1, targets[part])[:, 0]
+            if sampling is not None:
+                sampled = sampling.apply(logits).log_softmax(-1) if sampling.changes_logits else all_log_p
+                scores["sampler_log_p"] = sampled.gather(1, targets[part])[:, 0]
             if standardized:
-                scores["standardized"] = _standardized(all_log_p, scores["log_p"])
-        if sampling is not None:
-            sampled = sampling.apply(logits).log_softmax(-1) if sampling.changes_logits else all_log_p
-            scores["sampler_log_p"] = sampled.gather(1, targets[part])[:, 0]
+                scores["standardized"] = _standardized(all_log_p, scores["log_p"], scratch=logits)
         chunks.append(scores)
-    columns = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(counts) for name in chunks[0]}
-    return [{name: column[row] for name, column in columns.items()} for row in range(len(sequences))]
+    columns = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().numpy() for name in chunks[0]}
+    bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
+    return [{name: column[start:end] for name, column in columns.items()} for start, end in bounds]
 
 
-def _standardized(all_log_p: Tensor, log_p: Tensor) -> Tensor:
+def _standardized(all_log_p: Tensor, log_p: Tensor, scratch: Tensor) -> Tensor:
+    """Overwrites `all_log_p` and `scratch`."""
     # Below this, probabilities add nothing, but would be slow subnormal numbers or make 0 × ∞.
-    bounded = all_log_p.clamp(min=-60)
-    probabilities = bounded.exp()
-    mean = torch.linalg.vecdot(probabilities, bounded)
-    variance = probabilities.mul_(bounded.sub_(mean[:, None]).square_()).sum(-1)
-    return (log_p - mean) / variance.clamp(min=1e-8).sqrt()
+    all_log_p.clamp_(min=-60)
+    probabilities = torch.exp(all_log_p, out=scratch)
+    # Measured from the largest, a flat distribution's small variance is not lost in the difference below.
+    top = all_log_p.amax(-1)
+    mean = probabilities.mul_(all_log_p.sub_(top[:, None])).sum(-1)
+    variance = probabilities.mul_(all_log_p).sum(-1) - mean.square()
+    return (log_p - top - mean) / variance.clamp(min=1e-8).sqrt()

@@ -122,9 +122,8 @@ class Probe:
             ),
         )
         results = []
-        for window, tensors in zip(windows, scored, strict=True):
+        for window, by_token in zip(windows, scored, strict=True):
             prompt, source = window[: self.prompt_length], window[self.prompt_length :]
-            by_token = {name: values.numpy() for name, values in tensors.items()}
             argmax = by_token["argmax"][-len(source) :]
             correct = argmax == source
             matched = memorization.matched_prefix(correct)

@@ -203,7 +203,7 @@ class MemorizationModule(BaseModule):
 
         def losses(batch: Sequence[Any]) -> list[float]:
             scored = call_gathered(self.model, lambda: score_tokens(self.split, batch))
-            return [-float(scores["log_p"].double().sum()) for scores in scored]
+            return [-float(scores["log_p"].sum(dtype=float)) for scores in scored]
 
         with evaluating(self.model), in_float32(self.model):
             return map_in_batches(losses, sequences, rows_per_pass(self.model, max(map(len, sequences))))
