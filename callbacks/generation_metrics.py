@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 import numpy as np
@@ -21,7 +21,7 @@ from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.progress import position, validates_during_fit
-from lightning_lm.training.recitation import Probe, Recitation
+from lightning_lm.training.recitation import FillsContinuations, Probe, Recitation
 
 # Each membership score, with the sign that makes higher mean "trained on".
 _MEMBERSHIP = {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1}
@@ -38,7 +38,8 @@ class GenerationMetrics(L.Callback):
     """Prompts a causal model with the start of fixed sequences, and logs `<group>/exact_match` and its fellows.
 
     It runs at each validation, or at each epoch's end where there is none, and leaves the model's mode and the random
-    state as it found them. `ledger` has every sequence's history.
+    state as it found them. `ledger` has every sequence's history. A module with `fill_continuations`, as the
+    diffusion one has, recites by that method, and gets no likelihood metrics.
 
     Args:
         prompt_length: Tokens that the model is given.
@@ -97,6 +98,7 @@ class GenerationMetrics(L.Callback):
         self.seed = seed
         self.ledger = Ledger([], {})
         self._tokens: list[list[int]] = []
+        self._split: SplitModel | None = None
         self._saved: dict[str, Any] | None = None
         self._window = {"prompt_length": prompt_length, "continuation_length": continuation_length}
 
@@ -154,14 +156,17 @@ class GenerationMetrics(L.Callback):
             self.ledger.load_state_dict(self._saved["ledger"])
         self._tokens = list(distinct.values())
 
-        model = language_model(trainer.lightning_module, self.model_attr)
+        module = trainer.lightning_module
         window = min(max(map(len, self._tokens)), sum(self._window.values()))
-        if window > (context_length(model) or window):
-            raise UserError(
-                f"prompt_length + continuation_length = {window} is beyond the model's context of "
-                f"{context_length(model)} tokens. Lower one of them."
-            )
-        self._model = SplitModel(model)
+        self._split = None
+        if not isinstance(module, FillsContinuations):
+            model = language_model(module, self.model_attr)
+            if window > (context_length(model) or window):
+                raise UserError(
+                    f"prompt_length + continuation_length = {window} is beyond the model's context of "
+                    f"{context_length(model)} tokens. Lower one of them."
+                )
+            self._split = SplitModel(model)
         tokenizer = find_tokenizer(trainer, self.tokenizer)
         self.probe = replace(self.probe, tokenizer=tokenizer, continuation_length=window - self.probe.prompt_length)
         if self.probe.text_metrics and tokenizer is None:
@@ -186,8 +191,12 @@ class GenerationMetrics(L.Callback):
 
     def _evaluate(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._prepare(trainer)
-        with evaluating(self._model.model), in_float32(self._model.model) if self.float32 else nullcontext():
-            results = self.probe(self._model, self._tokens)
+        model = self._split.model if self._split else pl_module
+        with evaluating(model), in_float32(model) if self.float32 else nullcontext():
+            if self._split is None:
+                results = self.probe.by_filling(cast(FillsContinuations, pl_module), self._tokens)
+            else:
+                results = self.probe(self._split, self._tokens)
         scores = {name: np.array([result.scores[name] for result in results]) for name in results[0].scores}
 
         epoch, batches = position(trainer)

@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
     from lightning_lm.training.run_folder import RunFolder
     from lightning_lm.training.strategy import FSDP2Strategy
+    from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
+    from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
     from lightning_lm.workflows.memorization.module import MemorizationModule
 
 __version__ = "0.1.0"
 __all__ = [
     "FSDP2Strategy",
+    "MaskedDiffusionDataModule",
+    "MaskedDiffusionModule",
     "MemorizationDataModule",
     "MemorizationModule",
     "RunFolder",
@@ -28,6 +32,8 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "FSDP2Strategy": "training.strategy",
+        "MaskedDiffusionDataModule": "workflows.masked_diffusion.datamodule",
+        "MaskedDiffusionModule": "workflows.masked_diffusion.module",
         "MemorizationDataModule": "workflows.memorization.datamodule",
         "MemorizationModule": "workflows.memorization.module",
         "RunFolder": "training.run_folder",

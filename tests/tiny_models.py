@@ -1,5 +1,6 @@
 """Small random models of the real classes, saved as folders that stand in for hub names."""
 
+import copy
 from functools import cached_property
 
 import torch
@@ -20,14 +21,15 @@ _SHAPES = {
     "gpt_neox": {**_COMMON, "intermediate_size": 48},
     "opt": {**_COMMON, "ffn_dim": 48, "word_embed_proj_dim": 16},
     "bert": {**_COMMON, "intermediate_size": 48},
+    "roberta": {**_COMMON, "intermediate_size": 48, "pad_token_id": 1},
     "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
 }
-_CLASSES = {"bert": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}
+_CLASSES = {"bert": AutoModelForMaskedLM, "roberta": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}
 
 
 def tiny_model(kind="gpt2", seed=0, **changes):
     special = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = AutoConfig.for_model(kind, **{**_SHAPES[kind], **special, **changes})
+    config = AutoConfig.for_model(kind, **{**special, **_SHAPES[kind], **changes})
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         return _CLASSES.get(kind, AutoModelForCausalLM).from_config(config).eval()
@@ -47,6 +49,14 @@ class TinyModels:
             tiny_model(kind, seed, **changes).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
         return str(folder)
+
+    def masked_lm_folder(self, kind="bert", **changes):
+        """With a mask token in the middle of its vocabulary."""
+        folder = self.folder(kind, **changes)
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.mask_token = tokenizer.convert_ids_to_tokens(200)
+        tokenizer.save_pretrained(folder)
+        return folder
 
     @cached_property
     def text(self):

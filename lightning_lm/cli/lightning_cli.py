@@ -1,25 +1,22 @@
 """LightningCLI, with a run folder, safe saves and `--ckpt_path last`."""
 
 import copy
-import inspect
 import os
-import re
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import lightning_lm
-from lightning_lm.callbacks import Checkpointer, RunRecorder
+from lightning_lm.callbacks import RunRecorder
+from lightning_lm.cli.recipe_cli import RecipeCLI
 from lightning_lm.cli.run_names import claim_folder, earlier_folders
-from lightning_lm.cli.runs import quiet_libraries, workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
-from lightning_lm.errors import UserError, suggest
+from lightning_lm.errors import UserError
 from lightning_lm.training.checkpoint_choice import last_checkpoint
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.module import BaseModule
@@ -30,40 +27,14 @@ from lightning_lm.training.run_lookup import RUNS, find_checkpoint, find_run, is
 _FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"
 
 
-class _Parser(LightningArgumentParser):
-    def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """No abbreviations: a mistyped option must not pass for another."""
-        return []
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the pages of usage, and with the nearest option."""
-        raise UserError(_with_suggestion(message, self)) from ex
-
-
-class LanguageModelCLI(LightningCLI):
+class LanguageModelCLI(RecipeCLI):
     def __init__(self, command: str, arguments: list[str], default_name: str, recipes: list[Path]) -> None:
         self.command = command
         self.default_name = default_name
         self.recipes = recipes
         self.claimed: RunFolder | None = None
-        quiet_libraries()
-        for name in lightning_lm.__all__:  # Imported, the workflows can be named without their package.
-            workflow_class(name)
         try:
-            super().__init__(
-                BaseModule,
-                BaseDataModule,
-                subclass_mode_model=True,
-                subclass_mode_data=True,
-                save_config_callback=None,
-                seed_everything_default=0,
-                trainer_defaults={"logger": False, "enable_model_summary": False},
-                parser_kwargs={"prog": "lightning-lm"},
-                parser_class=_Parser,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-                args=[command, *arguments],
-            )
+            super().__init__([command, *arguments])
             self.recorder.announce()
         except (MisconfigurationException, ValueError) as error:
             # Lightning checks some of the Trainer's settings only once it has the data.
@@ -80,9 +51,6 @@ class LanguageModelCLI(LightningCLI):
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         """Only the one that was asked for: each parser takes a while to build."""
         return {self.command: LightningCLI.subcommands()[self.command]}
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(Checkpointer, "checkpoints", skip={"dirpath"})
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's hyper-parameters silently beat the command line."""
@@ -102,16 +70,6 @@ class LanguageModelCLI(LightningCLI):
         for logger in loggers:
             if logger and logger is not True and logger.class_path.endswith("WandbLogger"):
                 self._continue_in_wandb(logger.init_args)
-
-    def instantiate_classes(self) -> None:
-        try:
-            super().instantiate_classes()
-        except (ValueError, TypeError) as error:
-            # jsonargparse wraps what a constructor raises in layers of its own.
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, UserError):
-                cause = cause.__cause__ or cause.__context__
-            raise UserError(str(cause or error)) from error
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Any:
         restarts = self.resuming and self.checkpoint is None
@@ -210,15 +168,3 @@ class LanguageModelCLI(LightningCLI):
         if arguments.save_dir == ".":
             arguments.save_dir = str(self.folder.path)
             self.folder.path.mkdir(parents=True, exist_ok=True)
-
-
-def _with_suggestion(message: str, parser: LightningArgumentParser) -> str:
-    unknown = re.search(r"(?:[Uu]nrecognized arguments: --|[Oo]ption '|[Kk]ey ')([\w.]+)", message)
-    if not unknown:
-        return message
-    subparsers = parser._subcommands_action._name_parser_map.values() if parser._subcommands_action else [parser]
-    known = {action.dest for subparser in subparsers for action in subparser._actions}
-    for name in lightning_lm.__all__:
-        for kind in getattr(workflow_class(name), "__mro__", ())[:2]:
-            known |= set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
-    return f"{message}{suggest(unknown[1], known)} `--print_config` shows every option of a recipe."

@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": ("generate", "sample from a finished run"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),
+    "coord-check": ("coord_check", "check that muP keeps activations flat across widths"),
     "report": ("report", "rebuild a run's page, or compare several runs on one"),
 }
 

@@ -12,6 +12,13 @@ def workflow_class(name: str) -> Any:
     return getattr(lightning_lm, name) if name in lightning_lm.__all__ and name.endswith("Module") else None
 
 
+def require_method(name: str, method: str, what: str) -> None:
+    """Refuse a command that has no meaning for a workflow, and say for which it has."""
+    if not hasattr(workflow_class(name), method):
+        able = [other for other in lightning_lm.__all__ if hasattr(workflow_class(other), method)]
+        raise UserError(f"{what} is of a {name}, and this command is for a {' or a '.join(able)}.")
+
+
 def load_module(options: argparse.Namespace, method: str) -> Any:
     """The trained module of `options.run`, which must have `method`, on a GPU if there is one."""
     import torch
@@ -22,9 +29,7 @@ def load_module(options: argparse.Namespace, method: str) -> Any:
 
     checkpoint = find_checkpoint(options.run)
     name = CheckpointRecord.read(read_outline(checkpoint)).module
-    if not hasattr(workflow_class(name), method):
-        able = [other for other in lightning_lm.__all__ if hasattr(workflow_class(other), method)]
-        raise UserError(f"{options.run!r} is a run of {name}. This command is for runs of {' or '.join(able)}.")
+    require_method(name, method, repr(options.run))
     quiet_libraries()
     module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code)
     return module.cuda() if torch.cuda.is_available() else module

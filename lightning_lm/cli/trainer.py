@@ -26,7 +26,7 @@ def main(command: str, arguments: list[str]) -> None:
         recipes = [str(find_run(given.ckpt_path).path / "config.yaml")]
     if not recipes and not options:
         raise UserError(f"`{command}` needs a recipe, as in: lightning-lm {command} -c memorization/quickstart")
-    files = [_readable(find_recipe(recipe)) for recipe in recipes]
+    files = find_recipes(recipes)
 
     from lightning_lm.cli.lightning_cli import LanguageModelCLI
 
@@ -34,6 +34,10 @@ def main(command: str, arguments: list[str]) -> None:
     resolved = [word for file in files for word in ("--config", str(file))] + options
     resolved += ["--ckpt_path", given.ckpt_path] if given.ckpt_path else []
     LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
+
+
+def find_recipes(names: list[str]) -> list[Path]:
+    return [_readable(find_recipe(name)) for name in names]
 
 
 def _readable(file: Path) -> Path:

@@ -60,33 +60,20 @@ class TextReader:
             )
 
         def build(folder: Path) -> None:
-            documents = self._read(source)
-            if documents.tokenized:
-                raise UserError(
-                    f"{source} holds token ids, so no {kind} tokenizer can be learned from it. "
-                    "Set tokenizer to the name or folder of the one that made them."
-                )
+            texts = self._texts_to_learn_from(source, kind)
             if kind == "bpe":
-                stride = math.ceil(documents.dataset.data.nbytes / BPE_SAMPLE_BYTES)
-                texts = itertools.islice(_column(documents), 0, None, stride)
                 learned = tokenizers.learn_bpe((p for text in texts for p in tokenizers.text_pieces(text)), vocab_size)
             else:
-                newline = ["\n"] if self.document_end == "newline" else []
-                learned = tokenizers.learn_characters(itertools.chain(_column(documents), newline))
+                learned = tokenizers.learn_characters(itertools.chain(texts, "\n" * (self.document_end == "newline")))
             learned.save_pretrained(folder)
 
         return tokenizers.load_tokenizer(cached_folder("tokenizers", [self._key(source), kind, vocab_size], build))
 
     def tokenize(self, source: Source, tokenizer: PreTrainedTokenizerBase) -> Corpus:
         def build(folder: Path) -> None:
-            documents = self._read(source)
-            rows = tqdm(_column(documents), f"Tokenizing {source}", len(documents.dataset), leave=False, delay=2)
-            if documents.tokenized:
-                write_store(folder, _checked(iter(rows), len(tokenizer), source))
-            else:
-                write_store(folder, self._encoded(iter(rows), tokenizer))
-            notes = [*documents.notes, *_unknown_token_notes(TokenStore(folder), tokenizer, source)]
-            start = [] if documents.tokenized else tokenizers.start_tokens(tokenizer)
+            notes, was_tokenized = self._write_tokens(source, tokenizer, folder)
+            notes = [*notes, *_unknown_token_notes(TokenStore(folder), tokenizer, source)]
+            start = [] if was_tokenized else tokenizers.start_tokens(tokenizer)
             (folder / "corpus.json").write_text(json.dumps({"start": start, "notes": notes}))
 
         # The notes name the source, so its name is part of the key.
@@ -96,6 +83,24 @@ class TextReader:
 
     def _key(self, source: Source) -> list[Any]:
         return [source.fingerprint, self.column, self.documents, self.document_end]
+
+    def _texts_to_learn_from(self, source: Source, kind: str) -> Iterator[str]:
+        documents = self._read(source)
+        if documents.tokenized:
+            raise UserError(
+                f"{source} holds token ids, so no {kind} tokenizer can be learned from it. "
+                "Set tokenizer to the name or folder of the one that made them."
+            )
+        stride = math.ceil(documents.dataset.data.nbytes / BPE_SAMPLE_BYTES) if kind == "bpe" else 1
+        return itertools.islice(_column(documents), 0, None, stride)
+
+    def _write_tokens(self, source: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[list[str], bool]:
+        """Returns the notes, and whether the source already held token ids."""
+        documents = self._read(source)
+        rows = iter(tqdm(_column(documents), f"Tokenizing {source}", len(documents.dataset), leave=False, delay=2))
+        tokenized = documents.tokenized
+        write_store(folder, _checked(rows, len(tokenizer), source) if tokenized else self._encoded(rows, tokenizer))
+        return documents.notes, tokenized
 
     def _read(self, source: Source) -> Documents:
         return read_documents(source, column=self.column, documents=self.documents, num_proc=self.num_proc)

@@ -36,6 +36,7 @@ def collate(rows: Sequence[Sequence[np.ndarray]], padding_side: PaddingSide, iso
     - `offsets`: each token's place in its own sequence.
     - `labels`: `input_ids`, unshifted, with `IGNORED` at padding and wherever a token has nothing before it.
     - `needs_mask`: false where plain causal attention already gives the same result.
+    - `padded`: whether there is any padding, which a bidirectional model must be kept from seeing.
     """
     width = max(2, *(sum(map(len, row)) for row in rows))
     input_ids, segments, offsets, positions = np.zeros((4, len(rows), width), np.int64)
@@ -57,7 +58,8 @@ def collate(rows: Sequence[Sequence[np.ndarray]], padding_side: PaddingSide, iso
         "labels": np.where(positions > 0, input_ids, IGNORED),
     }
     needs_mask = bool((segments > 1).any() or (padding_side == "left" and not segments.all()))
-    return {**{name: torch.from_numpy(array) for name, array in arrays.items()}, "needs_mask": needs_mask}
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return {**tensors, "needs_mask": needs_mask, "padded": not segments.all()}
 
 
 @dataclass(frozen=True)

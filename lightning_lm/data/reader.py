@@ -93,6 +93,26 @@ def read_documents(
     return Documents(dataset, tokenized=dataset.column_names == ["input_ids"], notes=_notes(source, skipped))
 
 
+def read_records(source: Source, columns: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, list[object]]]:
+    """Each row's place and its unchecked values in several columns, streamed. `skipped` counts other lines."""
+    if not source.files and source.hub is None:
+        raise UserError(f"{source} is plain text: expected a table with the columns {', '.join(map(repr, columns))}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        streams = [
+            _hub_cells(source, source.hub, column, Path(scratch))
+            if source.hub
+            else _file_cells(source.files, column, Counter() if index else skipped)
+            for index, column in enumerate(columns)
+        ]
+        for cells in zip(*streams, strict=True):
+            yield cells[0].place, [cell.value for cell in cells]
+
+
+def _file_cells(files: Sequence[SourceFile], column: str, skipped: Counter[str]) -> Iterator[Cell]:
+    for file in files:
+        yield from read_column(file, column, "lines", skipped)
+
+
 def _notes(source: Source, skipped: dict[str, int]) -> list[str]:
     notes = [f"Skipped {count:,} {kind}{'s' * (count > 1)} of {source}." for kind, count in sorted(skipped.items())]
     if count := len(source.left_out):

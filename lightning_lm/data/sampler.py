@@ -62,6 +62,17 @@ class BatchPlan:
             yield order[places], places + remaining.epoch * self.rows
 
 
+@dataclass(frozen=True)
+class _SingleRows:
+    rows: Rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.rows.batch(np.array([index]))
+
+
 class _Fetch(Dataset):
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
@@ -99,6 +110,11 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self.plan)
+
+    @property
+    def dataset(self) -> _SingleRows:
+        """Each row as a batch of its own, for callbacks that look into a loader's data set."""
+        return _SingleRows(self.rows)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator reads the position at the first batch. Lightning calls `iter` before it has restored it.

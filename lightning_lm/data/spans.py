@@ -59,6 +59,13 @@ class Cutter:
     overlong: Overlong
     notes: list[str]
 
+    def splits(self, corpora: dict[str, Corpus], val_share: float, seed: int) -> dict[str, Spans]:
+        """Each split's documents. Without a "val", that share of "train" becomes it."""
+        documents = {split: Spans.documents(corpus) for split, corpus in corpora.items()}
+        if "val" not in documents and val_share:
+            documents["train"], documents["val"] = self.hold_out(corpora["train"], val_share, seed)
+        return documents
+
     def hold_out(self, corpus: Corpus, share: float, seed: int) -> tuple[Spans, Spans]:
         """The documents of `corpus` as (kept, held out)."""
         units = self._passages(corpus, share) if self.join else Spans.documents(corpus)

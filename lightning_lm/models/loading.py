@@ -83,6 +83,12 @@ def load_config(
     return config
 
 
+def dropout_settings(config: PreTrainedConfig, dropout: float | None) -> dict[str, Any]:
+    """The overrides that set each of a config's dropout rates, or none for None."""
+    numbers = [name for name, value in config.to_dict().items() if type(value) in (int, float)]
+    return {name: float(dropout) for name in numbers if dropout is not None and ("dropout" in name or "pdrop" in name)}
+
+
 def model_from_config(
     config: PreTrainedConfig | str,
     kind: ModelKind = "causal",

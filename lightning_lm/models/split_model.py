@@ -83,10 +83,9 @@ class SplitModel:
         return torch.allclose(self.head.finish(planted[0].float()), logits.float(), tolerance, tolerance)
 
 
-def segment_mask(segments: Tensor, causal: bool) -> Tensor:
-    """[rows, 1, queries, keys], true where a query may attend. Padding attends to padding, so no row is empty."""
-    allowed = segments[:, None, :, None] == segments[:, None, None, :]
-    return allowed.tril() if causal else allowed
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean [rows, 1, queries, keys] mask in the form that all of transformers' attention kernels take."""
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
 
 
 def causal_inputs(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +100,7 @@ def causal_inputs(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
             f"Rows of {width} tokens with isolate or left padding would override this model's sliding window of "
             f"{window}. Use padding_side='right' and isolate=False, or a block_size of at most {window}."
         )
-    allowed = segment_mask(batch["segments"], causal=True)
-    mask = torch.zeros_like(allowed, dtype=model.dtype).masked_fill_(~allowed, torch.finfo(model.dtype).min)
+    # Padding attends to padding, so no query is left with no key.
+    segments = batch["segments"]
+    mask = additive_mask((segments[:, None, :, None] == segments[:, None, None, :]).tril(), model.dtype)
     return {**inputs, "attention_mask": mask, "position_ids": batch["position_ids"]}

@@ -99,6 +99,7 @@ class BaseModule(L.LightningModule):
         self.step_loss = StepLoss()
         self.evaluation_loss = Ratio()
         self._adopted: CheckpointRecord | None = None
+        self._data_without_trainer: BaseDataModule | None = None
         self._rate_multiplier: Callable[[int, int], float]
         self._tokens, self._seconds, self._batch_started = torch.zeros(()), 0.0, 0.0
 
@@ -159,7 +160,13 @@ class BaseModule(L.LightningModule):
     @property
     def data(self) -> Any:
         """The Trainer's data module, if there is a Trainer."""
-        return getattr(self._trainer, "datamodule", None)
+        return getattr(self._trainer, "datamodule", self._data_without_trainer)
+
+    def build_for(self, data: BaseDataModule) -> None:
+        """Build the model for a data module that is set up, with no Trainer."""
+        self._data_without_trainer = data
+        self._agree_on_tokenizer()
+        self._build()
 
     def configure_model(self) -> None:
         if self._trainer is None:  # `load_from_checkpoint` builds in `on_load_checkpoint`.

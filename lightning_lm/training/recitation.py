@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -28,8 +28,18 @@ if TYPE_CHECKING:
 FIRST_TOKENS = 10
 # Most sequences that are not memorized go wrong within this many tokens.
 _SCREENED_TOKENS = 2
+_ROWS_PER_FILLING = 32
 # Ten tokens cannot hold these n-grams.
 _TOO_LONG_FOR_FIRST_TOKENS = ("bleu_15", "bleu_20", "jaccard_13")
+
+
+@runtime_checkable
+class FillsContinuations(Protocol):
+    """A module that recites by its own method, as a diffusion model does."""
+
+    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
+        """The most likely `lengths` tokens after each of `starts`. All ranks must make `passes` passes."""
+        ...
 
 
 @dataclass
@@ -78,8 +88,7 @@ class Probe:
     tokenizer: PreTrainedTokenizerBase | None = None
 
     def __call__(self, model: SplitModel, sequences: Sequence[Sequence[int]]) -> list[Recitation]:
-        length = self.prompt_length + self.continuation_length
-        windows = [list(sequence[:length]) for sequence in sequences]
+        windows = self._windows(sequences)
         if self.likelihood_metrics:
             results = self._score(model, windows)
         else:
@@ -92,11 +101,32 @@ class Probe:
         if self.text_metrics:
             # Greedy decoding gives the source exactly when the argmax is right everywhere: only the rest is generated.
             failed = [result for result in results if result.generated != result.source]
-            size = self.batch_size or rows_per_generation(model.model, length)
+            size = self.batch_size or rows_per_generation(model.model, self.prompt_length + self.continuation_length)
             for result, generated in zip(
                 failed, map_in_batches(partial(self._generate, model), failed, size), strict=True
             ):
                 result.generated = generated
+        return self._with_text_scores(results)
+
+    def by_filling(self, module: FillsContinuations, sequences: Sequence[Sequence[int]]) -> list[Recitation]:
+        """For a model that is not causal. No single pass tells what it would write, so every row is generated."""
+
+        def recite(windows: Sequence[list[int]]) -> list[Recitation]:
+            prompts, sources = ([window[part] for window in windows] for part in (slice(cut), slice(cut, None)))
+            filled = module.fill_continuations(prompts, list(map(len, sources)), self.continuation_length)
+            return [Recitation(*parts) for parts in zip(prompts, sources, filled, strict=True)]
+
+        cut = self.prompt_length
+        results = map_in_batches(recite, self._windows(sequences), self.batch_size or _ROWS_PER_FILLING)
+        for result in results:
+            result.scores = _match_scores(result.matched_prefix, len(result.source))
+        return self._with_text_scores(results)
+
+    def _windows(self, sequences: Sequence[Sequence[int]]) -> list[list[int]]:
+        return [list(sequence[: self.prompt_length + self.continuation_length]) for sequence in sequences]
+
+    def _with_text_scores(self, results: list[Recitation]) -> list[Recitation]:
+        if self.text_metrics:
             overlaps = map_in_batches(lambda batch: list(map(self._text_scores, batch)), results, len(results))
             for result, scores in zip(results, overlaps, strict=True):
                 result.scores |= scores
@@ -127,8 +157,7 @@ class Probe:
             argmax = by_token["argmax"][-len(source) :]
             correct = argmax == source
             matched = memorization.matched_prefix(correct)
-            first = min(FIRST_TOKENS, len(source))
-            scores = _with_first_tokens(_match_scores(matched, len(source)), _match_scores(min(matched, first), first))
+            scores = _match_scores(matched, len(source))
             if likelihoods:
                 scores |= self._likelihood_scores(window, by_token, correct)
             results.append(Recitation(prompt, source, argmax[: matched + 1].tolist(), scores))
@@ -170,7 +199,10 @@ class Probe:
 
 
 def _match_scores(matched: int, length: int) -> dict[str, float]:
-    return {"exact_match": float(matched == length), "matched_prefix": float(matched)}
+    def within(tokens: int) -> dict[str, float]:
+        return {"exact_match": float(matched >= tokens), "matched_prefix": float(min(matched, tokens))}
+
+    return _with_first_tokens(within(length), within(min(length, FIRST_TOKENS)))
 
 
 def _with_first_tokens(whole: dict[str, float], first: dict[str, float]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
-from lightning_lm.models.loading import DType, load_config, load_model, model_from_config
+from lightning_lm.models.loading import DType, dropout_settings, load_config, load_model, model_from_config
 from lightning_lm.models.shapes import BudgetCounts, gpt_config, width_for_budget
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ class Architecture:
 
     def load(self, trust_remote_code: bool) -> PreTrainedModel:
         name = str(self.pretrained)
-        overrides = self._dropouts(load_config(name, self.revision, trust_remote_code)) | (self.config_overrides or {})
+        overrides = dropout_settings(load_config(name, self.revision, trust_remote_code), self.dropout) | (
+            self.config_overrides or {}
+        )
         return load_model(
             name,
             revision=self.revision,
@@ -70,7 +72,10 @@ class Architecture:
         """A model with random weights."""
         if self.config is not None:
             config = load_config(self.config, self.revision, trust_remote_code, self.config_overrides)
-            config.update(self._dropouts(config) | ({} if self.tied is None else {"tie_word_embeddings": self.tied}))
+            config.update(
+                dropout_settings(config, self.dropout)
+                | ({} if self.tied is None else {"tie_word_embeddings": self.tied})
+            )
         else:
             config = self._gpt(len(tokenizer), self.context or block_size)
         special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
@@ -84,12 +89,3 @@ class Architecture:
             width = width_for_budget(self.parameter_budget, layers, self.heads or 1, rows)
         heads = self.heads or (1 if width % _HEAD_SIZE or self.parameter_budget else width // _HEAD_SIZE)
         return gpt_config(layers, width, heads, positions, self.embedding_width, tied, self.dropout or 0.0)
-
-    def _dropouts(self, config: PreTrainedConfig) -> dict[str, Any]:
-        if self.dropout is None:
-            return {}
-        settings = config.to_dict().items()
-        rates = [
-            name for name, value in settings if type(value) in (int, float) and ("dropout" in name or "pdrop" in name)
-        ]
-        return dict.fromkeys(rates, float(self.dropout))

@@ -199,9 +199,7 @@ class MemorizationDataModule(BaseDataModule):
 
     def _entries(self, corpora: dict[str, Corpus], notes: list[str]) -> Iterator[Entry]:
         cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], notes)
-        documents = {split: Spans.documents(corpus) for split, corpus in corpora.items()}
-        if "val" not in documents and self.val_share and not self.hparams["audit"]:
-            documents["train"], documents["val"] = cutter.hold_out(corpora["train"], self.val_share, self.seed)
+        documents = cutter.splits(corpora, 0 if self.hparams["audit"] else self.val_share, self.seed)
         sequences = {split: cutter.cut(spans, split) for split, spans in documents.items()}
         train = sequences.pop("train")
         if self.hparams["deduplicate"] and (repeats := len(train) - len(train := without_repeats(train))):

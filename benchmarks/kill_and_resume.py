@@ -1,0 +1,66 @@
+"""The quickstart under DDP and FSDP2; and killed at five random moments, against an undisturbed run."""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from lightning_lm import RunFolder
+
+COMMAND = [sys.executable, "-m", "lightning_lm"]
+KILLS = 5
+
+
+def fit(folder, *words):
+    return [*COMMAND, "fit", "-c", "memorization/quickstart", f"--trainer.default_root_dir={folder}", *words]
+
+
+def outcome(folder):
+    subprocess.run([*COMMAND, "export", folder, "--to", f"{folder}-export"], check=True, capture_output=True)
+    run = RunFolder(folder)
+    rows = [
+        {name: value for name, value in row.items() if not name.startswith("perf/")}
+        for row in (*run.metrics(), run.summary())
+    ]
+    return Path(f"{folder}-export/model.safetensors").read_bytes(), rows, run.table("ledger")
+
+
+def killed_runs_end_the_same(scratch):
+    subprocess.run(fit(scratch / "whole"), check=True, capture_output=True)
+    killed, seconds = RunFolder(scratch / "killed"), RunFolder(scratch / "whole").summary()["perf/fit_seconds"]
+    for _ in range(KILLS):
+        with subprocess.Popen(
+            fit(killed.path, "--ckpt_path=last"), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as process:
+            next(line for line in process.stdout if line.startswith("Data:"))
+            time.sleep(random.uniform(0.1, 0.25) * seconds)
+            process.kill()
+        print("Killed after step", max((row["step"] for row in killed.metrics()), default=0), flush=True)
+    subprocess.run(fit(killed.path, "--ckpt_path=last"), check=True, capture_output=True)
+    assert outcome(killed.path) == outcome(scratch / "whole")
+    print("The exported weights, the metrics and the ledger are identical.")
+
+
+def strategies_agree(scratch):
+    losses = []
+    for strategy in ("ddp", "fsdp"):
+        words = [
+            "-c",
+            f"trainer/{strategy}",
+            "--trainer.accelerator=cpu",
+            "--trainer.devices=2",
+            "--trainer.max_steps=20",
+        ]
+        subprocess.run(fit(scratch / strategy, *words), check=True, capture_output=True)
+        summary = RunFolder(scratch / strategy).summary()
+        print(f"{strategy}: val/loss {summary['val/loss']:.7f}, perf/parameter_share {summary['perf/parameter_share']}")
+        losses.append(summary["val/loss"])
+    assert abs(losses[0] - losses[1]) < 1e-4
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        strategies_agree(Path(folder))
+        killed_runs_end_the_same(Path(folder))

@@ -1,0 +1,47 @@
+"""The tensors of another project's `torch.save` file, with none of its classes imported or run."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from lightning_lm.errors import UserError
+
+_ADMITTED = {
+    ("collections", "OrderedDict"),
+    ("torch._utils", "_rebuild_tensor_v2"),
+    ("torch._utils", "_rebuild_parameter"),
+}
+
+
+class _Inert:
+    """Stands in for any other class or function, and swallows what the pickle gives it."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        del arguments, options
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module, name) if (module, name) in _ADMITTED else type("Inert", (_Inert,), {})
+
+
+def load_tensors_only(file: Path) -> dict[str, Any]:
+    """Like `torch.load(weights_only=True)`, but a config object beside the weights is skipped, and is no error."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch would hand a TorchScript archive to a loader that runs its code.
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
+        restricted = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
+        content = torch.load(file, map_location="cpu", pickle_module=restricted, weights_only=False, mmap=True)
+    except (ValueError, RuntimeError, TypeError, AttributeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        raise UserError(f"{file} cannot be read ({error}): expected a dictionary written by torch.save.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} holds no dictionary: expected a checkpoint.")
+    return content

@@ -1,0 +1,44 @@
+"""Who may attend to whom, defined once: for flex_attention on GPUs, and for SDPA elsewhere."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+# (row, head, query, key) → whether the query may see the key. It takes single indices or tensors of them.
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_SMALLEST_FLEX_HEAD = 16
+
+
+def same_segment(segments: Tensor) -> Rule:
+    """Packed documents see only themselves. Padding is segment 0 and sees itself, so no query is left with no key."""
+    return lambda row, head, query, key: segments[row, query] == segments[row, key]
+
+
+def dense_mask(rule: Rule, rows: int, length: int, device: torch.device) -> Tensor:
+    """[rows, 1, queries, keys]"""
+    places = torch.arange(length, device=device)
+    return rule(torch.arange(rows, device=device).view(-1, 1, 1, 1), places[:1], places[:, None], places)
+
+
+def attention_mask(rule: Rule, rows: int, length: int, head_size: int, device: torch.device) -> Tensor | BlockMask:
+    # flex_attention has no backward pass on a CPU.
+    if device.type == "cuda" and head_size >= _SMALLEST_FLEX_HEAD:
+        return create_block_mask(rule, rows, None, length, length, device=device)
+    return dense_mask(rule, rows, length, device)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask | None) -> Tensor:
+    if isinstance(mask, BlockMask):
+        return (_compiled_flex() if query.is_cuda else flex_attention)(query, key, value, block_mask=mask)  # type: ignore[return-value]
+    return F.scaled_dot_product_attention(query, key, value, mask)
+
+
+@cache
+def _compiled_flex() -> Any:
+    return torch.compile(flex_attention)

@@ -1,0 +1,70 @@
+"""The network of a diffusion run: a DiT, new or imported, or a pretrained masked LM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.loading import dropout_settings, load_config, load_model, model_from_config
+from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
+from lightning_lm.workflows.masked_diffusion.mdlm_import import load_mdlm_weights
+from lightning_lm.workflows.masked_diffusion.mup_scaling import rescale_new_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DIT_ONLY = ("layers", "width", "head_size", "time_conditioning", "mup_base_width", "mdlm_checkpoint")
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """See `MaskedDiffusionModule` for the settings."""
+
+    layers: int | None
+    width: int | None
+    head_size: int | None
+    condition_width: int
+    dropout: float | None
+    time_conditioning: bool
+    mup_base_width: int | None
+    mdlm_checkpoint: str | None
+    pretrained: str | None
+    revision: str | None
+
+    def __post_init__(self) -> None:
+        self._shape(2)
+        for name in _DIT_ONLY:
+            if self.pretrained is not None and getattr(self, name):
+                raise UserError(
+                    f"{name}={getattr(self, name)!r} is for the DiT, and pretrained names a masked LM. Unset one."
+                )
+
+    def dit(self, tokenizer: PreTrainedTokenizerBase, imports: bool) -> tuple[Denoiser, dict[str, Any]]:
+        """With the mask as one more id after the tokenizer's. Also muP's shapes, if it is on."""
+        model = DiT(self._shape(len(tokenizer) + 1))
+        shapes = rescale_new_model(model) if self.mup_base_width else {}
+        if imports and self.mdlm_checkpoint is not None:
+            load_mdlm_weights(model, self.mdlm_checkpoint)
+        return Denoiser(model, len(tokenizer), len(tokenizer) + 1, self.time_conditioning), shapes
+
+    def masked_lm(self, tokenizer: PreTrainedTokenizerBase, config: str | None, trust_remote_code: bool) -> Denoiser:
+        """With its pretrained weights, or with random ones from a checkpoint's `config`."""
+        name = str(self.pretrained)
+        if tokenizer.mask_token_id is None:
+            raise UserError(f"pretrained={name!r} has no mask token: expected a masked LM, such as BERT.")
+        if config is not None:
+            model = model_from_config(config, "masked", trust_remote_code=trust_remote_code)
+        else:
+            dropouts = dropout_settings(load_config(name, self.revision, trust_remote_code), self.dropout)
+            options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": trust_remote_code}
+            model = load_model(name, kind="masked", config_overrides=dropouts, **options)
+        return Denoiser(model, tokenizer.mask_token_id, len(tokenizer), time_conditioning=False)
+
+    def _shape(self, ids: int) -> DiTShape:
+        layers, width, head_size = (
+            default if given is None else given
+            for given, default in ((self.layers, 4), (self.width, 128), (self.head_size, 32))
+        )
+        return DiTShape(ids, layers, width, head_size, self.condition_width, self.dropout or 0.0, self.mup_base_width)

@@ -1,0 +1,140 @@
+"""Text, or prompts with completions, in rows for a diffusion model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from lightning_lm.console import say
+from lightning_lm.data.corpus import DocumentEnd, TextReader
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.packing import PackedRows, row_bounds
+from lightning_lm.data.pairs import PairReader
+from lightning_lm.data.reader import DocumentUnit
+from lightning_lm.data.sampler import Rows
+from lightning_lm.data.spans import Cutter, Overlong, Spans
+from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.randomness import numpy_rng
+
+Padding = Literal["invisible", "eos"]
+
+
+@dataclass(frozen=True)
+class _DiffusionRows:
+    packed: PackedRows
+    prompt_lengths: np.ndarray | None  # For each row.
+    fill: tuple[int, int] | None  # The width to fill each row to, and the token to fill it with.
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        batch = self.packed.batch(rows)
+        if not len(rows):
+            return batch
+        if self.fill is not None:
+            batch = _filled(batch, *self.fill)
+        if self.prompt_lengths is not None:
+            batch["fixed"] = batch["position_ids"] < torch.from_numpy(self.prompt_lengths[rows])[:, None]
+        return batch
+
+
+def _filled(batch: dict[str, Any], width: int, token: int) -> dict[str, Any]:
+    """The padding becomes real tokens, which go on from each row's last sequence."""
+    names = "input_ids", "segments", "position_ids"
+    input_ids, segments, positions = (F.pad(batch[name], (0, width - batch[name].shape[1])) for name in names)
+    padding = segments == 0
+    last = (~padding).sum(1, keepdim=True) - 1
+    return {
+        "input_ids": input_ids.masked_fill(padding, token),
+        "attention_mask": torch.ones_like(input_ids),
+        "segments": torch.where(padding, segments.gather(1, last), segments),
+        "position_ids": torch.where(padding, positions.gather(1, last) + padding.cumsum(1), positions),
+        "needs_mask": batch["needs_mask"],
+        "padded": False,
+    }
+
+
+class MaskedDiffusionDataModule(BaseDataModule):
+    """Cuts documents into rows of at most `block_size` tokens, the model's window.
+
+    Args:
+        column: The column of a table that holds the text or the token ids; with `prompt_column`, the completion.
+        prompt_column: The column of prompts, which are never masked. Each row is then a prompt and its completion.
+        documents: What one document of a text file is.
+        document_end: What follows each document.
+        join: Join the documents and cut the whole into full rows, in which they see each other.
+        pack: Put as many whole documents in a row as fit. Each sees only itself.
+        overlong: What happens to a longer document, when they are not joined. A completion is cut, and never split.
+        padding: Whether a short row's padding is unseen, or is end tokens that the model learns and is scored on.
+        block_size: The most tokens in a row.
+        vocab_size: Of a BPE that is learned from `train`.
+        max_rows: The most sequences to keep of `train`: a seeded sample.
+        max_eval_rows: The same for `val` and for `test`.
+    """
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:python-docs",
+        *,
+        column: str | None = None,
+        prompt_column: str | None = None,
+        documents: DocumentUnit = "lines",
+        document_end: DocumentEnd = "eos",
+        join: bool = False,
+        pack: bool = False,
+        overlong: Overlong = "split",
+        padding: Padding = "invisible",
+        block_size: int = 128,
+        vocab_size: int = 1024,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train, **kwargs)
+        require_choice("overlong", overlong, get_args(Overlong))
+        require_choice("padding", padding, get_args(Padding))
+        require_at_least(2, block_size=block_size)
+        require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        if (join and pack) or (prompt_column and (join or pack)):
+            raise UserError("join, pack and prompt_column are three ways to make a row. Set at most one of them.")
+        self.block_size = block_size
+        self.reader = TextReader(column, documents, document_end, max(1, self.num_workers))
+        if prompt_column is not None:
+            self.reader = PairReader(column or "completion", document_end=document_end, prompt_column=prompt_column)
+
+    def prepare(self) -> dict[str, Rows]:
+        self.tokenizer = self.choose_tokenizer(self.reader, self.hparams["vocab_size"])
+        if self.hparams["padding"] == "eos" and self.tokenizer.eos_token_id is None:
+            raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
+        corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
+        notes = [note for corpus in corpora.values() for note in corpus.notes]
+        overlong = self.hparams["overlong"]
+        overlong = "cut" if self.hparams["prompt_column"] and overlong == "split" else overlong
+        cutter = Cutter(self.block_size, self.hparams["join"], overlong, notes)
+        documents = cutter.splits(corpora, self.val_share, self.seed)
+        rows: dict[str, Rows] = {
+            split: self._rows(split, cutter.cut(spans, split), notes) for split, spans in documents.items()
+        }
+        say(*notes, "Data: " + ", ".join(f"{len(part):,} rows of {split}" for split, part in rows.items()) + ".")
+        return {"predict": rows.get("test", rows["train"]), **rows}
+
+    def _rows(self, split: str, sequences: Spans, notes: list[str]) -> _DiffusionRows:
+        order, prompt_lengths = np.arange(len(sequences)), PairReader.prompt_lengths(sequences)
+        if prompt_lengths is not None:
+            order = order[prompt_lengths < sequences.lengths + len(sequences.corpus.start)]
+            if not len(order):
+                raise UserError(f"Every prompt of {split} fills block_size={self.block_size}. Raise it.")
+            if dropped := len(sequences) - len(order):
+                notes.append(f"{dropped:,} rows of {split} have no room for a completion and were dropped.")
+        limit = {"train": self.hparams["max_rows"], "predict": None}.get(split, self.hparams["max_eval_rows"])
+        if limit is not None:
+            order = np.sort(numpy_rng(self.seed, split, "rows").permutation(order)[:limit])
+        lengths = sequences.lengths[order] + len(sequences.corpus.start)
+        bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
+        fill = (self.block_size, self.tokenizer.eos_token_id) if self.hparams["padding"] == "eos" else None
+        packed = PackedRows(sequences, order, bounds, isolate=True)
+        return _DiffusionRows(packed, None if prompt_lengths is None else prompt_lengths[order], fill)

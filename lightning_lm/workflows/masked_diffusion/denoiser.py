@@ -1,0 +1,91 @@
+"""A backbone as the losses and samplers use it: states for all positions, and the head only where it is needed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.loss import Head, chunk_positions
+from lightning_lm.models.split_model import SplitModel, additive_mask
+from lightning_lm.workflows.masked_diffusion.attention import dense_mask, same_segment
+from lightning_lm.workflows.masked_diffusion.dit import DiT
+from lightning_lm.workflows.masked_diffusion.noise_schedules import sigma_of
+
+
+class Denoiser:
+    """Over a DiT or a Hugging Face masked LM. Use it inside `call_gathered` if the model may be sharded.
+
+    Args:
+        model: The backbone.
+        mask_id: The mask token.
+        ids: How many ids there are, the mask token's included. A head may have unused rows beyond them.
+        time_conditioning: Whether the network is told the time.
+    """
+
+    def __init__(self, model: Any, mask_id: int, ids: int, time_conditioning: bool) -> None:
+        self.model = model
+        self.mask_id = mask_id
+        self.ids = ids
+        self.real_tokens = ids - 1
+        self.time_conditioning = time_conditioning
+        self.split = None if isinstance(model, DiT) else SplitModel(model)
+        if self.split is not None and not self.split.separable:
+            raise UserError(f"pretrained: the head of a {type(model).__name__} cannot be applied apart. Name another.")
+
+    def states(
+        self, tokens: Tensor, masked: Tensor, segments: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """[rows, positions, width], given each row's m(t). `segments` and `positions` are those of a packed batch."""
+        rule = None if segments is None else same_segment(segments)
+        if self.split is None:
+            sigma = sigma_of(masked).to(tokens.device) if self.time_conditioning else None
+            return self.model.forward(tokens, sigma, rule, positions)
+        inputs = {"input_ids": tokens}
+        if rule is not None:
+            inputs["attention_mask"] = additive_mask(dense_mask(rule, *tokens.shape, tokens.device), self.model.dtype)  # type: ignore[call-arg]
+        if positions is not None:
+            # RoBERTa and its kin count positions from just after their padding id.
+            padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+            inputs["position_ids"] = positions if padding is None else positions + padding + 1
+        return self.split.states(**inputs)[0]
+
+    @property
+    def head(self) -> Head:
+        """The head over the real tokens: every other id has probability 0."""
+        head = self._whole_head
+        ruled_out = torch.zeros(len(head.weight), dtype=head.weight.dtype, device=head.weight.device)
+        ruled_out[self.ids :] = ruled_out[self.mask_id] = -torch.inf
+        return replace(head, bias=ruled_out if head.bias is None else head.bias + ruled_out)
+
+    def logit_chunks(self, states: Tensor) -> Iterator[Tensor]:
+        """Logits over the real tokens for [positions, width] states, a bounded number at a time."""
+        head = self.head
+        return (head(part) for part in states.split(chunk_positions(self.ids, states.device)))
+
+    def logit_summaries(self, states: Tensor, targets: Tensor) -> Tensor:
+        """For each position: the target's logit, ln Σ exp over the real tokens, the mask's logit, and a hit as 1."""
+        head, whole = self.head, self._whole_head
+        at_mask = slice(self.mask_id, self.mask_id + 1)
+        mask_head = replace(
+            whole, weight=whole.weight[at_mask], bias=None if whole.bias is None else whole.bias[at_mask]
+        )
+
+        def summarize(states: Tensor, targets: Tensor) -> Tensor:
+            logits = head(states)
+            target = logits.gather(1, targets[:, None])[:, 0]
+            return torch.stack([target, logits.logsumexp(-1), mask_head(states)[:, 0], logits.argmax(-1) == targets])
+
+        size = chunk_positions(self.ids, states.device)
+        # The logits are computed again in the backward pass, so that only one chunk's exist at a time.
+        chunks = zip(states.split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(summarize, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
+
+    @property
+    def _whole_head(self) -> Head:
+        if self.split is not None:
+            return self.split.head
+        return Head(self.model.output_layer["linear"].weight, self.model.output_layer["linear"].bias)

@@ -1,0 +1,56 @@
+"""Weights in the layout of MDLM's released files: a Lightning `.ckpt`, or safetensors."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.foreign_pickles import load_tensors_only
+from lightning_lm.training.checkpoint_format import shape_differences
+from lightning_lm.workflows.masked_diffusion.dit import DiT
+
+_PREFIX = "backbone."
+
+
+def load_mdlm_weights(model: DiT, path: str | Path) -> None:
+    """Load the evaluation weights: a `.ckpt`'s average if it has one."""
+    path = Path(path)
+    file = path / "model.safetensors" if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"mdlm_checkpoint={str(path)!r}: expected a .ckpt, a .safetensors file, or a folder with one.")
+    weights = _read(file, [name for name, _ in model.named_parameters()])
+    # The number of heads shows in no weight's shape, but in the rotary table, or in an export's settings.
+    frequencies, settings = weights.pop("rotary_emb.inv_freq", None), file.with_name("dit.json")
+    head_size = json.loads(settings.read_bytes())["head_size"] if settings.exists() else model.shape.head_size
+    head_size = head_size if frequencies is None else 2 * len(frequencies)
+    changed = shape_differences(weights, model.state_dict())
+    if head_size != model.shape.head_size:
+        changed.append(f"head_size was {head_size} and is now {model.shape.head_size}")
+    if changed:
+        raise UserError(
+            f"mdlm_checkpoint={str(path)!r} has another shape: {changed[0]}. Set layers, width, head_size, "
+            "condition_width and the data's tokenizer to the checkpoint's."
+        )
+    model.load_state_dict(weights)
+    model.output_layer["linear"].weight.data /= model.readout_multiplier
+
+
+def _read(file: Path, parameter_names: list[str]) -> dict[str, Tensor]:
+    try:
+        content = load_file(file) if file.suffix == ".safetensors" else load_tensors_only(file)
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged: {error}. Fetch it again.") from error
+    stored = content.get("state_dict", content)
+    weights = {name.removeprefix(_PREFIX): value for name, value in stored.items() if name.startswith(_PREFIX)}
+    if not weights:
+        raise UserError(f"{file} has no weights named {_PREFIX}*: expected a checkpoint of MDLM's DiT.")
+    if "ema" in content:
+        # An unnamed list in the order of the parameters. A learned noise schedule's would come last.
+        names = [name for name in parameter_names if name in weights]
+        if len(content["ema"]["shadow_params"]) < len(names):
+            raise UserError(f"{file} has fewer averaged weights than parameters, so they cannot be matched.")
+        weights |= dict(zip(names, content["ema"]["shadow_params"], strict=False))
+    return weights

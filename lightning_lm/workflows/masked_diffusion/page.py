@@ -1,0 +1,89 @@
+"""This workflow's part of the report: the bound, the loss by time, and one sample's unmasking."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lightning_lm.report import (
+    Condition,
+    LoadedRun,
+    Paragraph,
+    Passage,
+    Plot,
+    Section,
+    Span,
+    condition_curves,
+    describe_result,
+    group_conditions,
+    line_plot,
+)
+from lightning_lm.report.findings import sentence
+from lightning_lm.report.style import BLUE, add_legend, line_style
+from lightning_lm.workflows.masked_diffusion.bound import TIME_BINS, time_bin_name
+
+_SNAPSHOTS = 4
+
+
+def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
+    split = next((s for s in ("val", "test") if any(f"{s}/nelbo" in run.final for run in runs)), None)
+    if split is None:
+        return None
+    conditions, metric = group_conditions(runs), f"{split}/bits_per_token"
+    finding = describe_result(conditions, metric, "the upper bound in bits per token")
+    if len(runs) == 1:
+        final = runs[0].final
+        error = final.get(f"{split}/nelbo_standard_error")
+        margin = "" if error is None else f" (standard error {error / math.log(2):.3f})"
+        claim = f"the model needs at most {final[metric]:.3f} bits per token{margin} of "
+        claim += f"{'validation' if split == 'val' else 'test'} text, so its perplexity is at most "
+        finding = sentence(conditions[0], metric, f"{claim}{final[f'{split}/perplexity']:.4g}")
+    blocks = [
+        Paragraph(
+            "A diffusion model's NELBO, bits per token and perplexity are upper bounds, estimated with fixed noise."
+        ),
+        line_plot(
+            "bits_per_token", "The bound during training.", condition_curves(conditions, metric), "Bits per token"
+        ),
+        _loss_by_time(conditions, split),
+    ]
+    # A run that probes memorization is about that, and the recitation's own section gives the finding.
+    probes = any(name.endswith("/exact_match") for run in runs for name in run.final)
+    return Section("The bound", blocks, None if probes else finding)
+
+
+def _loss_by_time(conditions: Sequence[Condition], split: str) -> Plot:
+    def draw(figure: Figure) -> None:
+        axes, lines = figure.subplots(), []
+        for index, condition in enumerate(conditions):
+            estimates = [condition.estimate(time_bin_name(split, place)) for place in range(TIME_BINS)]
+            losses = [estimate.mean if estimate else math.nan for estimate in estimates]
+            lines += axes.plot((np.arange(TIME_BINS) + 0.5) / TIME_BINS, losses, marker="o", **line_style(index))
+        axes.set(xlabel="Time (0 is clean text, 1 is all masks)", ylabel="Nats per masked token", xlim=(0, 1))
+        axes.set_ylim(bottom=0)
+        if len(conditions) > 1:
+            add_legend(figure, lines, [condition.label for condition in conditions])
+
+    return Plot("loss_by_time", "Cross-entropy of the masked tokens at the last evaluation.", draw, (8.0, 2.8))
+
+
+def unmasking_section(runs: Sequence[LoadedRun]) -> Section | None:
+    tokens = runs[0].folder.table("unmasking") if len(runs) == 1 else []
+    if not tokens:
+        return None
+    revealed = np.array([token["revealed_in_pass"] for token in tokens])
+    passes = int(revealed.max())
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        axes.bar(range(len(tokens)), passes + 1 - revealed, 1.0, bottom=revealed, color=BLUE)
+        axes.set(xlabel="Position", ylabel="Network calls", xlim=(-0.5, len(tokens) - 0.5), ylim=(passes + 1, 0))
+
+    def snapshot(after: int) -> Passage:
+        spans = [Span(t["text"]) if t["revealed_in_pass"] <= after else Span("░", "muted") for t in tokens]
+        return Passage(f"After call {after} of {passes}", {"Text": spans})
+
+    moments = sorted({math.ceil(passes * part / _SNAPSHOTS) for part in range(1, _SNAPSHOTS + 1)})
+    plot = Plot("unmasking", "A position is blue from the call that revealed it.", draw, (8.0, 2.6))
+    return Section("One sample's unmasking", [plot, *map(snapshot, moments)])

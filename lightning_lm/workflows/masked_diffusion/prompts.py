@@ -1,0 +1,43 @@
+"""From a user's prompt to a template of tokens and masks, and back to text."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from lightning_lm.data.tokenizers import decode, encode_prompt, start_tokens
+from lightning_lm.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MASK_TEXT = "[MASK]"
+MASK_SIGN = "░"
+
+
+def template_of(
+    tokenizer: PreTrainedTokenizerBase, prompt: str, length: int | None, window: int, mask_id: int
+) -> list[int]:
+    """Each [MASK] is one token. `length` masks follow; by default none if it has masks, else up to the window."""
+    tokens = start_tokens(tokenizer)
+    # Where a token carries the space before its word, so does the mask.
+    spaced = len(tokenizer.tokenize(" the")) < len(" the")
+    pieces = prompt.split(MASK_TEXT)
+    for piece in pieces[:-1]:
+        tokens += [*encode_prompt(tokenizer, piece.removesuffix(" ") if spaced else piece), mask_id]
+    tokens += encode_prompt(tokenizer, pieces[-1])
+    infills = len(pieces) > 1
+    if len(tokens) > window - (not infills):
+        raise UserError(
+            f"The prompt has {len(tokens)} tokens, which leave no room in the model's window of {window}. Shorten it."
+        )
+    return tokens + [mask_id] * (length or (0 if infills else window - len(tokens)))
+
+
+def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], mask_id: int) -> str:
+    """With a sign for each mask, and without the start token or end tokens that only pad."""
+    tokens = tokens[len(start_tokens(tokenizer)) :]
+    while tokens and tokens[-1] == tokenizer.eos_token_id:
+        tokens = tokens[:-1]
+    runs = [(masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask_id)]
+    return "".join(MASK_SIGN * len(run) if masked else decode(tokenizer, run) for masked, run in runs)

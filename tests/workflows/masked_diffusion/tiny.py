@@ -1,0 +1,21 @@
+"""How the contract tests shrink this workflow's recipes."""
+
+DROPOUT = "dropout"
+SGD_RATE = 0.1
+
+
+def shrink(config, tiny):
+    model, data = config["model"]["init_args"], config["data"]["init_args"]
+    if "pretrained" in model:
+        model["pretrained"] = tiny.masked_lm_folder()
+    else:
+        model.update(layers=2, width=16, head_size=8, condition_width=8)
+    model["sampling_steps"] = 4
+    if "/" in data.get("tokenizer", ""):
+        data["tokenizer"] = tiny.folder()
+    # Rows of unequal lengths, in numbers that no batch divides.
+    data.update(train=tiny.text, val=None, vocab_size=300, block_size=40, join=False, overlong="split", val_share=0.1)
+    data.update(max_rows=21, max_eval_rows=7)
+    for callback in config["trainer"]["callbacks"]:
+        if callback["class_path"].endswith("SampleQuality"):
+            callback["init_args"].update(count=3, judge=callback["init_args"]["judge"] and tiny.folder())
