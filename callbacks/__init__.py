@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from lightning_lm.callbacks.ema import EMA
     from lightning_lm.callbacks.generation_metrics import GenerationMetrics
     from lightning_lm.callbacks.run_recorder import RunRecorder
+    from lightning_lm.callbacks.sample_quality import SampleQuality
 
-__all__ = ["EMA", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder"]
+__all__ = ["EMA", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder", "SampleQuality"]
 __getattr__ = lazy_exports(
     __name__,
     {
@@ -20,5 +21,6 @@ __getattr__ = lazy_exports(
         "Checkpointer": "checkpointer",
         "GenerationMetrics": "generation_metrics",
         "RunRecorder": "run_recorder",
+        "SampleQuality": "sample_quality",
     },
 )

@@ -15,6 +15,7 @@ from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
 from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
 from lightning_lm.report.runs import LoadedRun, load_runs
+from lightning_lm.report.samples import samples_section
 from lightning_lm.report.sections import (
     canary_section,
     capacity_section,
@@ -34,6 +35,7 @@ _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     membership_section,
     examples_section,
     loss_section,
+    samples_section,
     numbers_section,
     settings_section,
 )
