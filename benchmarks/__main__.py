@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-COMPARISONS = ("generation_metrics",)
+COMPARISONS = ("generation_metrics", "diffusion")
 
 for name in COMPARISONS:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=True)

@@ -4,7 +4,9 @@ model:
   init_args:
     layers: 2
     width: 64
+    head_size: 16
     condition_width: 8
+    time_sampling: count
     learning_rate: 0.004
     schedule: linear
     warmup_steps: 20
@@ -14,21 +16,20 @@ data:
     train: builtin:python-docs
     join: true
     document_end: newline
-    block_size: 48
-    max_rows: 40
-    max_eval_rows: 20
-    batch_size: 10
+    block_size: 24
+    max_rows: 24
+    max_eval_rows: 24
+    batch_size: 24
 trainer:
   accelerator: cpu
   gradient_clip_val: 1.0
-  max_epochs: 300
-  check_val_every_n_epoch: 10
-  log_every_n_steps: 4
+  max_epochs: 3000
+  check_val_every_n_epoch: 50
   callbacks:
     - class_path: lightning_lm.callbacks.GenerationMetrics
       init_args:
-        prompt_length: 16
-        continuation_length: 32
+        prompt_length: 8
+        continuation_length: 16
         text_metrics: false
 checkpoints:
   count: 5

@@ -35,7 +35,8 @@ def attention_mask(rule: Rule, rows: int, length: int, head_size: int, device: t
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | BlockMask | None) -> Tensor:
     if isinstance(mask, BlockMask):
-        return (_compiled_flex() if query.is_cuda else flex_attention)(query, key, value, block_mask=mask)  # type: ignore[return-value]
+        flex: Any = _compiled_flex() if query.is_cuda else flex_attention
+        return flex(query, key, value, block_mask=mask)
     return F.scaled_dot_product_attention(query, key, value, mask)
 
 

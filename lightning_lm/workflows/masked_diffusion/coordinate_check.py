@@ -70,7 +70,7 @@ def check_coordinates(build: Callable[..., Any], data: Any, widths: Sequence[int
     """`build` makes a module with a model from changed settings. Each trains on the data's first batch."""
     sizes: dict[bool, dict[str, np.ndarray]] = {}
     for mup in (True, False):
-        shared = {"head_size": HEAD_SIZE, "mup_base_width": widths[0] if mup else None, "dropout": 0.0}
+        shared: dict[str, Any] = {"head_size": HEAD_SIZE, "mup_base_width": widths[0] if mup else None, "dropout": 0.0}
         shared |= {"optimizer": "adam", "learning_rate": LEARNING_RATE, "weight_decay": 0.0, "betas": (0.9, 0.999)}
         runs = [[_activations(build(width=w, seed=seed, **shared), data) for seed in range(SEEDS)] for w in widths]
         sizes[mup] = {

@@ -112,7 +112,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
             raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
         notes = [note for corpus in corpora.values() for note in corpus.notes]
-        overlong = self.hparams["overlong"]
+        overlong: Overlong = self.hparams["overlong"]
         overlong = "cut" if self.hparams["prompt_column"] and overlong == "split" else overlong
         cutter = Cutter(self.block_size, self.hparams["join"], overlong, notes)
         documents = cutter.splits(corpora, self.val_share, self.seed)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -40,7 +41,7 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
 
 def _read(file: Path, parameter_names: list[str]) -> dict[str, Tensor]:
     try:
-        content = load_file(file) if file.suffix == ".safetensors" else load_tensors_only(file)
+        content: Any = load_file(file) if file.suffix == ".safetensors" else load_tensors_only(file)
     except SafetensorError as error:
         raise UserError(f"{file} is damaged: {error}. Fetch it again.") from error
     stored = content.get("state_dict", content)

@@ -280,7 +280,8 @@ class MaskedDiffusionModule(BaseModule):
         def texts(tokens: Tensor) -> list[str]:
             return [prompts.text_of(self.tokenizer, row, mask_id) for row in tokens.tolist()]
 
-        return texts(self.sample(template, sampler, seed, watch=watch and (lambda tokens: watch(texts(tokens)))).tokens)
+        shown = None if watch is None else lambda tokens: watch(texts(tokens))
+        return texts(self.sample(template, sampler, seed, watch=shown).tokens)
 
     def sample_tokens(
         self, count: int, length: int | None, sampling: Sampling, seed: int
@@ -330,14 +331,4 @@ class MaskedDiffusionModule(BaseModule):
         blank = torch.tensor([prompts.template_of(self.tokenizer, "", None, self.window, mask_id)])
         sampler = replace(self.sampler, steps=min(self.sampler.steps or self.window, _SHOWN_STEPS))
         samples = self.sample(blank, sampler, trajectory=True)
-        masked = torch.cat(samples.trajectory or []) == mask_id
-        revealed = (masked * torch.arange(1, len(masked) + 1, device=masked.device)[:, None]).amax(0).tolist()
-        tokens = samples.tokens[0].tolist()
-        # Each is decoded after the one before it, or it could lose its space.
-        texts = [
-            tokenizers.decode(self.tokenizer, tokens[max(at - 1, 0) : at + 1]).removeprefix(
-                tokenizers.decode(self.tokenizer, tokens[max(at - 1, 0) : at])
-            )
-            for at in range(len(tokens))
-        ]
-        return [{"text": text, "revealed_in_pass": call} for text, call in zip(texts, revealed, strict=True)]
+        return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)

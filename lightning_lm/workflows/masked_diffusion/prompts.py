@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from lightning_lm.data.tokenizers import decode, encode_prompt, start_tokens
 from lightning_lm.errors import UserError
@@ -41,3 +44,14 @@ def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], mask_id: int)
         tokens = tokens[:-1]
     runs = [(masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask_id)]
     return "".join(MASK_SIGN * len(run) if masked else decode(tokenizer, run) for masked, run in runs)
+
+
+def unmasking_rows(tokenizer: PreTrainedTokenizerBase, trajectory: Tensor, mask_id: int) -> list[dict[str, Any]]:
+    """From one sample's [calls + 1, positions] tokens: each final token's text, and the call that last revealed it."""
+    revealed = ((trajectory == mask_id) * torch.arange(1, len(trajectory) + 1)[:, None]).amax(0).tolist()
+    tokens, rows = trajectory[-1].tolist(), []
+    for place, call in enumerate(revealed):
+        before = tokens[max(place - 1, 0) : place]  # Decoded alone, a token could lose its space.
+        text = decode(tokenizer, [*before, tokens[place]]).removeprefix(decode(tokenizer, before))
+        rows.append({"text": text, "revealed_in_pass": call})
+    return rows
