@@ -5,6 +5,7 @@ model:
     learning_rate: 0.002
     schedule: cosine
     warmup_steps: 50
+    time_sampling: count
     eval_draws: 2
 data:
   class_path: lightning_lm.MaskedDiffusionDataModule

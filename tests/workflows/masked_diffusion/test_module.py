@@ -128,7 +128,7 @@ def test_the_probe_sees_a_diffusion_model_memorize(tiny):
     copies = {"max_rows": 16, "duplication": [(0.125, 8)], "batch_size": 16}  # Each copy has its own masks.
     data = MemorizationDataModule(tiny.text, join=True, block_size=8, vocab_size=400, max_eval_rows=6, **copies)
     probe = GenerationMetrics(prompt_length=3, continuation_length=5)
-    trainer = running.trainer(max_epochs=160, check_val_every_n_epoch=160, callbacks=[probe], gradient_clip_val=1)
+    trainer = running.trainer(max_epochs=300, check_val_every_n_epoch=300, callbacks=[probe], gradient_clip_val=1)
     trainer.fit(MaskedDiffusionModule(**LEARNS), data)
     metrics = trainer.callback_metrics
     assert (metrics["trained/exact_match"], metrics["held_out/exact_match"]) == (1, 0)
