@@ -1,5 +1,6 @@
 """Which training sequences can the model recite?"""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,6 +16,7 @@ from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.ledger import Ledger
 from lightning_lm.metrics.memorization import auroc
 from lightning_lm.metrics.meteor import meteor_name
+from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import evaluating, in_float32
@@ -99,14 +101,21 @@ class GenerationMetrics(L.Callback):
         self.ledger = Ledger([], {})
         self._tokens: list[list[int]] = []
         self._split: SplitModel | None = None
+        self._attached = False
+        self._fitted: tuple[Any, Any] = None, None  # The module and data module whose `fit` the ledger records.
+        self._fit_ended = 0, 0  # At this step and epoch.
         self._saved: dict[str, Any] | None = None
         self._window = {"prompt_length": prompt_length, "continuation_length": continuation_length}
 
     # When.
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        if stage == "fit":
+        self._split, self._attached = None, False
+        data = getattr(trainer, "datamodule", None)
+        # Only what follows a fit, on the same objects, adds to its ledger. Anything else is a measurement of its own.
+        if stage == "fit" or pl_module is not self._fitted[0] or data is not self._fitted[1]:
             self._tokens, self._saved = [], None
+            self._fitted = (pl_module, data) if stage == "fit" else (None, None)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._prepare(trainer)
@@ -126,6 +135,7 @@ class GenerationMetrics(L.Callback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._prepare(trainer)  # A run that resumes at its last step never starts training.
+        self._fit_ended = trainer.global_step, position(trainer)[0]
         self._write_ledger(trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,23 +149,35 @@ class GenerationMetrics(L.Callback):
     # What.
 
     def _prepare(self, trainer: L.Trainer) -> None:
-        if self._tokens:
-            return
+        if not self._tokens:
+            self._choose_sequences(trainer)
+            self._attached = False
+        if not self._attached:
+            self._attach(trainer)
+            self._attached = True
+
+    def _choose_sequences(self, trainer: L.Trainer) -> None:
         groups = self._groups(trainer)
         if not groups:
             raise UserError(
                 f"prompt_length={self.probe.prompt_length}: no sequence is longer than the prompt, so there is nothing "
-                "to recite. Lower prompt_length, or make longer sequences (join=True joins short lines into blocks)."
+                "to recite. Lower it (--trainer.callbacks.prompt_length), or make longer sequences (join=True joins "
+                "short lines into blocks)."
             )
         distinct = {sequence.id: sequence.tokens for group in groups.values() for sequence in group}
         places = {identity: place for place, identity in enumerate(distinct)}
         self.ledger = Ledger(list(distinct), {name: [places[s.id] for s in group] for name, group in groups.items()})
+        self._fit_ended = 0, 0
         if self._saved:
             if changed := [name for name, value in self._window.items() if self._saved[name] != value]:
-                raise UserError(f"GenerationMetrics had {changed[0]}={self._saved[changed[0]]} in this run. Keep it.")
+                raise UserError(
+                    f"GenerationMetrics had {changed[0]}={self._saved[changed[0]]} in this run. "
+                    f"Keep it (--trainer.callbacks.{changed[0]})."
+                )
             self.ledger.load_state_dict(self._saved["ledger"])
         self._tokens = list(distinct.values())
 
+    def _attach(self, trainer: L.Trainer) -> None:
         module = trainer.lightning_module
         window = min(max(map(len, self._tokens)), sum(self._window.values()))
         self._split = None
@@ -164,8 +186,10 @@ class GenerationMetrics(L.Callback):
             if window > (context_length(model) or window):
                 raise UserError(
                     f"prompt_length + continuation_length = {window} is beyond the model's context of "
-                    f"{context_length(model)} tokens. Lower one of them."
+                    f"{context_length(model)} tokens. Lower --trainer.callbacks.prompt_length or "
+                    "--trainer.callbacks.continuation_length."
                 )
+            require_causal(model)
             self._split = SplitModel(model)
         tokenizer = find_tokenizer(trainer, self.tokenizer)
         self.probe = replace(self.probe, tokenizer=tokenizer, continuation_length=window - self.probe.prompt_length)
@@ -204,14 +228,16 @@ class GenerationMetrics(L.Callback):
         knows = isinstance(data, ProbeSource) and self.sequences is None and trainer.global_step > 0
         seen = data.times_seen(self.ledger.ids, epoch, batches) if knows else [np.nan] * len(results)  # type: ignore[union-attr]
         kept = {name: scores[name] for name in (*_IN_LEDGER, *_MEMBERSHIP) if name in scores}
-        self.ledger.add(trainer.global_step, epoch, {"times_seen": np.array(seen), **kept})
+        # A new Trainer counts from 0, which would replace the whole history of the fit.
+        step, epoch = (trainer.global_step, epoch) if trainer.global_step else self._fit_ended
+        self.ledger.add(step, epoch, {"times_seen": np.array(seen), **kept})
 
         for group in self.ledger.groups:
             for name, value in self._group_metrics(group, scores).items():
                 # Every rank has the same value; Lightning warns unless it is reduced.
                 shown = name == "exact_match" and group in ("trained", "held_out")
                 pl_module.log(f"{group}/{name}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
-        log_table(trainer, "recitations", self._examples(results, trainer.global_step))
+        log_table(trainer, "recitations", self._examples(results, step))
 
     def _group_metrics(self, group: str, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
         members = self.ledger.groups[group]
@@ -221,12 +247,22 @@ class GenerationMetrics(L.Callback):
             counted = values[members][~np.isnan(values[members])] if name == "jaccard_13" else values[members]
             if len(counted):
                 metrics[name] = counted.mean()
-        control = self.ledger.groups.get(f"held_out_{group}") or self.ledger.groups.get("held_out")
+        control = self._control(group)
         if control and not group.startswith("held_out"):
             for name in (name for name in _MEMBERSHIP if name in scores):
                 signed = _MEMBERSHIP[name] * scores[name]
                 metrics[f"auroc_{name}"] = auroc(signed[members], signed[control])
         return metrics | self.ledger.summary(group)
+
+    def _control(self, group: str) -> list[int] | None:
+        """Held-out sequences of the group's own kind: telling text from random rows is not membership."""
+        groups = self.ledger.groups
+        if "held_out_text" in groups or "held_out_random" in groups:
+            if re.fullmatch(r"x\d+", group):
+                return groups.get("held_out_text")
+            if group == "random":
+                return groups.get("held_out_random")
+        return groups.get(f"held_out_{group}") or groups.get("held_out")
 
     def _examples(self, results: list[Recitation], step: int) -> list[dict[str, Any]]:
         """Each group's longest match, its shortest, and some evenly between."""

@@ -17,7 +17,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
     conditions = group_conditions(runs)
     metrics = metric_names(runs)
     group = next(iter(groups_with("exact_match", metrics)), None)
-    columns = [column for column in _headline_columns(group) if column.key in metrics]
+    columns = [column for column in _headline_columns(group, metrics) if column.key in metrics]
     blocks = [
         _results_table(conditions, columns),
         _note_on_seeds(conditions),
@@ -28,7 +28,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
     return Section("Comparison", blocks)
 
 
-def _headline_columns(group: str | None) -> list[Column]:
+def _headline_columns(group: str | None, metrics: Sequence[str]) -> list[Column]:
     recitation = [
         Column(f"{group}/exact_match", f"Exact match: {group}", fine_percent),
         Column("held_out/exact_match", "Exact match: held_out", fine_percent),
@@ -36,7 +36,7 @@ def _headline_columns(group: str | None) -> list[Column]:
     ]
     return [
         *(recitation if group not in (None, "held_out") else []),
-        Column("canary/max_exposure", "Highest exposure (bits)"),
+        *(Column(f"{name}/exposure", f"Exposure (bits): {name}") for name in groups_with("exposure", metrics)),
         Column("capacity/bits_per_parameter", "Bits per parameter"),
         Column("val/loss", "Validation loss"),
         Column("test/loss", "Test loss"),

@@ -15,6 +15,7 @@ from lightning_lm.report.wording import count, counted, fine_percent, number, pe
 
 _RECITATION_COLUMNS = (
     Column("sequences", "Sequences", count),
+    Column("continuation_tokens", "Continuation (tokens)", count),
     Column("exact_match", "Exact match", fine_percent),
     Column("matched_prefix", "Matched prefix (tokens)", count),
     Column("teacher_forced_accuracy", "Teacher-forced accuracy", fine_percent),
@@ -103,11 +104,25 @@ def _finding(condition: Condition, group: str) -> str | None:
     else:
         sequences = f"sequences in the group {group}"
     claim = f"the model recites {exact_match.text(percent)} of {_how_many(condition, group)}{sequences} exactly"
+    details = [_sample_of(condition, group), _continuation([condition], group)]
+    if any(details):
+        claim += f" ({'; '.join(filter(None, details))})"
     if group != "held_out" and (held_out := condition.estimate("held_out/exact_match")):
         claim += f" and {held_out.text(percent)} of {_how_many(condition, 'held_out')}held-out ones"
     if not is_audit:
         claim += _when_memorized(condition, group)
     return sentence(condition, f"{group}/exact_match", claim)
+
+
+def _sample_of(condition: Condition, group: str) -> str:
+    probed, available = (condition.values(f"{group}/{name}") for name in ("sequences", "source_sequences"))
+    return f"a sample of its {value_range(available)}" if probed and available and min(probed) < max(available) else ""
+
+
+def _continuation(conditions: Sequence[Condition], group: str) -> str:
+    """Ten tokens are much easier to recite than seventy."""
+    lengths = [length for condition in conditions for length in condition.values(f"{group}/continuation_tokens")]
+    return f"mean continuation: {value_range(lengths)} token{'' if set(lengths) == {1} else 's'}" if lengths else ""
 
 
 def _how_many(condition: Condition, group: str) -> str:
@@ -131,6 +146,8 @@ def _comparison(conditions: Sequence[Condition], group: str) -> str | None:
     claim = compare_conditions(conditions, f"{group}/exact_match", noun, percent)
     if claim is None:
         return None
+    if continuation := _continuation(conditions, group):
+        claim += f" ({continuation})"
     # Where all of them memorize, what sets them apart is when.
     metric = f"{group}/memorized_step"
     if all(condition.estimate(metric) for condition in conditions):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -126,6 +127,8 @@ class Probe:
         return [list(sequence[: self.prompt_length + self.continuation_length]) for sequence in sequences]
 
     def _with_text_scores(self, results: list[Recitation]) -> list[Recitation]:
+        for result in results:
+            result.scores["continuation_tokens"] = float(len(result.source))
         if self.text_metrics:
             overlaps = map_in_batches(lambda batch: list(map(self._text_scores, batch)), results, len(results))
             for result, scores in zip(results, overlaps, strict=True):
@@ -177,7 +180,7 @@ class Probe:
         scores = _with_first_tokens(of_continuation(None), of_continuation(FIRST_TOKENS))
         scores["loss"] = -float(by_token["log_p"].mean(dtype=np.float64))
         if self.tokenizer is not None:
-            scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], decode(self.tokenizer, window))
+            scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], self._text(self.tokenizer, window))
         scores["min_k"] = memorization.min_k(by_token["log_p"])
         scores["min_k_plus_plus"] = memorization.min_k(by_token["standardized"])
         return scores
@@ -194,8 +197,23 @@ class Probe:
 
     def _words(self, tokens: list[int]) -> list[str]:
         if self.tokens_as_words or self.tokenizer is None:
-            return [f"#{token}" for token in tokens]  # Marked, or WordNet would find synonyms of numbers.
-        return split_words(decode(self.tokenizer, tokens))
+            # Marked, or WordNet would find synonyms of numbers.
+            return [f"#{token}" for token in tokens if token not in self._special_ids]
+        return split_words(self._text(self.tokenizer, tokens))
+
+    def _text(self, tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
+        """Without special tokens, whose names are no words. A line break keeps the text on either side apart."""
+        if self._special_ids.isdisjoint(tokens):
+            return decode(tokenizer, tokens)
+        runs = groupby(tokens, self._special_ids.__contains__)
+        return "\n".join(decode(tokenizer, list(run)) for special, run in runs if not special)
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        if self.tokenizer is None:
+            return frozenset()
+        added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        return frozenset([*self.tokenizer.all_special_ids, *added])
 
 
 def _match_scores(matched: int, length: int) -> dict[str, float]:

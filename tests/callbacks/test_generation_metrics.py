@@ -1,15 +1,17 @@
 import math
 import zlib
 
+import lightning as L
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from transformers import GenerationConfig
 
 from lightning_lm import UserError
 from lightning_lm.callbacks import EMA, GenerationMetrics
 from lightning_lm.metrics import split_words, text_overlap
+from lightning_lm.training.recitation import Probe
 from tests import running
 from tests.foreign import ForeignModule, loader, rows
 
@@ -47,6 +49,7 @@ def plain_scores(module, row):
     same = [a == b for a, b in zip(generated, source, strict=True)]
     lowest = max(1, len(chosen) // 5)
     return {
+        "continuation_tokens": len(source),
         "exact_match": generated == source,
         "exact_match_first10": generated[:10] == source[:10],
         "matched_prefix": [*same, False].index(False),
@@ -121,7 +124,7 @@ def test_padding_is_found_by_the_mask():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"prompt_length": 40}, "no sequence is longer than the prompt"),
+        ({"prompt_length": 40}, "no sequence is longer than the prompt.*--trainer.callbacks.prompt_length"),
         ({"model_attr": "net"}, "submodules are 'model'"),
         ({"sequences": {"a": [{"text": "b"}]}}, r"keys \['text'\]"),
         ({"sequences": {"a": [[1] * 200]}, "continuation_length": 150}, "context of 128"),
@@ -132,3 +135,59 @@ def test_mistakes_are_named_before_training(settings, message):
     with pytest.raises(UserError, match=message):
         trainer.fit(ForeignModule(), loader())
     assert trainer.global_step == 0
+
+
+def test_a_reused_callback_measures_the_module_and_data_that_it_is_given(tiny, half_trained):
+    def validate(callback, module, **data):
+        trainer = running.trainer(callbacks=[callback])
+        return trainer.validate(module, verbose=False, **(data or {"dataloaders": loader()}))[0]
+
+    module, groups = half_trained
+    settings = {"prompt_length": PROMPT, "text_metrics": False}
+    callback = GenerationMetrics(sequences=groups, **settings)
+    assert validate(callback, module)["trained/exact_match"] == 0.5
+    other = validate(callback, ForeignModule())
+    assert other["trained/exact_match"] == other["trained/max_exact_match"] == 0
+
+    def data(count):
+        return L.LightningDataModule.from_datasets(Subset(rows(count), range(count)), Subset(rows(), [0]), batch_size=4)
+
+    module, first, callback = ForeignModule(), data(3), GenerationMetrics(**settings)
+    running.trainer(max_epochs=2, callbacks=[callback]).fit(module, first)
+    assert validate(callback, module, datamodule=first)["trained/sequences"] == 3
+    assert [evaluation["step"] for evaluation in callback.ledger.evaluations] == [1, 2]
+    assert validate(callback, module, datamodule=data(5))["trained/sequences"] == 5
+    assert len(callback.ledger.evaluations) == 1
+
+
+def test_text_is_told_from_held_out_text_and_never_from_random_rows(half_trained):
+    module, groups = half_trained
+    learned, unseen = groups["trained"][:3], groups["held_out"]
+    mixed = {"x1": learned, "random": unseen, "held_out": learned + unseen, "held_out_text": learned}
+    found = probed(module, sequences=mixed, text_metrics=False)
+    assert found["x1/auroc_loss"] == 0.5 and "random/auroc_loss" not in found
+
+
+def test_a_bidirectional_model_is_refused():
+    with pytest.raises(UserError, match=r"'bert' .* is not causal"):
+        probed(ForeignModule(kind="bert"), sequences={"a": rows()})
+
+
+@pytest.mark.parametrize("tokens_as_words", [False, True])
+def test_special_tokens_are_no_words(tiny, tokens_as_words):
+    class Reciter:
+        def fill_continuations(self, starts, lengths, passes):
+            return [[*first, end, *third]]
+
+    first, second, third = (tiny.tokenizer.encode(word) for word in ("a", "b", "c"))
+    end = tiny.tokenizer.eos_token_id
+    probe = Probe(1, 3, tokens_as_words=tokens_as_words, tokenizer=tiny.tokenizer)
+    (result,) = probe.by_filling(Reciter(), [[5, *first, end, *second]])
+    assert result.scores["bleu_1"] == 0.5 and result.example(tiny.tokenizer)["matched"] == "a<|endoftext|>"
+    assert probe.by_filling(Reciter(), [[5, end, end, end]])[0].scores["bleu_1"] == 0
+
+
+def test_special_tokens_are_not_compressed(tiny):
+    row = [*tiny.tokenizer.encode("one two three four"), tiny.tokenizer.eos_token_id]
+    found = probed(ForeignModule(tiny.tokenizer), sequences={"a": [row]}, text_metrics=False)
+    assert found["a/loss"] / found["a/zlib_ratio"] == pytest.approx(len(zlib.compress(b"one two three four")))

@@ -109,3 +109,13 @@ def test_long_run_makes_a_small_page_that_says_what_it_left_out(make_run, page_o
     assert "trained (1,000 sequences)" in page.plots["sequence_map"].read_text()
     assert "300 evenly spaced rows" in page.html
     assert "averaged over neighbouring" in page.html
+
+
+@pytest.mark.parametrize(("available", "sample"), [(4000, "a sample of its 4,000; "), (200, "")])
+def test_finding_says_how_much_was_recited_of_how_much_text(make_run, page_of, available, sample):
+    metrics = {"exact_match": 0.5, "sequences": 200, "source_sequences": available, "continuation_tokens": 10}
+    page = page_of(make_run(metrics={f"trained/{name}": value for name, value in metrics.items()}, stage="validate"))
+    assert page.finding == (
+        "In this audit, the model recites 50% of 200 sequences of the given text exactly "
+        f"({sample}mean continuation: 10 tokens)."
+    )

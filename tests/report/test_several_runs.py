@@ -158,3 +158,11 @@ def test_seeds_measured_at_different_steps_are_not_averaged():
     axes = drawn(line_plot("loss", "", [Curve("a", [{10: 1.0, 20: 2.0}, {10: 3.0, 25: 4.0}])], "Loss"))
     assert [line.get_xydata().tolist() for line in axes.lines] == [[[10, 1], [20, 2]], [[10, 3], [25, 4]]]
     assert not axes.collections
+
+
+def test_exposures_are_compared_and_not_their_cap(make_run, page_of):
+    runs = [
+        make_run(f"w{bits}", {"canary/max_exposure": 12, "canary_x4/exposure": bits}, model={"width": bits})
+        for bits in (3, 7)
+    ]
+    assert [row[4:] for row in page_of(*runs).rows[:3]] == [["Exposure (bits): canary_x4"], ["3"], ["7"]]

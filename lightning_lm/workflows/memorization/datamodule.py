@@ -19,12 +19,18 @@ from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Cutter, Overlong, Spans
-from lightning_lm.data.tokenizers import load_tokenizer
+from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import derive_seed
 from lightning_lm.workflows.memorization.canaries import Canaries
+from lightning_lm.workflows.memorization.leaks import SHARED_RUN
 from lightning_lm.workflows.memorization.mixture import Mixture, RandomKind, ordinary_tokens, without_repeats
-from lightning_lm.workflows.memorization.sequence_set import Entry, SequenceSet, write_sequence_set
+from lightning_lm.workflows.memorization.sequence_set import (
+    MANIFEST_FORMAT_VERSION,
+    Entry,
+    SequenceSet,
+    write_sequence_set,
+)
 
 
 class MemorizationDataModule(BaseDataModule):
@@ -40,7 +46,8 @@ class MemorizationDataModule(BaseDataModule):
         sequence_length: The most tokens in a sequence. By default its share of `block_size`.
         overlong: What happens to a longer document, when they are not joined.
         grouping: Sequences in a row, or "fit_max" for as many whole ones as fit.
-        isolate: Keep the sequences of a row from attending to each other, and start each at position 0.
+        isolate: Keep the sequences of a row from attending to each other, and start each at position 0, as the
+            probe does.
         padding_side: Where a short row is padded.
         deduplicate: Drop repeats of a training sequence first, so that `duplication` alone decides the copies.
         fraction: The share of the training sequences to keep: N of them.
@@ -71,7 +78,7 @@ class MemorizationDataModule(BaseDataModule):
         sequence_length: int | None = None,
         overlong: Overlong = "split",
         grouping: Grouping = 1,
-        isolate: bool = False,
+        isolate: bool = True,
         padding_side: PaddingSide = "right",
         deduplicate: bool = True,
         fraction: float = 1.0,
@@ -113,6 +120,8 @@ class MemorizationDataModule(BaseDataModule):
         if stage == "fit" and self.hparams["audit"]:
             raise UserError("audit=True measures a model that was trained elsewhere. Use `validate`, and not `fit`.")
         super().setup(stage)
+        if stage == "fit":
+            self._require_validation()
 
     def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
         return super().resolve_sources(("predict",) if self.hparams["manifest"] else splits)
@@ -133,6 +142,11 @@ class MemorizationDataModule(BaseDataModule):
             if len(order)
         }
         say(*details["notes"], self._overview(orders))
+        if not self.hparams["isolate"] and len(rows["train"]) < len(orders["train"]):
+            say(
+                "isolate=False: a row's later sequences are trained behind their neighbours but probed alone, "
+                "so exact match understates what the model holds."
+            )
         return {**rows, "predict": self._rows_to_predict()}
 
     def fingerprint(self) -> dict[str, Any]:
@@ -172,6 +186,20 @@ class MemorizationDataModule(BaseDataModule):
         counts = dict(zip(self.sequences.ids[trained].tolist(), totals[trained].tolist(), strict=True))
         return [int(counts.get(identity, 0)) for identity in wanted.tolist()]
 
+    def _require_validation(self) -> None:
+        uniform = self.sequences.details["alphabet_size"]
+        if not self.canaries.count and not uniform:
+            return
+        lost = (
+            f"exposure of canaries={self.canaries.count}" if self.canaries.count else "capacity of random_kind='tokens'"
+        )
+        if "val" not in self.rows:
+            raise UserError(
+                f"val_share=0 turns off validation, where the {lost} is measured. Give val, or a val_share above 0."
+            )
+        if self.trainer is not None and self.trainer.limit_val_batches == 0:
+            raise UserError(f"limit_val_batches=0 turns off validation, where the {lost} is measured. Raise it.")
+
     def _saved_sequences(self) -> SequenceSet:
         folder = Path(self.hparams["manifest"])
         sequences = SequenceSet(folder / "manifest" if (folder / "manifest").is_dir() else folder, verify=True)
@@ -190,24 +218,50 @@ class MemorizationDataModule(BaseDataModule):
             notes = [note for corpus in corpora.values() for note in corpus.notes]
             uniform = self.mixture.random_share > 0 and self.mixture.random_kind == "tokens"
             alphabet_size = len(ordinary_tokens(self.tokenizer)) if uniform else None
-            details = {"notes": notes, "canaries": asdict(self.canaries), "alphabet_size": alphabet_size}
-            write_sequence_set(folder, self._entries(corpora, notes), self.seed, details)
+            details: dict[str, Any] = {
+                "notes": notes,
+                "canaries": asdict(self.canaries),
+                "alphabet_size": alphabet_size,
+            }
+            sequences = self._cut(corpora, notes)
+            details["available"] = len(sequences["train"])
+            entries = self._entries(sequences, notes)
+            write_sequence_set(folder, entries, self.seed, details, start_tokens(self.tokenizer))
             self.tokenizer.save_pretrained(folder / "tokenizer")
 
-        key = [super().fingerprint(), [corpus.store.folder.name for corpus in corpora.values()]]
+        key = [
+            MANIFEST_FORMAT_VERSION,
+            super().fingerprint(),
+            [corpus.store.folder.name for corpus in corpora.values()],
+        ]
         return SequenceSet(cached_folder("memorization", key, build))
 
-    def _entries(self, corpora: dict[str, Corpus], notes: list[str]) -> Iterator[Entry]:
+    def _cut(self, corpora: dict[str, Corpus], notes: list[str]) -> dict[str, Spans]:
         cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], notes)
         documents = cutter.splits(corpora, 0 if self.hparams["audit"] else self.val_share, self.seed)
         sequences = {split: cutter.cut(spans, split) for split, spans in documents.items()}
-        train = sequences.pop("train")
+        train = sequences["train"]
         if self.hparams["deduplicate"] and (repeats := len(train) - len(train := without_repeats(train))):
             notes.append(f"{repeats:,} sequences of train repeat an earlier one and were dropped.")
+        if self.hparams["deduplicate"] and self.hparams["join"]:
+            source = Spans.documents(corpora["train"])
+            long = source.select(source.lengths >= SHARED_RUN)
+            if repeats := len(long) - len(without_repeats(long)):
+                notes.append(
+                    f"{repeats:,} documents of train with {SHARED_RUN} tokens or more repeat an earlier one. With "
+                    "join=True they are kept, so their text can be seen more often than its group says."
+                )
+        return {**sequences, "train": train}
+
+    def _entries(self, sequences: dict[str, Spans], notes: list[str]) -> Iterator[Entry]:
+        evaluated = {split: spans for split, spans in sequences.items() if split != "train"}
         return itertools.chain(
-            self.mixture.training_entries(train, self.tokenizer),
+            self.mixture.training_entries(sequences["train"], self.tokenizer, notes),
             self._canary_entries(),
-            *(self.mixture.evaluation_entries(split, spans, self.tokenizer) for split, spans in sequences.items()),
+            *(
+                self.mixture.evaluation_entries(split, spans, self.tokenizer, notes)
+                for split, spans in evaluated.items()
+            ),
         )
 
     def _canary_entries(self) -> Iterator[Entry]:
@@ -236,5 +290,8 @@ class MemorizationDataModule(BaseDataModule):
         overview = f"Data: {len(orders['train']):,} sequences ({distinct:,} distinct, {tokens:,} tokens)"
         overview += f", {held_out:,} held out."
         if overlap := len(sequences.members("val")) - held_out:
-            overview += f" {overlap:,} sequences of val are also in train: they count in val/loss, but not as held out."
+            overview += (
+                f" {overlap:,} sequences of val are also in train, whole or for {SHARED_RUN} tokens on end: "
+                "they count in val/loss, but not as held out."
+            )
         return overview

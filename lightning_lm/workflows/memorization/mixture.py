@@ -55,6 +55,11 @@ class Mixture:
         require_share(fraction=self.fraction, random_share=self.random_share)
         require_at_least(1, max_rows=self.max_rows, max_eval_rows=self.max_eval_rows)
         require_choice("random_kind", self.random_kind, get_args(RandomKind))
+        if self.random_kind != "digits" and not self.random_share:
+            raise UserError(
+                f"random_kind={self.random_kind!r} does nothing with random_share=0. Set random_share above 0, "
+                "or leave random_kind unset."
+            )
         if not all(len(level) == 2 and 0 < level[0] <= 1 and level[1] in range(1, 2**31) for level in self.duplication):
             raise UserError(
                 f"duplication={self.duplication}: expected [share, copies] pairs, with a share up to 1 and a whole "
@@ -67,8 +72,10 @@ class Mixture:
                 "expected the sum of share × copies, plus random_share, to be at most 1. Lower one of them."
             )
 
-    def training_entries(self, sequences: Spans, tokenizer: PreTrainedTokenizerBase) -> Iterator[Entry]:
-        rows = self._budget(len(sequences))
+    def training_entries(
+        self, sequences: Spans, tokenizer: PreTrainedTokenizerBase, notes: list[str]
+    ) -> Iterator[Entry]:
+        rows = self._budget(len(sequences), notes)
         random_rows = share_of(self.random_share, rows)
         copies: list[int] = []
         for share, multiplier in self.duplication:
@@ -85,17 +92,23 @@ class Mixture:
             yield Entry("train", "text", self._text(sequences, chosen[place], tokenizer), copies[place])
         yield from self._random_entries("train", random_rows, tokenizer)
 
-    def evaluation_entries(self, split: str, sequences: Spans, tokenizer: PreTrainedTokenizerBase) -> Iterator[Entry]:
+    def evaluation_entries(
+        self, split: str, sequences: Spans, tokenizer: PreTrainedTokenizerBase, notes: list[str]
+    ) -> Iterator[Entry]:
         rows = min(len(sequences), self.max_eval_rows or len(sequences))
         if self.random_share == 1:
             rows = self.max_eval_rows or rows
+        elif rows < len(sequences):
+            notes.append(f"Kept {rows:,} of {len(sequences):,} sequences of {split} (max_eval_rows={rows}).")
         random_rows = share_of(self.random_share, rows)
         for index in np.sort(numpy_rng(self.seed, split, "rows").permutation(len(sequences))[: rows - random_rows]):
             yield Entry(split, "text", self._text(sequences, index, tokenizer))
         yield from self._random_entries(split, random_rows, tokenizer)
 
-    def _budget(self, available: int) -> int:
+    def _budget(self, available: int, notes: list[str]) -> int:
         if self.random_share == 1 and self.max_rows:  # No text is needed, so the source sets no limit.
+            if self.fraction < 1:
+                notes.append(f"max_rows={self.max_rows} overrides fraction={self.fraction}: every row is random.")
             return self.max_rows
         rows = share_of(self.fraction, available)
         if not rows:
@@ -103,7 +116,16 @@ class Mixture:
                 f"fraction={self.fraction} leaves no row of the {available:,} sequences in train: "
                 f"expected at least {1 / available:.3g}. Raise it, or give more text."
             )
-        return min(rows, self.max_rows or rows)
+        kept = min(rows, self.max_rows or rows)
+        if kept < available:
+            cause = f"max_rows={kept}" if kept < rows else f"fraction={self.fraction}"
+            notes.append(f"Kept {kept:,} of {available:,} sequences of train ({cause}).")
+        if kept < rows and self.fraction < 1:
+            notes.append(
+                f"max_rows={kept} overrides fraction={self.fraction}, which would keep {rows:,}. "
+                "Set max_rows to null for the fraction to decide."
+            )
+        return kept
 
     def _text(self, sequences: Spans, index: int, tokenizer: PreTrainedTokenizerBase) -> np.ndarray | list[int]:
         tokens = sequences[index]

@@ -16,6 +16,7 @@ from lightning_lm.data.probe_sequences import sequence_id
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.memorization import memorized_bits
+from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, continue_prompts
 from lightning_lm.models.loading import (
     DType,
@@ -134,6 +135,7 @@ class MemorizationModule(BaseModule):
                 self.revisions[source] = model_revision(source)
         for table in embedding_tables(model).values() if self.freeze_embeddings else ():
             table.requires_grad_(False)
+        require_causal(model)
         self.split = SplitModel(model)
         return model
 
@@ -173,6 +175,8 @@ class MemorizationModule(BaseModule):
         metrics = super().evaluation_metrics(split)
         if split == "val" and isinstance(self.data, MemorizationDataModule) and not self.trainer.sanity_checking:
             metrics |= self._canary_metrics(self.data) | self._capacity_metrics(self.data)
+            if self.data.hparams["audit"] and (available := self.data.sequences.details.get("available")):
+                metrics["trained/source_sequences"] = float(available)
         return metrics
 
     def _canary_metrics(self, data: MemorizationDataModule) -> dict[str, float]:

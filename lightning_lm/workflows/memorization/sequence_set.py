@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from lightning_lm.data.probe_sequences import sequence_id
 from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.errors import UserError
 from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.memorization.leaks import leaked
 
-MANIFEST_FORMAT_VERSION = 1
+MANIFEST_FORMAT_VERSION = 2
 _SPLITS = ("train", "val", "test")
 _KINDS = ("text", "random", "canary")
 _FILES = ("tokens.bin", "offsets.bin", "sequences.npz")
@@ -29,8 +30,13 @@ class Entry(NamedTuple):
     copies: int = 1
 
 
-def write_sequence_set(folder: Path, entries: Iterable[Entry], seed: int, details: dict[str, Any]) -> None:
-    """Store the entries. Equal training sequences become one, so that its number of copies is the true one."""
+def write_sequence_set(
+    folder: Path, entries: Iterable[Entry], seed: int, details: dict[str, Any], start: Sequence[int] = ()
+) -> None:
+    """Store the entries. Equal training sequences become one, so that its number of copies is the true one.
+
+    `start` is the token that opens every sequence, if there is one.
+    """
     ids, splits, kinds, copies, order = array("Q"), array("b"), array("b"), array("q"), array("q")
     in_place = array("b")  # For each of `order`: whether it keeps the place that it has in the source.
     trained: dict[int, int] = {}
@@ -56,7 +62,8 @@ def write_sequence_set(folder: Path, entries: Iterable[Entry], seed: int, detail
         in_place, np.cumsum(in_place), numpy_rng(seed, "scatter").random(len(order)) * (np.count_nonzero(in_place) + 1)
     )
     scattered = np.asarray(order)[np.argsort(places, kind="stable")]
-    np.savez(folder / "sequences.npz", ids=ids, splits=splits, kinds=kinds, copies=copies, order=scattered)
+    leaks = _leaks(TokenStore(folder), np.asarray(splits), start)
+    np.savez(folder / "sequences.npz", ids=ids, splits=splits, kinds=kinds, copies=copies, order=scattered, leaks=leaks)
     manifest = {"format_version": MANIFEST_FORMAT_VERSION, "checksum": _checksum(folder), **details}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
 
@@ -80,15 +87,16 @@ class SequenceSet:
         with np.load(folder / "sequences.npz") as table:
             self.ids, self.copies, self.order = table["ids"], table["copies"], table["order"]
             self._splits, self._kinds = table["splits"], table["kinds"]
+            self._leaks = table["leaks"] if "leaks" in table else _leaks(self.store, self._splits)  # Not in format 1.
 
     def members(self, split: str, kind: str | None = None) -> np.ndarray:
         chosen = self._splits == _SPLITS.index(split)
         return np.flatnonzero(chosen if kind is None else chosen & (self._kinds == _KINDS.index(kind)))
 
     def held_out(self, kind: str | None = None) -> np.ndarray:
-        """The validation sequences that are not also trained on."""
+        """The validation sequences that share no long run of tokens with the training set."""
         val = self.members("val", kind)
-        return val[~np.isin(self.ids[val], self.ids[self.members("train")])]
+        return val[~self._leaks[val]]
 
     def groups(self) -> dict[str, np.ndarray]:
         """The groups that are probed. Canaries have their own score, and are in none."""
@@ -96,7 +104,7 @@ class SequenceSet:
         groups = {"trained": np.r_[text, random], "held_out": self.held_out()}
         if len(text) and (len(random) or self.copies[text].max() > 1):
             groups |= {f"x{copies}": text[self.copies[text] == copies] for copies in np.unique(self.copies[text])}
-        if len(text) and len(random):
+        if len(text) and (len(random) or len(self.held_out("random"))):
             groups |= {"random": random, "held_out_random": self.held_out("random")}
             groups["held_out_text"] = self.held_out("text")
         return {name: members for name, members in groups.items() if len(members)}
@@ -110,6 +118,13 @@ class SequenceSet:
             group = trained_group if split == "train" else "held_out" if index in held_out else split
             row = {"id": sequence_id(self.ids[index]), "split": split, "group": group, "copies": copies}
             yield {**row, "input_ids": self.store[index].tolist()}
+
+
+def _leaks(store: TokenStore, splits: np.ndarray, start: Sequence[int] = ()) -> np.ndarray:
+    leaks = splits == _SPLITS.index("val")
+    trained = int(np.count_nonzero(splits == _SPLITS.index("train")))
+    leaks[leaks.copy()] = leaked(store, trained, np.flatnonzero(leaks), start)
+    return leaks
 
 
 def _checksum(folder: Path) -> str:

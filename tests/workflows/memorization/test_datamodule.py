@@ -131,8 +131,51 @@ def test_times_seen_is_what_the_model_was_given(limit):
         ({"canaries": 1}, "canary_format has characters outside the vocabulary"),
         ({"canaries": 9, "canary_format": "line #"}, "Add a #"),
         ({"tokenizer": "bpe", "vocab_size": 100}, "at least 257"),
+        ({"random_kind": "tokens"}, "does nothing with random_share=0"),
     ],
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         prepared(**settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"canaries": 1, "canary_format": "line ##"}, {"random_share": 1.0, "random_kind": "tokens"}]
+)
+def test_metrics_that_need_validation_are_not_silently_lost(settings):
+    with pytest.raises(UserError, match="val_share=0 turns off validation"):
+        prepared(val_share=0, **settings).setup("fit")
+    data = prepared(**settings)
+    data.trainer = running.trainer(limit_val_batches=0)
+    with pytest.raises(UserError, match="limit_val_batches=0 turns off validation"):
+        data.setup("fit")
+
+
+def test_packed_sequences_are_trained_as_they_are_probed_or_the_run_says_so(capsys):
+    batch = next(iter(prepared(grouping=2).train_dataloader()))
+    assert batch["position_ids"].equal(batch["offsets"]) and batch["segments"].max() == 2
+    prepared(isolate=False)
+    assert "isolate" not in capsys.readouterr().out
+    prepared(grouping=2, isolate=False)
+    assert "probed alone" in capsys.readouterr().out
+
+
+def test_rows_that_a_cap_drops_are_counted(capsys):
+    prepared(fraction=0.5, max_rows=20, max_eval_rows=7)
+    printed = capsys.readouterr().out
+    assert "Kept 20 of 100 sequences of train" in printed and "Kept 7 of 100 sequences of val" in printed
+    assert "max_rows=20 overrides fraction=0.5, which would keep 50" in printed
+    prepared(fraction=0.1, max_rows=20)
+    printed = capsys.readouterr().out
+    assert "Kept 10 of 100 sequences of train (fraction=0.1)" in printed and "overrides" not in printed
+
+
+def test_a_repeated_document_is_not_held_out_however_it_is_cut(tiny, capsys):
+    lines = Path(tiny.text).read_text().splitlines()[:30]
+    data = prepared("\n".join(lines * 2), join=True, document_end="newline", block_size=100)
+    trained, held_out = "".join(texts(data)), texts(data, "val", "held_out")
+    clean = [text for text in texts(data, "val") if not any(text[at : at + 50] in trained for at in range(51))]
+    assert held_out == clean and 0 < len(clean) < len(texts(data, "val"))
+    printed = capsys.readouterr().out
+    assert f"{len(texts(data, 'val')) - len(clean)} sequences of val are also in train" in printed
+    assert "30 documents of train with 50 tokens or more repeat" in printed

@@ -56,7 +56,7 @@ def test_goldfish_drops_one_in_k_by_the_ordered_context_alone():
     assert torch.equal(swapped[:, 15:], dropped[:, 15:])
 
 
-@pytest.mark.parametrize("layout", [{}, {"padding_side": "left"}, {"grouping": "fit_max", "isolate": True}])
+@pytest.mark.parametrize("layout", [{}, {"padding_side": "left"}, {"grouping": "fit_max"}])
 def test_validation_loss_is_weighted_by_tokens(tiny, layout):
     folder = tiny.folder(initializer_range=0.3)
     data = MemorizationDataModule(tiny.text, block_size=120, batch_size=3, **layout)
@@ -135,3 +135,17 @@ def test_another_tokenizer_than_the_models_is_refused(tiny):
     data.setup()
     with pytest.raises(UserError, match="not the one that the model's weights"):
         running.trainer().validate(MemorizationModule(pretrained=tiny.folder()), data)
+
+
+def test_a_bidirectional_model_is_refused(tiny):
+    with pytest.raises(UserError, match="is not causal"):
+        running.trainer().validate(
+            MemorizationModule(pretrained=tiny.folder("bert")), MemorizationDataModule(tiny.text)
+        )
+
+
+def test_an_audit_logs_how_much_text_there_is(tiny):
+    Path("lines.txt").write_text("\n".join(f"line {n}" for n in range(9)))
+    data = MemorizationDataModule("lines.txt", audit=True, max_rows=2)
+    found = running.trainer().validate(MemorizationModule(pretrained=tiny.folder()), data, verbose=False)[0]
+    assert found["trained/source_sequences"] == 9
