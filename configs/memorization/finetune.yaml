@@ -23,9 +23,9 @@ trainer:
   check_val_every_n_epoch: 4
   log_every_n_steps: 6
   callbacks:
-    - class_path: lightning_lm.callbacks.GenerationMetrics
     - class_path: lightning_lm.callbacks.CheckpointPruner
       init_args:
         keep_last: 2
+    - class_path: lightning_lm.callbacks.GenerationMetrics
 checkpoints:
   count: 5

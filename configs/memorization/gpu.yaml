@@ -30,12 +30,12 @@ trainer:
   max_epochs: 10
   val_check_interval: 0.25
   callbacks:
+    - class_path: lightning_lm.callbacks.CheckpointPruner
+      init_args:
+        keep_last: 2
     - class_path: lightning_lm.callbacks.GenerationMetrics
       init_args:
         sample_size: 200
         batch_size: 256
-    - class_path: lightning_lm.callbacks.CheckpointPruner
-      init_args:
-        keep_last: 2
 checkpoints:
   every_n_steps: 1000

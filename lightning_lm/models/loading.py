@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -39,7 +39,9 @@ def load_model(
     """
     require_choice("dtype", dtype, get_args(DType))
     config = load_config(name, revision, trust_remote_code, config_overrides)
-    with _explained(name, revision):
+    _require_kind(config, kind)
+    changed = f"The weights of {str(name)!r} cannot be loaded with the settings {config_overrides}"
+    with _explained(name, revision), _settings_explained(changed) if config_overrides else nullcontext():
         model, loaded = _auto_class(kind).from_pretrained(
             name,
             config=config,
@@ -77,9 +79,10 @@ def load_config(
         raise UserError(
             f"A {config.model_type} config has no setting {unknown[0]!r}.{suggest(unknown[0], config.to_dict())}"
         )
-    if by_type:  # Built anew, so that settings derived from others, such as a head's size, follow.
-        return AutoConfig.for_model(str(name), **overrides)
-    config.update(overrides)
+    with _settings_explained(f"The {config.model_type} config does not take config_overrides={overrides}"):
+        if by_type:  # Built anew, so that settings derived from others, such as a head's size, follow.
+            return AutoConfig.for_model(str(name), **overrides)
+        config.update(overrides)
     return config
 
 
@@ -104,7 +107,8 @@ def model_from_config(
             config = load_config(settings["_name_or_path"], None, True).from_dict(settings)
         else:
             config = AutoConfig.for_model(**settings)
-    with _explained(config.name_or_path or config.model_type, None):
+    _require_kind(config, kind)
+    with _settings_explained(f"No {config.model_type} model can be built with these settings"):
         return _auto_class(kind).from_config(config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code)
 
 
@@ -142,10 +146,36 @@ def _auto_class(kind: ModelKind) -> Any:
     return getattr(transformers, _AUTO_CLASSES[kind])
 
 
+def _require_kind(config: PreTrainedConfig, kind: ModelKind) -> None:
+    if type(config) not in _auto_class(kind)._model_mapping and not hasattr(config, "auto_map"):
+        raise UserError(
+            f"{config.name_or_path or config.model_type!r} is a {config.model_type} model, of which there is no {kind} "
+            "language model. Name another."
+        )
+
+
+@contextmanager
+def _settings_explained(problem: str) -> Iterator[None]:
+    """For a config that was found, so that neither its name nor the connection is at fault."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    try:
+        yield
+    except (StrictDataclassError, ValueError, TypeError, KeyError, RuntimeError, ZeroDivisionError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        reason = f"{reason} is unknown" if isinstance(error, KeyError) else reason
+        way_out = (
+            "Read its code, then set trust_remote_code" if "trust_remote_code" in reason else "Change config_overrides"
+        )
+        raise UserError(f"{problem}: {reason}. {way_out}.") from error
+
+
 @contextmanager
 def _explained(name: str | Path, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         at = f" at revision {revision!r}" if revision else ""
         way_out = "Check its spelling, your connection and your access to it"

@@ -140,7 +140,12 @@ def test_wandb_gets_numbers_and_tables_and_continues_its_run(config, monkeypatch
         (["--model.widht=30"], "Did you mean 'width'?"),
         (["--trainer.max_epoch=3"], "Did you mean 'trainer.max_epochs'?"),
         (["--modle.width=3"], "modle.width"),
-        (["--data.batch_size=many"], "many"),
+        (["--data.batch_size=many"], "--data.batch_size many: expected int."),
+        (["--model.width=abc"], "--model.width abc: expected int or null."),
+        (["--data.overlong=x"], "--data.overlong x: expected one of 'split', 'cut', 'drop'."),
+        (["--trainer.callbacks.prompt_length=x"], "--trainer.callbacks.prompt_length x: expected int."),
+        (["--prompt_length=3"], "Did you mean --trainer.callbacks.prompt_length?"),
+        (["-c", "callbacks/ema", "--trainer.callbacks.prompt_length=0"], "prompt_length=0: expected a number"),
         (["--data.batch_size=0"], "batch_size=0: expected a number of at least 1"),
         (["--trainer.callbacks.prompt_lenght=3"], "Did you mean 'prompt_length'?"),
         (["--trainer.val_check_interval=1000"], "val_check_interval"),
@@ -155,4 +160,5 @@ def test_a_mistake_is_named_and_leaves_no_folder(words, message, capsys):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
     printed = refusal(capsys, *QUICKSTART, "--trainer.enable_progress_bar=false", *words)
     assert message in printed and len(printed.splitlines()) < 12
+    assert len(printed[printed.index("lightning-lm: error") :].splitlines()) <= 2
     assert runs() == []

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_lm import UserError, load_model
-from lightning_lm.models.loading import load_config, model_revision, transformer_blocks
+from lightning_lm.models.loading import load_config, model_from_config, model_revision, transformer_blocks
 from lightning_lm.models.modes import evaluating, in_float32
 from tests.tiny_models import tiny_model
 
@@ -61,3 +61,24 @@ def test_measuring_is_in_float32_and_restores_everything():
     assert torch.equal(torch.get_rng_state(), random_state)
     assert [module.training for module in model.modules()] == modes
     torch.testing.assert_close(list(model.parameters()), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "message"),
+    [
+        ("llama", {"hidden_size": 65}, "not a multiple of the number of attention heads"),
+        ("gpt2", {"n_embd": "wide"}, "'n_embd' expected int"),
+        ("gpt2", {"n_embd": 5}, "must be divisible"),
+        ("gpt2", {"n_embd": 12, "activation_function": "zz"}, "'zz' is unknown"),
+        ("t5", {"d_model": 32}, "no causal language model"),
+    ],
+)
+def test_a_bad_setting_is_not_blamed_on_the_connection(kind, overrides, message):
+    with pytest.raises(UserError, match=message) as caught:
+        model_from_config(load_config(kind, overrides=overrides))
+    assert "connection" not in str(caught.value)
+
+
+def test_settings_that_do_not_fit_the_weights_are_named(tiny):
+    with pytest.raises(UserError, match=r"^The weights of .* cannot be loaded with the settings \{'n_embd': 16\}"):
+        load_model(tiny.folder(), config_overrides={"n_embd": 16})
