@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
@@ -16,6 +15,7 @@ from lightning_lm.training.checkpoint_choice import Mode, Monitor
 from lightning_lm.training.checkpoint_inventory import Inventory, StoredCheckpoint
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.pruning import Policy, delete, linked_to, strip
+from lightning_lm.training.run_end import has_finished
 
 
 class CheckpointPruner(L.Callback):
@@ -95,7 +95,7 @@ class CheckpointPruner(L.Callback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._prune_after_save(trainer)
-        if self.strip_finished and _acts(trainer) and _finished(trainer):
+        if self.strip_finished and _acts(trainer) and has_finished(trainer):
             self._strip(trainer)
         trainer.strategy.barrier()  # No rank goes on to load a checkpoint that is about to change.
 
@@ -154,15 +154,6 @@ class CheckpointPruner(L.Callback):
 
 def _acts(trainer: L.Trainer) -> bool:
     return trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
-
-
-def _finished(trainer: L.Trainer) -> bool:
-    """An exception or a signal never reaches the end of `fit`. A time limit or any other `should_stop` does."""
-    if not trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step:
-        return True
-    converged = (EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD)
-    stoppers: list[EarlyStopping] = trainer.early_stopping_callbacks
-    return any(stopper.stopping_reason in converged for stopper in stoppers)
 
 
 def _stock_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:

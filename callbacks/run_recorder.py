@@ -1,6 +1,9 @@
 """Keeps a run's folder: its settings, metrics, tables, summary and page."""
 
+import json
+import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +11,28 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import WandbLogger
 
+from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.files import sync
 from lightning_lm.models.sharding import local, reshard
 from lightning_lm.settings import plain
 from lightning_lm.training import environment
+from lightning_lm.training.checkpoint_choice import best_score
+from lightning_lm.training.checkpoint_inventory import Inventory
 from lightning_lm.training.metrics_log import MetricsLog, log_table
 from lightning_lm.training.progress import validate_now, validates_during_fit
 from lightning_lm.training.ranks import gathered
+from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
 from lightning_lm.training.run_folder import RunFolder
+from lightning_lm.training.run_lock import RunLock
 from lightning_lm.training.run_lookup import run_of_checkpoint
+
+# Settings that no step of training depends on. The content of `train` and `val` is checked by the module.
+_BESIDE_TRAINING = re.compile(
+    r"data\.(train|val|test|predict|eval_batch_size|num_workers)$|trainer\.(max_time$|enable_)"
+)
 
 
 class RunRecorder(L.Callback):
@@ -38,21 +52,47 @@ class RunRecorder(L.Callback):
         self.resume = resume
         self.config = config
         self._log: MetricsLog | None = None
-        self._opened = False
+        self._opened = self._trained = False
+        self._lock: RunLock | None = None
+        self._finished = True
+        self._best: dict[str, float] = {}
+        # What a checkpoint keeps of its run: the id, the settings in force, and their changes so far.
+        self._identity: dict[str, Any] = {}
+        self._resumed: dict[str, Any] = {}
         self._validated_step: int | None = None
         self._started = 0.0
         self._predictions: list[dict[str, Any]] = []
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self.folder = RunFolder(Path(trainer.default_root_dir))
+        self._resumed, self._trained = {}, False
         if self._log not in trainer.loggers:
+            self._finished, self._best = True, {}
             self._log, self._opened = MetricsLog(self.folder, trainer), False
             trainer.loggers = [self._log, *trainer.loggers]
         self._started = time.perf_counter()
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._identity
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        # A resumed run never logs these rows again, so they must outlast a power cut if the checkpoint does.
+        if trainer.is_global_zero and self._opened:
+            sync(self.folder.metrics_file)
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._resumed = checkpoint["callbacks"].get(self.state_key, {})
+        if is_at_end(trainer, checkpoint):  # Here, before any other callback has begun to rewrite the run's files.
+            self._refuse_unused_settings(trainer, checkpoint["global_step"])
+        elif self._resumed and stopped_early(trainer, checkpoint) and not self._training_changes(trainer):
+            trainer.should_stop = True
+
     # The folder is opened once the checkpoint is restored and the checks of the data and the model have passed.
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._trained = True
         self._open(trainer)
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -60,7 +100,18 @@ class RunRecorder(L.Callback):
             self._open(trainer)
             self._validated_step = trainer.global_step
 
-    on_test_start = on_predict_start = on_fit_end = on_train_start
+    def on_test_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._open(trainer)
+
+    on_predict_start = on_test_start
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not self._trained:  # A time limit that is used up, too, leaves no step to take.
+            self._refuse_unused_settings(trainer, trainer.global_step)
+        self._open(trainer)
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._unlock()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._validated_step != trainer.global_step and validates_during_fit(trainer):
@@ -76,40 +127,77 @@ class RunRecorder(L.Callback):
         self._predictions = []
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        from lightning_lm.report import write_report
-
         reshard(pl_module)
-        if not (self._opened and self._log and trainer.is_global_zero):
-            return
-        summary = self._log.final_values() | self._performance(trainer, stage)
-        self.folder.write_summary({**self._earlier_performance(), **summary})
-        done = [*self.folder.record().get("stages_done", []), plain(stage)]
-        self.folder.update_record(finished=True, stages_done=list(dict.fromkeys(done)))
-        if stage != "predict":
-            report = write_report([self.folder], sections=getattr(pl_module, "report_sections", ()))
-            self._announcement = ["", report.finding, f"Report: {report.path}"]
-            if not self.quiet:
-                self.announce()
+        if self._opened and self._log and trainer.is_global_zero:
+            self._close(trainer, self._log, plain(stage))
+        self._unlock()
 
     def announce(self) -> None:
         say(*self._announcement)
 
-    def _open(self, trainer: L.Trainer, *_: Any) -> None:
+    def _close(self, trainer: L.Trainer, log: MetricsLog, stage: str) -> None:
+        from lightning_lm.report import write_report
+
+        earlier, performance = self._earlier_performance(), self._performance(trainer, stage)
+        entries: dict[str, Any] = {}
+        if stage == "fit":
+            self._finished, entries["step"] = has_finished(trainer), trainer.global_step
+            savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, Checkpointer)]
+            self._best = next((best_score(str(saver.dirpath)) for saver in savers if saver.monitors), {})
+            if not self._trained:
+                performance |= earlier
+        elif stage == "test":
+            data = getattr(trainer, "datamodule", None)
+            entries["test_data"] = data.content_hash("test") if isinstance(data, BaseDataModule) else None
+        self.folder.write_summary(earlier | log.final_values() | self._best | performance)
+        done = self.folder.record().get("stages_done", []) + [stage] * (stage != "fit" or self._finished)
+        self.folder.update_record(finished=self._finished, stages_done=list(dict.fromkeys(done)), **entries)
+        if stage != "predict":
+            sections = getattr(trainer.lightning_module, "report_sections", ())
+            report = write_report([self.folder], sections=sections)
+            self._announcement = ["", report.finding, *self._caveats(trainer), f"Report: {report.path}"]
+            if not self.quiet:
+                self.announce()
+
+    def _caveats(self, trainer: L.Trainer) -> Iterator[str]:
+        step = trainer.global_step
+        if not self._finished:
+            yield f"The run stopped at step {step}, before its end. To go on, resume it, with a longer max_time if set."
+        if self._best.get("best/step", step) != step and (trainer.state.fn == "fit" or not trainer.ckpt_path):
+            yield (
+                f"These numbers are of the last weights, at step {step}. The run's name means its best checkpoint, at "
+                f"step {self._best['best/step']}: to measure that, validate or test with --ckpt_path {self.folder.path}"
+            )
+
+    def _open(self, trainer: L.Trainer) -> None:
+        if self._lock is None:
+            self._lock = RunLock(self.folder.path)
+            if not trainer.strategy.broadcast(trainer.is_global_zero and self._lock.acquire()):
+                raise UserError(f"Another job is writing to {self.folder.path}. End it first, or name another folder.")
         if self._opened:
             return
         origin = run_of_checkpoint(trainer.ckpt_path) if trainer.ckpt_path and trainer.state.fn == "fit" else None
+        # By its id, a run knows its checkpoints wherever they are kept.
+        if self._resumed and self._resumed["id"] == self.folder.record().get("id"):
+            origin = self.folder
         continues = origin is not None and origin.path.resolve() == self.folder.path.resolve()
-        restarts = self.resume and not self.folder.record().get("finished")
-        if trainer.strategy.broadcast(self.folder.holds_run() and not continues and not restarts):
+        occupied = trainer.is_global_zero and self.folder.holds_run() and not (continues or self._restarts(trainer))
+        if trainer.strategy.broadcast(occupied):
             raise self.folder.occupied()
         self._opened = True
         if not (self._log and trainer.is_global_zero):
             return
         module, data = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        in_wandb = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger) and not continues)
+        changes = self._resumed.get("changes", []) + self._changes(trainer)
+        self._identity = {
+            "id": next(in_wandb, self.folder.id()),
+            "settings": self._settings(trainer),
+            "changes": changes,
+        }
         self.folder.update_record(
-            id=next(
-                (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger)), self.folder.id()
-            ),
+            id=self._identity["id"],
+            changes=changes,
             module=_class_path(module),
             stage=plain(trainer.state.fn),
             finished=False,
@@ -128,6 +216,48 @@ class RunRecorder(L.Callback):
         self._log.start_with([row for row in origin.metrics() if row["step"] <= trainer.global_step] if origin else [])
         if isinstance(data, BaseDataModule):
             data.save_with_run(self.folder.path)
+
+    def _unlock(self) -> None:
+        if self._lock:
+            self._lock.release()
+        self._lock = None
+
+    def _restarts(self, trainer: L.Trainer) -> bool:
+        """Whether the folder holds only an attempt that left nothing to resume from."""
+        if not self.resume or trainer.state.fn != "fit" or trainer.ckpt_path or self.folder.record().get("finished"):
+            return False
+        of_savers = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
+        folders = filter(Path.is_dir, {self.folder.checkpoints, *(Path(name) for name in of_savers if name)})
+        inventory = Inventory()
+        return not any(each.complete and inventory.is_intact(each) for path in folders for each in inventory.of(path))
+
+    def _settings(self, trainer: L.Trainer) -> dict[str, Any]:
+        """By dotted key, in plain values. The loggers' stay out: they may hold credentials, and checkpoints travel."""
+        from lightning_lm.report.runs import flatten
+
+        settings = flatten(self.config or _config_of(trainer))
+        return json.loads(json.dumps({k: v for k, v in settings if not k.startswith("trainer.logger")}, default=str))
+
+    def _changes(self, trainer: L.Trainer) -> list[dict[str, Any]]:
+        if not self._resumed:
+            return []
+        was, now = self._resumed["settings"], self._settings(trainer)
+        return [
+            {"step": trainer.global_step, "setting": name, "was": was.get(name), "now": now.get(name)}
+            for name in was | now
+            if was.get(name) != now.get(name)
+        ]
+
+    def _training_changes(self, trainer: L.Trainer) -> list[dict[str, Any]]:
+        return [change for change in self._changes(trainer) if not _BESIDE_TRAINING.match(change["setting"])]
+
+    def _refuse_unused_settings(self, trainer: L.Trainer, step: int) -> None:
+        if changes := self._training_changes(trainer):
+            phrases = "; ".join("{setting} was {was!r} and is now {now!r}".format(**change) for change in changes)
+            raise UserError(
+                f"The run takes no step after step {step}, so these settings would be recorded and never used: "
+                f"{phrases}. Undo the change, make the run longer, or start a new run."
+            )
 
     def _earlier_performance(self) -> dict[str, float]:
         return {name: value for name, value in self.folder.summary().items() if name.startswith("perf/")}

@@ -88,6 +88,11 @@ class LanguageModelCLI(RecipeCLI):
             say(f"{self.folder.path} is finished, and is left as it is.", f"Report: {self.folder.report_file}")
             return
         if self.resuming and self.checkpoint is None:
+            if self.folder.record().get("finished"):
+                raise UserError(
+                    f"{self.folder.path} has finished, but holds no complete checkpoint. Its numbers are kept. "
+                    "To train again, name another folder."
+                )
             say(f"No complete checkpoint in {self.folder.path}: starting afresh.")
         say(f"Run folder: {self.folder.path}")
         self.trainer.fit(model, datamodule=datamodule, **options)
@@ -105,15 +110,20 @@ class LanguageModelCLI(RecipeCLI):
 
     def _is_finished(self, model: BaseModule, datamodule: BaseDataModule) -> bool:
         record = self.folder.record()
-        stages = {"fit", "test"} if datamodule.hparams["test"] is not None else {"fit"}
-        if not stages <= set(record.get("stages_done", [])) or self.folder.config() != self.settings:
+        if "fit" not in record.get("stages_done", []) or self.folder.config() != self.settings:
             return False
-        if self.checkpoint and not self.checkpoint.samefile(last_checkpoint(self.folder.path) or self.folder.path):
+        if self.checkpoint is None:
+            if self.trainer.checkpoint_callbacks:
+                return False
+        elif read_outline(self.checkpoint)["global_step"] != record.get("step") or not self.checkpoint.samefile(
+            last_checkpoint(self.folder.path) or self.folder.path
+        ):
             return False
         self.trainer.strategy.connect(model)
         datamodule.trainer = self.trainer
         datamodule.setup("fit")
-        return datamodule.fingerprint() == record["data"]
+        tested = "test" in record["stages_done"] and record.get("test_data") == datamodule.content_hash("test")
+        return datamodule.fingerprint() == record["data"] and (tested or "test" not in datamodule.rows)
 
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""

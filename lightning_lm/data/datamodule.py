@@ -40,6 +40,8 @@ class BaseDataModule(L.LightningDataModule):
 
     # Arguments that may change when a run resumes. Sources are compared by content instead.
     RESUMABLE: ClassVar[frozenset[str]] = frozenset({*SPLITS, "batch_size", "eval_batch_size", "num_workers"})
+    # Other arguments that an evaluation of a checkpoint may change: they move no row into training or out of it.
+    LEAVES_SPLIT: ClassVar[frozenset[str]] = frozenset({"max_eval_rows", "tokenizer", "vocab_size"})
 
     tokenizer: PreTrainedTokenizerBase
 
@@ -100,11 +102,13 @@ class BaseDataModule(L.LightningDataModule):
             return required
         return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
 
+    def content_hash(self, split: str) -> str | None:
+        return self.sources[split].fingerprint if split in self.sources else None
+
     def fingerprint(self) -> dict[str, Any]:
         """Everything that decides what is trained and validated on. A resumed run must have the same."""
-        contents = {split: self.sources[split].fingerprint if split in self.sources else None for split in SPLITS[:2]}
         return {
-            **{f"{split} (content hash)": content for split, content in contents.items()},
+            **{f"{split} (content hash)": self.content_hash(split) for split in SPLITS[:2]},
             **{name: value for name, value in self.hparams.items() if name not in self.RESUMABLE},
             "tokenizer (content hash)": tokenizer_fingerprint(self.tokenizer),
         }

@@ -1,8 +1,11 @@
 """Batches as a pure function of (seed, epoch, position, rank), so a run can resume anywhere with nothing saved."""
 
+import atexit
 import os
+import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -82,10 +85,31 @@ class _Fetch(Dataset):
         return {**self.rows.batch(rows), "run_positions": torch.from_numpy(run_positions)}
 
 
-def _leave_process_group(worker: int) -> None:
-    """Keep a signal to the whole group from ending the worker while the run is still saving."""
+def _outlast_signals(worker: int) -> None:
+    """Keep a signal to the whole group, or to every process of a job, from ending the worker before the run saves."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _stop_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        worker.kill()  # torch's last resort is SIGTERM.
+
+
+def _with_workers_stopped(loader: DataLoader) -> Iterator[dict[str, Any]]:
+    """At exit, multiprocessing sends the workers SIGTERM and waits for them: for ever, unless they have gone."""
+    iterator = iter(loader)
+    # A child of multiprocessing runs finalizers. The main process must also get in before torch's own exit hook.
+    stop = Finalize(None, _stop_workers, (iterator,), exitpriority=100)
+    atexit.register(stop)
+    try:
+        yield from iterator
+    finally:
+        stop()
+        atexit.unregister(stop)
 
 
 class Batches:
@@ -119,16 +143,17 @@ class Batches:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator reads the position at the first batch. Lightning calls `iter` before it has restored it.
         remaining = self.remaining() if self.remaining else Remaining(0, range(len(self)))
-        yield from DataLoader(
+        loader = DataLoader(
             _Fetch(self.rows),
             batch_size=None,
             sampler=self.plan.draws(remaining),
             collate_fn=dict,
             num_workers=self.num_workers,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_outlast_signals,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # Without one, the loader draws from torch's global generator.
         )
+        yield from _with_workers_stopped(loader) if self.num_workers else loader
 
     # With these two, Lightning knows that the loader resumes. The position is the Trainer's own.
     def state_dict(self) -> dict[str, Any]:

@@ -47,9 +47,10 @@ class Monitor:
 def last_checkpoint(folder: str | Path) -> Path | None:
     """The newest complete checkpoint of a run folder, or None: a value for `Trainer.fit(ckpt_path=...)`.
 
-    A damaged checkpoint is passed over with a warning, and kept.
+    One without the optimizer's state is named only if all are so. A damaged one is passed over with a warning.
     """
-    return _first_intact([path for path, _ in _newest_first(Path(folder))])
+    outlines = sorted(_newest_first(Path(folder)), key=lambda pair: not pair[1]["resumable"])
+    return _first_intact([path for path, _ in outlines])
 
 
 def best_checkpoint(folder: str | Path) -> Path | None:
@@ -64,6 +65,14 @@ def best_checkpoint(folder: str | Path) -> Path | None:
     return _first_intact(ranked + [path for path, _ in outlines if path not in ranked])
 
 
+def best_score(folder: str | Path) -> dict[str, float]:
+    """The step and the monitored value of `best_checkpoint`, as entries of a summary. Empty if it has no score."""
+    path = best_checkpoint(folder)
+    outline = read_outline(path) if path else {}
+    scores = {f"best/{name}": score["value"] for name, score in outline.get(SCORES_KEY, {}).items()}
+    return {"best/step": outline["global_step"], **scores} if scores else {}
+
+
 def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
     inside = folder / "checkpoints"
     outlines = []
@@ -73,8 +82,11 @@ def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
         except DamagedCheckpointError as error:
             _pass_over(error)
         else:
-            outlines.append((path, {key: outline.get(key, 0) for key in ("global_step", SCORES_KEY)}))
-    return sorted(outlines, key=lambda pair: pair[1]["global_step"], reverse=True)
+            entries = {key: outline.get(key, 0) for key in ("global_step", SCORES_KEY)}
+            kinds = {"resumable": bool(outline.get("optimizer_states")), "has_callbacks": "callbacks" in outline}
+            outlines.append((path, entries | kinds))
+    # Of two at one step, the weights-only one lacks the EMA.
+    return sorted(outlines, key=lambda pair: (pair[1]["global_step"], pair[1]["has_callbacks"]), reverse=True)
 
 
 def _first_intact(paths: list[Path]) -> Path | None:

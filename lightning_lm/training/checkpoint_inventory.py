@@ -29,6 +29,7 @@ from lightning_lm.training.checkpoint_files import (
 
 # A folder gets this name before it is deleted, so that no program takes what a kill leaves of it for a checkpoint.
 DELETING_PREFIX = ".lightning-lm-deleting-"
+OPTIMIZER_KEYS = ("optimizer_states", "lr_schedulers")
 
 Kind = Literal["file", "sharded", "distributed", "hugging_face", "accelerate", "leftover", "unknown"]
 
@@ -58,6 +59,7 @@ class StoredCheckpoint:
     step: int = 0
     complete: bool = False  # Written to the end. Whether its bytes are still right is for `is_intact` to say.
     plain: bool = False  # A file or sharded folder of tensors and plain values, which `best_checkpoint` can name.
+    resumable: bool = False  # A Lightning checkpoint with more than weights.
     scores: Mapping[tuple[str, Mode], float] = field(default_factory=dict, compare=False)
     # The names of the checkpoints that its saver was tracking, each with the key that it was tracked under.
     tracked: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -161,7 +163,10 @@ def _described(found: StoredCheckpoint, content: dict[str, Any]) -> StoredCheckp
     callbacks = content.get("callbacks")
     states = callbacks.values() if isinstance(callbacks, dict) else ()
     tracked = {name: key for state in states for key in _TRACKED_PATHS if (name := _name_under(key, state))}
-    return replace(found, step=content["global_step"], complete=True, scores=scores, tracked=tracked)
+    resumable = any(key in content for key in OPTIMIZER_KEYS)
+    return replace(
+        found, step=content["global_step"], complete=True, resumable=resumable, scores=scores, tracked=tracked
+    )
 
 
 def _name_under(key: str, state: Any) -> str:
@@ -193,7 +198,8 @@ def _entries_without_unpickling(file: Path) -> dict[str, Any]:
             values.append(memo[argument] if opcode.name.endswith("GET") else argument)
     pairs = list(pairwise(values))
     firsts = dict(reversed(pairs))  # Lightning writes its own keys before any hyper-parameter of the same name.
-    content = {key: firsts[key] for key in ("state_dict", "global_step", "format_version", "ranks") if key in firsts}
+    wanted = ("state_dict", "global_step", "format_version", "ranks", *OPTIMIZER_KEYS)
+    content = {key: firsts[key] for key in wanted if key in firsts}
     content["callbacks"] = {place: {key: value} for place, (key, value) in enumerate(pairs) if key in _TRACKED_PATHS}
     content[SCORES_KEY] = {}
     rest = values[values.index(SCORES_KEY) + 2 :] if SCORES_KEY in firsts else []

@@ -27,8 +27,10 @@ from lightning_lm.settings import differences, plain, seed_or_default
 from lightning_lm.training import checkpoint_format as saved_format
 from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
 from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.evaluation_checks import check_split, keep_average
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
-from lightning_lm.training.progress import align_logging_step
+from lightning_lm.training.progress import align_logging_step, total_steps
+from lightning_lm.training.run_end import is_at_end, stopped_early
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import StepLoss, diverged
 from lightning_lm.training.strategy import FSDP2Strategy
@@ -99,6 +101,8 @@ class BaseModule(L.LightningModule):
         self.step_loss = StepLoss()
         self.evaluation_loss = Ratio()
         self._adopted: CheckpointRecord | None = None
+        self._trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
+        self._as_built = True
         self._data_without_trainer: BaseDataModule | None = None
         self._rate_multiplier: Callable[[int, int], float]
         self._tokens, self._seconds, self._batch_started = torch.zeros(()), 0.0, 0.0
@@ -209,10 +213,15 @@ class BaseModule(L.LightningModule):
                 block.compile()
 
     def _start_from(self, run: str) -> None:
-        weights = type(self).from_run(run, trust_remote_code=self.trust_remote_code).state_dict()
+        source = type(self).from_run(run, trust_remote_code=self.trust_remote_code)
+        weights, self._trained_on = source.state_dict(), source._trained_on
         if changed := saved_format.shape_differences(weights, self.state_dict()):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
         self.load_state_dict(weights)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._as_built = False
+        return super().load_state_dict(*args, **kwargs)
 
     # Training.
 
@@ -232,7 +241,8 @@ class BaseModule(L.LightningModule):
         Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
 
     def on_train_start(self) -> None:
-        self._rate_multiplier = self.schedule.multiplier(self.trainer.estimated_stepping_batches)
+        self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
+        self._trained_on, self._as_built = {}, False
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._batch_started = time.perf_counter()
@@ -268,6 +278,17 @@ class BaseModule(L.LightningModule):
         return step % (self.trainer.log_every_n_steps or 50) == 0  # type: ignore[attr-defined]
 
     # Evaluation.
+
+    def on_validation_start(self) -> None:
+        stage = plain(self.trainer.state.fn)
+        if stage == "fit" or self.trainer.ckpt_path is not None:  # A checkpoint was checked as it was loaded.
+            return
+        check_split(self._trained_on, self.data, stage)
+        imported = any(value for name, value in self.hparams.items() if name.endswith("_checkpoint"))
+        if self._as_built and not (self.revisions or imported):
+            say("Warning: the model has random weights. To measure a run, name it with --ckpt_path RUN.")
+
+    on_test_start = on_predict_start = on_validation_start
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         self.evaluation_loss.update(*self.summed_loss(batch))
@@ -331,8 +352,13 @@ class BaseModule(L.LightningModule):
                 f"The checkpoint belongs to another {'run' if resuming else 'model'}: {'; '.join(changed)}. "
                 "Undo the change, or start a new run (init_from takes over the weights)."
             )
-        if resuming:
-            self._resume(checkpoint)
+        self._trained_on = record.data
+        if self._trainer is not None:
+            keep_average(self.trainer, checkpoint)
+            if resuming:
+                self._resume(checkpoint)
+            else:
+                check_split(record.data, self.data, plain(self.trainer.state.fn))
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         """What differs from a checkpoint and must not: for its weights to mean the same, or for its run to go on."""
@@ -349,11 +375,17 @@ class BaseModule(L.LightningModule):
         return changed
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        if not checkpoint.get("optimizer_states"):
-            raise UserError("The checkpoint holds weights only, so its run cannot go on. Start from it with init_from.")
         if isinstance(self.data, BaseDataModule):
             saved_format.restore_position(self.trainer, self.data, checkpoint)
+        at_end, today = is_at_end(self.trainer, checkpoint), self.configure_optimizers().state_dict()
+        if not checkpoint.get("optimizer_states"):
+            # A stripped run takes no more steps, but may still owe its summary or its test.
+            if "callbacks" not in checkpoint or not (at_end or stopped_early(self.trainer, checkpoint)):
+                raise UserError(
+                    "The checkpoint holds weights only, so its run cannot go on. Start from it with init_from."
+                )
+            checkpoint.update(optimizer_states=[today], lr_schedulers=[])
+            self.trainer.should_stop = not at_end
         # Adam's moments are the checkpoint's; the rate, decay, betas and kernel are today's.
-        today = self.configure_optimizers().state_dict()["param_groups"]
-        checkpoint["optimizer_states"][0]["param_groups"] = today
+        checkpoint["optimizer_states"][0]["param_groups"] = today["param_groups"]
         say(f"Resuming from step {checkpoint['global_step']}")

@@ -83,11 +83,12 @@ class Schedule:
             "cosine_with_restarts": {"num_cycles": self.cycles},
             "polynomial": {"power": self.power, "lr_end": 0.0},
         }
+        end = max(total_steps, self.warmup_steps + 1)
         scheduler: Any = get_scheduler(
             name,
             torch.optim.SGD([torch.zeros(1)], lr=1.0),
             self.warmup_steps,
-            max(total_steps, self.warmup_steps + 1),  # type: ignore[arg-type]
+            end,  # type: ignore[arg-type]
             options.get(name),
         )
-        return scheduler.lr_lambdas[0]
+        return lambda step: scheduler.lr_lambdas[0](min(step, end))  # Beyond its end, a cosine would climb again.

@@ -4,6 +4,7 @@ Lightning restores its counters differently for each hook that a checkpoint was 
 lose the rest of an epoch, or run a batch too many. So a checkpoint's counters are rewritten before they are loaded.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import lightning as L
@@ -28,6 +29,33 @@ def last_stepped_position(trainer: L.Trainer) -> Position:
     if batches >= trainer.num_training_batches:
         return Position(epoch, batches)
     return Position(epoch, batches - batches % trainer.accumulate_grad_batches)
+
+
+def total_steps(trainer: L.Trainer) -> float:
+    """The step at which the run will end, once training has started.
+
+    Lightning's estimate counts every epoch at today's batch size, which is wrong after a resume with another.
+    """
+    estimate, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
+    if trainer.max_epochs is None or trainer.max_epochs == -1 or batches == math.inf:
+        return estimate
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+    remaining = (trainer.max_epochs - epochs.processed) * per_epoch
+    if epochs.started > epochs.processed:
+        done = position(trainer).batches
+        remaining -= per_epoch if done >= batches else done // trainer.accumulate_grad_batches
+    total = trainer.global_step + remaining
+    return total if trainer.max_steps == -1 else min(total, trainer.max_steps)
+
+
+def saved_epochs(loops: dict[str, Any]) -> tuple[int, int]:
+    """How many epochs a checkpoint's `loops` have trained in, and how many of them to the last batch."""
+    epochs, batches = loops["fit_loop"]["epoch_progress"]["current"], loops["fit_loop"]["epoch_loop.batch_progress"]
+    done, current = epochs["processed"], batches["current"]
+    under_way = epochs["started"] > done and current["processed"] > 0
+    exhausted = under_way and batches["is_last_batch"] and current["processed"] == current["ready"]
+    return done + under_way, done + exhausted
 
 
 def continue_from(loops: dict[str, Any], at: Position, epoch_complete: bool) -> None:

@@ -14,13 +14,18 @@ from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.files import remove, sync, written_aside
 from lightning_lm.training.checkpoint_choice import Mode
 from lightning_lm.training.checkpoint_files import INDEX_FILE, SHARDED_KEY, shard_file
-from lightning_lm.training.checkpoint_inventory import DELETING_PREFIX, StoredCheckpoint, footprint, load_plain
+from lightning_lm.training.checkpoint_inventory import (
+    DELETING_PREFIX,
+    OPTIMIZER_KEYS,
+    StoredCheckpoint,
+    footprint,
+    load_plain,
+)
 
 # Something incomplete that changed more recently may still be being written.
 GRACE_SECONDS = 3600
 
 _LAST_NAME = re.compile(r"last(-v[0-9]+)?\.ckpt")
-_OPTIMIZER_KEYS = ("optimizer_states", "lr_schedulers")
 
 IsIntact = Callable[[StoredCheckpoint], bool]
 
@@ -152,6 +157,9 @@ class Policy:
                     yield each, f"the best by {metric[0]} ({each.scores[metric]:.6g})"
         for each in newest(plain, 1):
             yield each, "the newest that loads with weights_only=True"
+        for among in (complete, plain):
+            for each in newest((one for one in among if one.resumable), 1):
+                yield each, "the newest that a run can resume from"
         if self.monitor:
             known = {each: each.scores.get((self.monitor, self.mode), measured.get(each.step)) for each in complete}
             for each in leading({one: v for one, v in known.items() if v is not None}, self.mode, self.keep_best):
@@ -200,7 +208,7 @@ def strip(checkpoint: StoredCheckpoint) -> None:
     file = checkpoint.path / INDEX_FILE if checkpoint.kind == "sharded" else checkpoint.path
     stored = load_plain(file)
     content = stored["checkpoint"] if checkpoint.kind == "sharded" else stored
-    if any([content.pop(key, None) for key in _OPTIMIZER_KEYS]):  # noqa: C419 (a generator would stop at the first)
+    if any([content.pop(key, None) for key in OPTIMIZER_KEYS]):  # noqa: C419 (a generator would stop at the first)
         _rewrite(file, stored)
     if checkpoint.kind != "sharded":
         return

@@ -1,8 +1,11 @@
 """Resuming with changes. That an unchanged run resumes exactly is a contract of every workflow."""
 
 import math
+import multiprocessing
+import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import lightning as L
@@ -204,3 +207,53 @@ def test_frozen_pretrained_weights_stay_out_and_must_not_change(tiny, capsys):
     assert torch.equal(MemorizationModule.from_run("run").model.lm_head.weight, tiny_model().lm_head.weight)
     tiny_model(seed=1).save_pretrained("base")
     assert "the revision of base was" in refusal(capsys, *AGAIN, "--trainer.max_steps=6", config=config)
+
+
+@pytest.mark.parametrize(("batch_size", "total"), [(4, 12), (11, 9), (2, 16)])
+def test_a_schedule_ends_with_the_steps_that_really_remain(config, batch_size, total):
+    config["model"]["init_args"].update(schedule="linear", learning_rate=0.01)
+    rates = {}
+
+    class Watch(L.Callback):
+        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+            rates[trainer.global_step] = optimizer.param_groups[0]["lr"]
+
+    def run(saver, **options):
+        trainer = running.trainer(max_epochs=2, callbacks=[Watch(), saver], default_root_dir="run", **options)
+        trainer.fit(instance(config["model"]), instance(config["data"]), ckpt_path=last_checkpoint("run"))
+
+    run(Checkpointer(), max_steps=7)
+    config["data"]["init_args"]["batch_size"] = batch_size
+    run(Checkpointer(count=total))
+    assert list(rates.values())[7:] == pytest.approx([0.01 * (1 - step / total) for step in range(7, total)])
+    assert len(list(Path("run/checkpoints").iterdir())) == total - 6
+
+
+def test_a_signal_to_every_process_of_a_job_saves_first(config):
+    config["data"]["init_args"]["num_workers"] = 1
+
+    def signal_all(trainer, pl_module, loss):
+        if trainer.global_step == 1:
+            # From another process, as a scheduler does: a worker takes its parent's signal for a request to exit.
+            workers = [str(worker.pid) for worker in multiprocessing.active_children()]
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"; sleep 0.2', "sh", str(os.getpid()), *workers], check=True)
+
+    def run():
+        callbacks = [L.pytorch.callbacks.LambdaCallback(on_before_backward=signal_all), Checkpointer()]
+        trainer = running.trainer(max_steps=6, callbacks=callbacks, default_root_dir="run", num_sanity_val_steps=0)
+        trainer.fit(instance(config["model"]), instance(config["data"]))
+
+    assert in_processes(run) == [128 + signal.SIGTERM]
+    assert last_checkpoint("run").name == "step-000002.ckpt"
+
+
+def test_a_process_exits_with_a_loader_half_read(config):
+    config["data"]["init_args"]["num_workers"] = 1
+    data, kept = instance(config["data"]), []
+    data.setup("fit")
+
+    def run():
+        kept.append(iter(data.train_dataloader()))
+        next(kept[0])
+
+    assert in_processes(run) == [0]
