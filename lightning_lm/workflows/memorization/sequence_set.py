@@ -15,7 +15,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.memorization.leaks import leaked
 
-MANIFEST_FORMAT_VERSION = 2
+MANIFEST_FORMAT_VERSION = 1
 _SPLITS = ("train", "val", "test")
 _KINDS = ("text", "random", "canary")
 _FILES = ("tokens.bin", "offsets.bin", "sequences.npz")
