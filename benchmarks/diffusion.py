@@ -108,7 +108,8 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--widths", type=int, nargs="+", default=[256, 768])
     options = parser.parse_args()
-    for options.width in options.widths:
+    for width in list(options.widths):
+        options.width = width
         suffix = "" if options.width == 256 else f"_width_{options.width}"
         sides = [partial(training, options, loss) for loss in (our_loss, plain_loss)]
         harness.compare(f"diffusion_training{suffix}", "the plain method", *sides, same_losses, options.turns)

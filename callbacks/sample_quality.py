@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
 from lightning_lm.console import say
 from lightning_lm.data.sampler import Batches
-from lightning_lm.data.tokenizers import decode, encode, encode_prompt, load_tokenizer, start_tokens
+from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
@@ -177,8 +177,7 @@ class SampleQuality(L.Callback):
         self._tokenizer = tokenizer = find_tokenizer(trainer, self.tokenizer)
         if tokenizer is None:
             raise UserError("SampleQuality found no tokenizer on the module or the data module. Give it tokenizer=.")
-        # BERT's tokenizers have other names for the start and the end.
-        self._end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self._end = end_token(tokenizer)
         self._starts = {tokenizer.bos_token_id, tokenizer.cls_token_id, self._end}
         if self.real_texts is not None:
             rows = [encode_prompt(tokenizer, text, "One of real_texts") for text in self.real_texts[: self.count]]

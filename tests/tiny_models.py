@@ -22,9 +22,10 @@ _SHAPES = {
     "opt": {**_COMMON, "ffn_dim": 48, "word_embed_proj_dim": 16},
     "bert": {**_COMMON, "intermediate_size": 48},
     "roberta": {**_COMMON, "intermediate_size": 48, "pad_token_id": 1},
+    "modernbert": {**_COMMON, "intermediate_size": 48},
     "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
 }
-_CLASSES = {"bert": AutoModelForMaskedLM, "roberta": AutoModelForMaskedLM, "t5": AutoModelForSeq2SeqLM}
+_CLASSES = {**dict.fromkeys(("bert", "roberta", "modernbert"), AutoModelForMaskedLM), "t5": AutoModelForSeq2SeqLM}
 
 
 def tiny_model(kind="gpt2", seed=0, **changes):

@@ -17,7 +17,6 @@ data:
     train: hf:dvruette/lm1b::train
     val: hf:dvruette/lm1b::test
     tokenizer: google-bert/bert-base-uncased
-    document_end: nothing
     overlong: cut
     block_size: 128
     batch_size: 512

@@ -12,7 +12,6 @@ data:
   init_args:
     train: hf:Salesforce/wikitext:wikitext-2-raw-v1:train
     join: true
-    document_end: nothing
     block_size: 64
     max_eval_rows: 256
     batch_size: 16

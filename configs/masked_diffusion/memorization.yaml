@@ -23,8 +23,8 @@ data:
 trainer:
   accelerator: cpu
   gradient_clip_val: 1.0
-  max_epochs: 3000
-  check_val_every_n_epoch: 50
+  max_epochs: 1000
+  check_val_every_n_epoch: 20
   callbacks:
     - class_path: lightning_lm.callbacks.GenerationMetrics
       init_args:

@@ -44,6 +44,7 @@ def quiet_libraries() -> None:
         lambda record: "Tip:" not in record.getMessage()
     )
     warnings.filterwarnings("ignore", r"(?s).*(instantiate_classes|JSONARGPARSE_DEPRECATION_WARNINGS)")
+    warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer`")
     for message in (
         ".*LeafSpec.* is deprecated",
         ".*smaller than the logging interval",

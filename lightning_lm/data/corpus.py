@@ -106,9 +106,11 @@ class TextReader:
         return read_documents(source, column=self.column, documents=self.documents, num_proc=self.num_proc)
 
     def _encoded(self, texts: Iterator[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
-        if self.document_end == "eos" and tokenizer.eos_token_id is None:
-            raise UserError("document_end='eos', but the tokenizer has no end token. Use 'newline' or 'nothing'.")
-        end = [tokenizer.eos_token_id] if self.document_end == "eos" else []
+        end = []
+        if self.document_end == "eos":
+            if (token := tokenizers.end_token(tokenizer)) is None:
+                raise UserError("document_end='eos', but the tokenizer has no end token. Use 'newline' or 'nothing'.")
+            end = [token]
         newline = "\n" if self.document_end == "newline" else ""
         for batch in _batches_by_size(texts):
             if len(batch) == 1:

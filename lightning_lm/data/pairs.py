@@ -68,7 +68,9 @@ class PairReader(TextReader):
         return [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()], False
 
     def _pairs(self, source: Source, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
-        for place, values in read_records(source, [self.prompt_column, str(self.column)], skipped):
+        for place, values in read_records(
+            source, {"prompt_column": self.prompt_column, "column": str(self.column)}, skipped
+        ):
             prompt, completion = ("" if value is None else value for value in values)
             if not (isinstance(prompt, str) and isinstance(completion, str)):
                 raise UserError(f"{place} has {values!r:.80}: expected text in both columns (in JSON, within quotes).")

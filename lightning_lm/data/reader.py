@@ -4,7 +4,7 @@ import json
 import reprlib
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -93,24 +93,27 @@ def read_documents(
     return Documents(dataset, tokenized=dataset.column_names == ["input_ids"], notes=_notes(source, skipped))
 
 
-def read_records(source: Source, columns: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, list[object]]]:
-    """Each row's place and its unchecked values in several columns, streamed. `skipped` counts other lines."""
+def read_records(
+    source: Source, columns: Mapping[str, str], skipped: Counter[str]
+) -> Iterator[tuple[str, list[object]]]:
+    """Each row's place and its unchecked values, streamed. `columns` maps each option to the column that it names."""
     if not source.files and source.hub is None:
-        raise UserError(f"{source} is plain text: expected a table with the columns {', '.join(map(repr, columns))}.")
+        raise UserError(f"{source} is plain text: expected a table with the columns {list(columns.values())}.")
+
+    def stream(option: str, scratch: Path, counts: Counter[str]) -> Iterator[Cell]:
+        try:
+            if source.hub:
+                yield from _hub_cells(source, source.hub, columns[option], scratch)
+            for file in source.files:
+                yield from read_column(file, columns[option], "lines", counts)
+        except UserError as error:
+            raise UserError(str(error).replace("et column to", f"et {option} to")) from error
+
     with tempfile.TemporaryDirectory() as scratch:
-        streams = [
-            _hub_cells(source, source.hub, column, Path(scratch))
-            if source.hub
-            else _file_cells(source.files, column, Counter() if index else skipped)
-            for index, column in enumerate(columns)
-        ]
+        # Each stream passes over the same lines that are no row, so only the first counts them.
+        streams = [stream(option, Path(scratch), Counter() if at else skipped) for at, option in enumerate(columns)]
         for cells in zip(*streams, strict=True):
             yield cells[0].place, [cell.value for cell in cells]
-
-
-def _file_cells(files: Sequence[SourceFile], column: str, skipped: Counter[str]) -> Iterator[Cell]:
-    for file in files:
-        yield from read_column(file, column, "lines", skipped)
 
 
 def _notes(source: Source, skipped: dict[str, int]) -> list[str]:

@@ -112,6 +112,11 @@ def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return first if first == [tokenizer.bos_token_id] and first != encode(tokenizer, ["a"])[0][:1] else []
 
 
+def end_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The token that ends a text. BERT's tokenizers call it the separator."""
+    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+
+
 def text_pieces(text: str, size: int = 1_000_000) -> Iterator[str]:
     """A huge text in parts, cut before a space where there is one. Tokenizers need ~100 bytes for each character."""
     start = 0

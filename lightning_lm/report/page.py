@@ -29,9 +29,10 @@ from lightning_lm.training.run_folder import RunFolder
 
 _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     comparison_section,
-    recitation_section,
+    # A run with canaries or uniform random rows is about those, so they give its finding.
     canary_section,
     capacity_section,
+    recitation_section,
     membership_section,
     examples_section,
     loss_section,

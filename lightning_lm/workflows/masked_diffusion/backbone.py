@@ -27,6 +27,7 @@ class Backbone:
     head_size: int | None
     condition_width: int
     dropout: float | None
+    parameterization: str
     time_conditioning: bool
     mup_base_width: int | None
     mdlm_checkpoint: str | None
@@ -42,12 +43,14 @@ class Backbone:
                 )
 
     def dit(self, tokenizer: PreTrainedTokenizerBase, imports: bool) -> tuple[Denoiser, dict[str, Any]]:
-        """With the mask as one more id after the tokenizer's. Also muP's shapes, if it is on."""
-        model = DiT(self._shape(len(tokenizer) + 1))
+        """The mask is the tokenizer's own, or else one more id. Also muP's shapes, if it is on."""
+        mask_id = len(tokenizer) if tokenizer.mask_token_id is None else tokenizer.mask_token_id
+        model = DiT(self._shape(max(len(tokenizer), mask_id + 1)))
+        model.trained_as = {"parameterization": self.parameterization, "time_conditioning": self.time_conditioning}
         shapes = rescale_new_model(model) if self.mup_base_width else {}
         if imports and self.mdlm_checkpoint is not None:
             load_mdlm_weights(model, self.mdlm_checkpoint)
-        return Denoiser(model, len(tokenizer), len(tokenizer) + 1, self.time_conditioning), shapes
+        return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning), shapes
 
     def masked_lm(self, tokenizer: PreTrainedTokenizerBase, config: str | None, trust_remote_code: bool) -> Denoiser:
         """With its pretrained weights, or with random ones from a checkpoint's `config`."""

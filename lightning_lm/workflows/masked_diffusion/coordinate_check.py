@@ -83,6 +83,8 @@ def _activations(module: Any, data: Any) -> dict[str, list[float]]:
     rows = np.arange(min(8, len(data.rows["train"])))
     batch = module.with_noise({**data.rows["train"].batch(rows), "run_positions": torch.from_numpy(rows)}, False)
     optimizer = module.optimizer_settings.build(module.parameter_groups(), fused=True)
+    for group in optimizer.param_groups:  # Behind layers that start at 0, the first gradients are below Adam's 1e-8.
+        group["eps"] = 1e-16
     sizes: dict[str, list[float]] = {}
 
     def record(layer: str, values: torch.Tensor) -> None:
@@ -97,6 +99,9 @@ def _activations(module: Any, data: Any) -> dict[str, list[float]]:
         with (
             torch.no_grad(),
             blocks[0].register_forward_pre_hook(lambda _, inputs: record("embeddings", inputs[0])),
+            # A block's gates are still near 0, so its own output would hide a fault in its matrices.
+            blocks[-1].attn_out.register_forward_hook(lambda _, __, output: record("attention", output)),
+            blocks[-1].mlp.register_forward_hook(lambda _, __, output: record("feed-forward", output)),
             blocks[-1].register_forward_hook(lambda _, __, output: record("last block", output)),
         ):
             record("logits", module.model.output_layer["linear"](module.masked_states(batch, batch["noise"][0])))

@@ -16,6 +16,7 @@ from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.spans import Cutter, Overlong, Spans
+from lightning_lm.data.tokenizers import end_token
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
 
@@ -55,6 +56,7 @@ def _filled(batch: dict[str, Any], width: int, token: int) -> dict[str, Any]:
         "position_ids": torch.where(padding, positions.gather(1, last) + padding.cumsum(1), positions),
         "needs_mask": batch["needs_mask"],
         "padded": False,
+        "filler": padding,
     }
 
 
@@ -69,7 +71,8 @@ class MaskedDiffusionDataModule(BaseDataModule):
         join: Join the documents and cut the whole into full rows, in which they see each other.
         pack: Put as many whole documents in a row as fit. Each sees only itself.
         overlong: What happens to a longer document, when they are not joined. A completion is cut, and never split.
-        padding: Whether a short row's padding is unseen, or is end tokens that the model learns and is scored on.
+        padding: Whether a short row's padding is end tokens that the model learns, or is unseen, which tells it each
+            row's length. By default end tokens, unless rows are packed or the tokenizer has none.
         block_size: The most tokens in a row.
         vocab_size: Of a BPE that is learned from `train`.
         max_rows: The most sequences to keep of `train`: a seeded sample.
@@ -87,7 +90,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         join: bool = False,
         pack: bool = False,
         overlong: Overlong = "split",
-        padding: Padding = "invisible",
+        padding: Padding | None = None,
         block_size: int = 128,
         vocab_size: int = 1024,
         max_rows: int | None = None,
@@ -96,7 +99,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
     ) -> None:
         super().__init__(train, **kwargs)
         require_choice("overlong", overlong, get_args(Overlong))
-        require_choice("padding", padding, get_args(Padding))
+        require_choice("padding", padding, (*get_args(Padding), None))
         require_at_least(2, block_size=block_size)
         require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
         if (join and pack) or (prompt_column and (join or pack)):
@@ -108,8 +111,11 @@ class MaskedDiffusionDataModule(BaseDataModule):
 
     def prepare(self) -> dict[str, Rows]:
         self.tokenizer = self.choose_tokenizer(self.reader, self.hparams["vocab_size"])
-        if self.hparams["padding"] == "eos" and self.tokenizer.eos_token_id is None:
+        end, padding = end_token(self.tokenizer), self.hparams["padding"]
+        if padding == "eos" and end is None:
             raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
+        fills = padding == "eos" or (padding is None and not self.hparams["pack"])
+        self._fill = (self.block_size, end) if fills and end is not None else None
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
         notes = [note for corpus in corpora.values() for note in corpus.notes]
         overlong: Overlong = self.hparams["overlong"]
@@ -121,6 +127,11 @@ class MaskedDiffusionDataModule(BaseDataModule):
         }
         say(*notes, "Data: " + ", ".join(f"{len(part):,} rows of {split}" for split, part in rows.items()) + ".")
         return {"predict": rows.get("test", rows["train"]), **rows}
+
+    @property
+    def hides_lengths(self) -> bool:
+        """Whether a row's shape tells the model nothing about its text."""
+        return self.hparams["join"] or (self._fill is not None and not self.hparams["pack"])
 
     def _rows(self, split: str, sequences: Spans, notes: list[str]) -> _DiffusionRows:
         order, prompt_lengths = np.arange(len(sequences)), PairReader.prompt_lengths(sequences)
@@ -135,6 +146,5 @@ class MaskedDiffusionDataModule(BaseDataModule):
             order = np.sort(numpy_rng(self.seed, split, "rows").permutation(order)[:limit])
         lengths = sequences.lengths[order] + len(sequences.corpus.start)
         bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
-        fill = (self.block_size, self.tokenizer.eos_token_id) if self.hparams["padding"] == "eos" else None
         packed = PackedRows(sequences, order, bounds, isolate=True)
-        return _DiffusionRows(packed, None if prompt_lengths is None else prompt_lengths[order], fill)
+        return _DiffusionRows(packed, None if prompt_lengths is None else prompt_lengths[order], self._fill)

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lm.errors import UserError
+from lightning_lm.models.loading import context_length
 from lightning_lm.models.loss import Head, chunk_positions
+from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel, additive_mask
 from lightning_lm.workflows.masked_diffusion.attention import dense_mask, same_segment
 from lightning_lm.workflows.masked_diffusion.dit import DiT
@@ -33,24 +35,44 @@ class Denoiser:
         self.real_tokens = ids - 1
         self.time_conditioning = time_conditioning
         self.split = None if isinstance(model, DiT) else SplitModel(model)
+        self._packs = True
+        # RoBERTa and its kin count positions from just after their padding id.
+        padding = getattr(getattr(getattr(model, "base_model", None), "embeddings", None), "padding_idx", None)
+        self._first_position = 0 if padding is None else padding + 1
         if self.split is not None and not self.split.separable:
             raise UserError(f"pretrained: the head of a {type(model).__name__} cannot be applied apart. Name another.")
+
+    def check_rows(self, length: int) -> None:
+        """Refuse rows too long for a masked LM, and find out whether a mask of ours leaves its states as they are."""
+        room = (context_length(self.model) or 2**31) - self._first_position
+        if length > room:
+            raise UserError(f"block_size={length} is beyond the model's context: expected at most {room}.")
+        positions = torch.arange(length)[None]
+        tokens, level = self.ids - 1 - positions % 7, torch.zeros(1)
+        with evaluating(self.model):
+            try:
+                packed = self.states(tokens, level, torch.ones_like(tokens), positions)
+                self._packs = torch.allclose(packed, self.states(tokens, level), atol=1e-3)
+            except (RuntimeError, ValueError):
+                self._packs = False
 
     def states(
         self, tokens: Tensor, masked: Tensor, segments: Tensor | None = None, positions: Tensor | None = None
     ) -> Tensor:
-        """[rows, positions, width], given each row's m(t). `segments` and `positions` are those of a packed batch."""
+        """[rows, positions, width], given each row's m(t). `segments` marks padding; with `positions`, packing."""
         rule = None if segments is None else same_segment(segments)
         if self.split is None:
             sigma = sigma_of(masked).to(tokens.device) if self.time_conditioning else None
             return self.model.forward(tokens, sigma, rule, positions)
         inputs = {"input_ids": tokens}
-        if rule is not None:
-            inputs["attention_mask"] = additive_mask(dense_mask(rule, *tokens.shape, tokens.device), self.model.dtype)  # type: ignore[call-arg]
-        if positions is not None:
-            # RoBERTa and its kin count positions from just after their padding id.
-            padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
-            inputs["position_ids"] = positions if padding is None else positions + padding + 1
+        if segments is not None and positions is None:  # Padding alone: the model's own mask, with any window it has.
+            inputs["attention_mask"] = (segments > 0).long()
+        elif rule is not None and positions is not None:
+            if not self._packs:
+                raise UserError(f"A {type(self.model).__name__} cannot keep packed documents apart. Set pack=False.")
+            allowed = dense_mask(rule, len(tokens), tokens.shape[1], tokens.device)
+            inputs["attention_mask"] = additive_mask(allowed, self.model.dtype)
+            inputs["position_ids"] = positions + self._first_position
         return self.split.states(**inputs)[0]
 
     @property

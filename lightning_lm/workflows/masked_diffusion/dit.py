@@ -26,7 +26,7 @@ _BASE = 10_000
 
 @dataclass(frozen=True)
 class DiTShape:
-    ids: int  # The real tokens, and the mask token last.
+    ids: int  # The real tokens, and the mask token.
     layers: int
     width: int
     head_size: int
@@ -106,6 +106,7 @@ class DiT(nn.Module):
         self.output_layer["linear"] = _zero_linear(width, shape.ids)
         self.output_layer["adaLN_modulation"] = _zero_linear(condition, 2 * width)
         self.recomputes_blocks = False
+        self.trained_as: dict[str, Any] = {}  # What its outputs mean, for an export to record.
 
     def forward(
         self, tokens: Tensor, sigma: Tensor | None = None, rule: Rule | None = None, positions: Tensor | None = None
@@ -141,7 +142,12 @@ class DiT(nn.Module):
             weights["backbone.output_layer.linear.weight"] * self.readout_multiplier
         )
         save_file(weights, folder / "model.safetensors")
-        settings = {"format_version": EXPORT_FORMAT_VERSION, **asdict(self.shape), "base_width": None}
+        settings = {
+            "format_version": EXPORT_FORMAT_VERSION,
+            **asdict(self.shape),
+            "base_width": None,
+            **self.trained_as,
+        }
         (folder / "dit.json").write_text(json.dumps(settings, indent=2))
 
 

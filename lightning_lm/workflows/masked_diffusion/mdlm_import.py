@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.foreign_pickles import load_tensors_only
+from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_format import shape_differences
-from lightning_lm.workflows.masked_diffusion.dit import DiT
+from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION, DiT
 
 _PREFIX = "backbone."
 
@@ -24,19 +25,29 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
         raise UserError(f"mdlm_checkpoint={str(path)!r}: expected a .ckpt, a .safetensors file, or a folder with one.")
     weights = _read(file, [name for name, _ in model.named_parameters()])
     # The number of heads shows in no weight's shape, but in the rotary table, or in an export's settings.
-    frequencies, settings = weights.pop("rotary_emb.inv_freq", None), file.with_name("dit.json")
-    head_size = json.loads(settings.read_bytes())["head_size"] if settings.exists() else model.shape.head_size
-    head_size = head_size if frequencies is None else 2 * len(frequencies)
+    saved = _export_settings(file.with_name("dit.json"))
+    if (frequencies := weights.pop("rotary_emb.inv_freq", None)) is not None:
+        saved["head_size"] = 2 * len(frequencies)
+    current = {"head_size": model.shape.head_size, **model.trained_as}
     changed = shape_differences(weights, model.state_dict())
-    if head_size != model.shape.head_size:
-        changed.append(f"head_size was {head_size} and is now {model.shape.head_size}")
+    changed += differences("", {name: saved[name] for name in current if name in saved}, current)
     if changed:
         raise UserError(
-            f"mdlm_checkpoint={str(path)!r} has another shape: {changed[0]}. Set layers, width, head_size, "
-            "condition_width and the data's tokenizer to the checkpoint's."
+            f"mdlm_checkpoint={str(path)!r} is of another model: {changed[0]}. Set its shape, its loss "
+            "and the data's tokenizer to the checkpoint's."
         )
     model.load_state_dict(weights)
     model.output_layer["linear"].weight.data /= model.readout_multiplier
+
+
+def _export_settings(file: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{file} is damaged: {error}. Export the run again.") from error
+    if settings.get("format_version", 0) > EXPORT_FORMAT_VERSION:
+        raise UserError(f"{file} has the newer format {settings['format_version']}. Upgrade lightning_lm.")
+    return settings
 
 
 def _read(file: Path, parameter_names: list[str]) -> dict[str, Tensor]:
@@ -48,7 +59,7 @@ def _read(file: Path, parameter_names: list[str]) -> dict[str, Tensor]:
     weights = {name.removeprefix(_PREFIX): value for name, value in stored.items() if name.startswith(_PREFIX)}
     if not weights:
         raise UserError(f"{file} has no weights named {_PREFIX}*: expected a checkpoint of MDLM's DiT.")
-    if "ema" in content:
+    if content.get("ema"):
         # An unnamed list in the order of the parameters. A learned noise schedule's would come last.
         names = [name for name in parameter_names if name in weights]
         if len(content["ema"]["shadow_params"]) < len(names):

@@ -15,14 +15,17 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.decoding import Sampling
-from lightning_lm.models.loading import context_length, load_config, model_revision
+from lightning_lm.models.loading import load_config, model_revision
 from lightning_lm.models.loss import chunked_cross_entropy
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.randomness import derive_seed
+from lightning_lm.settings import differences
+from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
+from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.workflows.masked_diffusion import noise as keyed
 from lightning_lm.workflows.masked_diffusion import page, prompts, samplers
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
@@ -38,7 +41,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _EVALUATION_SEED = 0  # The same noise for every run, so that runs differ by their models alone.
+_FEWEST_DRAWS_FOR_ONE_ROW = 16
 _SHOWN_STEPS = 64
+# A network trained with one value of these means something else under another.
+_MEANING = ("parameterization", "time_conditioning", "mup_base_width", "head_size")
 
 
 class Noise(NamedTuple):
@@ -102,7 +108,7 @@ class MaskedDiffusionModule(BaseModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        require_at_least(1, eval_draws=eval_draws)
+        require_at_least(1, eval_draws=eval_draws, sampling_steps=sampling_steps)
         schedule = NoiseSchedule(noise, sigma_min, sigma_max, noise_power)
         self.objective = Objective(
             schedule, parameterization, diffusion_steps, time_sampling, min_snr_gamma, time_conditioning
@@ -125,6 +131,11 @@ class MaskedDiffusionModule(BaseModule):
         return tokenizers.load_tokenizer(*source)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        self._start_tokens = tokenizers.start_tokens(self.tokenizer)
+        if saved is None and (run := self.hparams["init_from"]) is not None:
+            theirs = read_outline(find_checkpoint(run))["hyper_parameters"]
+            if changed := differences("", {name: theirs.get(name) for name in _MEANING[2:]}, self.hparams):
+                raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same.")
         self.window = saved.architecture["window"] if saved else self.data.block_size
         if (name := self.backbone.pretrained) is None:
             self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, imports=saved is None)
@@ -133,13 +144,16 @@ class MaskedDiffusionModule(BaseModule):
         self.denoiser = self.backbone.masked_lm(self.tokenizer, config, self.trust_remote_code)
         if saved is None:
             self.revisions[name] = model_revision(name, self.backbone.revision)
-        if self.window > (context := context_length(self.denoiser.model) or self.window):
-            raise UserError(f"block_size={self.window} is beyond the model's context: expected at most {context}.")
+        self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
         return self.denoiser.model
 
     def architecture(self) -> dict[str, Any]:
         config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
         return {"window": self.window, "config": config}
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
+        return super().changes_since(checkpoint, resuming) or differences("model.", meaning, self.hparams)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups, sgd = super().parameter_groups(), self.optimizer_settings.name == "sgd"
@@ -166,11 +180,17 @@ class MaskedDiffusionModule(BaseModule):
         return self.with_noise(batch, self.trainer.training)
 
     def with_noise(self, batch: dict[str, Any], training: bool) -> dict[str, Any]:
-        """A CPU batch with `maskable`, and `noise` for each draw."""
+        """A CPU batch with `maskable`, each row's `counts` of scored tokens, and `noise` for each draw."""
         maskable = batch["attention_mask"].bool() & ~batch.get("fixed", torch.tensor(False))
+        for start in self._start_tokens:  # It is given, as it is to a causal model.
+            maskable &= (batch["position_ids"] > 0) | (batch["input_ids"] != start)
+        # Filler's cost is part of the bound, but as tokens it would dilute it.
+        counts = (maskable & ~batch.get("filler", torch.tensor(False))).sum(1)
         positions = batch["run_positions"] if len(batch["run_positions"]) else torch.zeros(1, dtype=torch.long)
         objective = self.objective if training else self.objective.for_evaluation()
         draws, noise = 1 if training else self.hparams["eval_draws"], []
+        if self._trainer is not None and self.trainer.predicting:
+            draws = max(draws, _FEWEST_DRAWS_FOR_ONE_ROW)
         for draw in range(draws):
             if training:
                 rows_per_step = self.data.rows_per_batch * self.trainer.accumulate_grad_batches
@@ -182,16 +202,17 @@ class MaskedDiffusionModule(BaseModule):
             masked = objective.mask(levels, keyed.token_uniforms(positions, maskable, *key), maskable)
             # Not every device has float64.
             noise.append(Noise(Levels._make(x.float() if x.is_floating_point() else x for x in levels), masked))
-        return {**batch, "maskable": maskable, "noise": noise}
+        return {**batch, "maskable": maskable, "counts": counts, "noise": noise}
 
     def masked_states(self, batch: dict[str, Any], noise: Noise) -> Tensor:
         """The states of the masked positions."""
         tokens = batch["input_ids"].masked_fill(noise.masked, self.denoiser.mask_id)
-        layout = (batch["segments"], batch["position_ids"]) if batch["needs_mask"] or batch["padded"] else ()
-        return self.denoiser.states(tokens, noise.levels.masked, *layout)[noise.masked]
+        segments = batch["segments"] if batch["needs_mask"] or batch["padded"] else None
+        positions = batch["position_ids"] if batch["needs_mask"] else None
+        return self.denoiser.states(tokens, noise.levels.masked, segments, positions)[noise.masked]
 
     def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        noise, count = batch["noise"][0], batch["maskable"].sum()
+        noise = batch["noise"][0]
 
         def loss() -> Tensor:
             if self.objective.parameterization != "subs":
@@ -200,7 +221,8 @@ class MaskedDiffusionModule(BaseModule):
             states, targets = self.masked_states(batch, noise), batch["input_ids"][noise.masked]
             return chunked_cross_entropy(states, self.denoiser.head, targets, weights)[0]
 
-        return call_gathered(self.model, loss) + count * self.objective.prior_cost(self.denoiser.real_tokens), count
+        prior = batch["maskable"].sum() * self.objective.prior_cost(self.denoiser.real_tokens)
+        return call_gathered(self.model, loss) + prior, batch["counts"].sum()
 
     def _weighted_costs(self, batch: dict[str, Any], noise: Noise) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each masked position: its part of the bound, its cross-entropy, whether it was guessed, and its time."""
@@ -224,16 +246,17 @@ class MaskedDiffusionModule(BaseModule):
         return bounds
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.bound.add_rows(self._row_bounds(batch, record=True), batch["maskable"].sum(1))
+        self.bound.add_rows(self._row_bounds(batch, record=True), batch["counts"])
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         if not self.trainer.sanity_checking and self.trainer.loggers:
             log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
-        return self.bound.take(split)
+        hidden = getattr(self.data, "hides_lengths", self.data.hparams.get("join"))
+        return {**self.bound.take(split), f"{split}/lengths_given": float(not hidden)}
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """Each row's text with its bound for each token: an estimate from `eval_draws` draws."""
-        counts = batch["maskable"].sum(1)
+        """Each row's text with its bound for each token: an estimate from `eval_draws` draws, and 16 at least."""
+        counts = batch["counts"]
         bounds = (self._row_bounds(batch, record=False) / counts).tolist()
         texts = [
             tokenizers.decode(self.tokenizer, ids[real > 0].tolist())
@@ -278,7 +301,7 @@ class MaskedDiffusionModule(BaseModule):
         sampler = replace(self.sampler, sampling=sampling or Sampling(), **sampler_settings)
 
         def texts(tokens: Tensor) -> list[str]:
-            return [prompts.text_of(self.tokenizer, row, mask_id) for row in tokens.tolist()]
+            return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
 
         shown = None if watch is None else lambda tokens: watch(texts(tokens))
         return texts(self.sample(template, sampler, seed, watch=shown).tokens)
@@ -295,8 +318,9 @@ class MaskedDiffusionModule(BaseModule):
             self.sample(rows, sampler, derive_seed(seed, part))
             for part, rows in enumerate(blank.split(max(1, 2**14 // length)))
         ]
-        settings = {"sampler": sampler.name, "steps": sampler.steps or min(length, self.window), **asdict(sampling)}
-        settings |= {"changes_law": sampler.changes_law, "network_calls": max(part.network_calls for part in parts)}
+        steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window)
+        settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
+        settings |= {"changes_law": sampler.changes_law, "network_calls": sum(part.network_calls for part in parts)}
         return [row for part in parts for row in part.tokens.tolist()], settings
 
     def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:

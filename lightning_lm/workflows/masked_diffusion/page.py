@@ -37,7 +37,9 @@ def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
         error = final.get(f"{split}/nelbo_standard_error")
         margin = "" if error is None else f" (standard error {error / math.log(2):.3f})"
         claim = f"the model needs at most {final[metric]:.3f} bits per token{margin} of "
-        claim += f"{'validation' if split == 'val' else 'test'} text, so its perplexity is at most "
+        claim += f"{'validation' if split == 'val' else 'test'} text"
+        claim += " whose lengths it is told" if final.get(f"{split}/lengths_given") else ""
+        claim += ", so its perplexity is at most "
         finding = sentence(conditions[0], metric, f"{claim}{final[f'{split}/perplexity']:.4g}")
     blocks = [
         Paragraph(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_lm.data.tokenizers import decode, encode_prompt, start_tokens
+from lightning_lm.data.tokenizers import decode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,11 +37,11 @@ def template_of(
     return tokens + [mask_id] * (length or (0 if infills else window - len(tokens)))
 
 
-def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], mask_id: int) -> str:
-    """With a sign for each mask, and without the start token or end tokens that only pad."""
-    tokens = tokens[len(start_tokens(tokenizer)) :]
-    while tokens and tokens[-1] == tokenizer.eos_token_id:
-        tokens = tokens[:-1]
+def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], template: list[int], mask_id: int) -> str:
+    """With a sign for each mask. It stops at the first end token after everything that the template gave."""
+    given = max((place + 1 for place, token in enumerate(template) if token != mask_id), default=0)
+    end = end_token(tokenizer)
+    tokens = tokens[len(start_tokens(tokenizer)) : tokens.index(end, given) if end in tokens[given:] else None]
     runs = [(masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask_id)]
     return "".join(MASK_SIGN * len(run) if masked else decode(tokenizer, run) for masked, run in runs)
 

@@ -175,7 +175,8 @@ class _Filling:
             # By count, the passes are the same whatever the rows hold, which a sharded model needs.
             if done > passes if self.sampler.threshold is None else not masked.any():
                 return
-            tokens, probabilities = self._draw(self._states(masked, masked.double().mean(1), all_rows=True))
+            level = (masked.sum(1).double() / total.clamp(min=1)).clamp(*self.schedule.ends)
+            tokens, probabilities = self._draw(self._states(masked, level, all_rows=True))
             confidence = torch.full(masked.shape, -1.0).masked_scatter(masked, probabilities.cpu().float())
             ranks = confidence.argsort(dim=1, descending=True, stable=True).argsort(1)
             if self.sampler.threshold is None:

@@ -140,3 +140,16 @@ def test_an_mdlm_checkpoint_gives_its_average_and_runs_no_code():
     ):
         with pytest.raises(UserError, match=named):
             load_mdlm_weights(DiT(shape), "mdlm.ckpt")
+
+
+def test_a_masked_lm_with_a_window_of_its_own_pads_rightly_and_refuses_packing():
+    special = dict.fromkeys(("pad_token_id", "cls_token_id", "sep_token_id"), 1)
+    denoiser = Denoiser(
+        tiny_model("modernbert", local_attention=4, initializer_range=0.3, **special), 20, VOCABULARY, False
+    )
+    denoiser.check_rows(16)
+    tokens = torch.arange(2, 14)[None]
+    padded = denoiser.states(F.pad(tokens, (0, 2)), None, F.pad(torch.ones_like(tokens), (0, 2)))
+    torch.testing.assert_close(padded[:, :12], denoiser.states(tokens, None), rtol=0, atol=1e-4)
+    with pytest.raises(UserError, match="cannot keep packed documents apart"):
+        denoiser.states(tokens, None, torch.ones_like(tokens), torch.arange(12)[None])

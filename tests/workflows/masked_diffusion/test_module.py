@@ -63,16 +63,25 @@ def test_an_untrained_model_scores_ln_k_within_its_standard_error(tiny, settings
 
 
 def test_the_bound_is_that_of_the_rows_whatever_the_batches(tiny):
-    data = data_of(tiny, eval_batch_size=5, max_eval_rows=23, test=tiny.text)
-    module = built(data, eval_draws=2)
+    data = data_of(tiny, eval_batch_size=5, max_eval_rows=11, test=tiny.text)
+    module = built(data, eval_draws=16)
     found = running.trainer().test(module, data, verbose=False)[0]
     data.eval_batch_size = 1
     rows = [row for batch in running.trainer().predict(module, data) for row in batch]
     sums, counts = np.array([[row["nelbo"] * row["tokens"], row["tokens"]] for row in rows]).T
     mean = sums.sum() / counts.sum()
     assert found["test/nelbo"] == pytest.approx(mean, rel=1e-5)
-    error = np.std(sums - mean * counts, ddof=1) / math.sqrt(23) / counts.mean()
+    error = np.std(sums - mean * counts, ddof=1) / math.sqrt(11) / counts.mean()
     assert found["test/nelbo_standard_error"] == pytest.approx(error, rel=1e-3)
+
+
+@pytest.mark.parametrize(("padding", "given"), [(None, 0), ("invisible", 1)])
+def test_filler_adds_to_the_cost_but_not_to_the_tokens_and_given_lengths_are_declared(padding, given):
+    Path("a.txt").write_text("abc\nab\n" * 4)
+    data = MaskedDiffusionDataModule("a.txt", val="a.txt", tokenizer="characters", block_size=14, padding=padding)
+    found = validated(MaskedDiffusionModule(**SMALL), data)
+    assert found["val/nelbo"] == pytest.approx(math.log(5) * (1 if given else 14 / 3.5))
+    assert found["val/lengths_given"] == given
 
 
 @pytest.mark.parametrize("parameterization", ["subs", "d3pm"])
@@ -135,6 +144,17 @@ def test_the_probe_sees_a_diffusion_model_memorize(tiny):
     assert "trained/teacher_forced_accuracy" not in metrics
 
 
+def test_a_rows_filling_does_not_depend_on_its_batch_when_the_time_is_told(tiny):
+    module = built(data_of(tiny), time_conditioning=True).eval()
+    told, states = [], module.denoiser.states
+    module.denoiser.states = lambda tokens, masked, segments: (
+        told.append(float(masked[0])) or states(tokens, masked, segments)
+    )
+    with torch.no_grad():
+        module.fill_continuations([[5, 6], [7, 8]], [2, 12], passes=2)
+    assert told == pytest.approx([0.999, 0.5])
+
+
 def test_filling_equals_a_plain_loop_for_rows_of_any_length(tiny):
     module = built(data_of(tiny)).eval()
     starts, lengths, mask_id = [[5, 6], [7, 8], [9, 3]], [6, 2, 4], module.denoiser.mask_id
@@ -184,6 +204,8 @@ def test_an_export_loads_again_with_mups_multiplier_folded_in(tiny):
     module.export("exported")
     again = MaskedDiffusionModule(**SMALL, mdlm_checkpoint="exported")
     assert validated(again, data) == pytest.approx(validated(module, data), rel=1e-4)
+    with pytest.raises(UserError, match="time_conditioning was False"):
+        validated(MaskedDiffusionModule(**SMALL, mdlm_checkpoint="exported", time_conditioning=True), data)
 
 
 def test_mup_trains_as_the_stock_package_does(tiny):
@@ -241,16 +263,20 @@ def test_the_coordinate_check_is_flat_with_mup_only(tiny, capsys):
     assert "is for a MaskedDiffusionModule" in refusal(capsys, "coord-check", "-c", "memorization/quickstart")
 
 
-def test_the_coordinate_check_fails_without_the_readouts_multiplier(tiny):
+@pytest.mark.parametrize("left_out", ["the readout's multiplier", "the rates"])
+def test_the_coordinate_check_fails_without_a_part_of_mup(tiny, left_out):
     data = data_of(tiny, block_size=8)
 
     def broken(**changes):
         module = MaskedDiffusionModule(**{**SMALL, **changes})
         module.build_for(data)
-        module.model.readout_multiplier = 1
+        if left_out == "the rates":
+            module._mup_shapes = {}
+        else:
+            module.model.readout_multiplier = 1
         return module
 
-    assert check_coordinates(broken, data, widths=(32, 128)).finding().startswith("fail")
+    assert check_coordinates(broken, data, widths=(64, 256)).finding().startswith("fail")
 
 
 @pytest.mark.parametrize(

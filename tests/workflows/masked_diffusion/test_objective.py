@@ -21,7 +21,7 @@ def midpoints(count):
 
 
 def enumerated_nelbo(objective, clean, uniform, uniform_weights=None, fixed=(), on_mask=-math.inf):
-    """The estimator's expectation for the Bayes denoiser: over every mask, and by quadrature over its uniform number."""
+    """The estimator's expectation for the Bayes denoiser: over every mask, and by quadrature over the time."""
     free = torch.tensor([place not in fixed for place in range(3)])
     levels = objective.levels(uniform, torch.full(uniform.shape, int(free.sum())))
     total = torch.zeros_like(uniform)

@@ -16,6 +16,8 @@ def shrink(config, tiny):
     # Rows of unequal lengths, in numbers that no batch divides.
     data.update(train=tiny.text, val=None, vocab_size=300, block_size=40, join=False, overlong="split", val_share=0.1)
     data.update(max_rows=21, max_eval_rows=7)
+    if "Diffusion" in config["data"]["class_path"]:
+        data["padding"] = "invisible"
     for callback in config["trainer"]["callbacks"]:
         if callback["class_path"].endswith("SampleQuality"):
             callback["init_args"].update(count=3, judge=callback["init_args"]["judge"] and tiny.folder())
