@@ -56,16 +56,22 @@ def _in_own_process(side: Side) -> Measurement:
         return pool.submit(_measure, side).result()
 
 
+def _own_memory(process: psutil.Process) -> int:
+    """Without the libraries' code, whose pages a forked process counts anew as it first runs them."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def _measure(side: Side) -> Measurement:
     process = psutil.Process()
-    before = peak = process.memory_info().rss
+    before = peak = _own_memory(process)
     work = side()
     done = threading.Event()
 
     def watch() -> None:
         nonlocal peak
         while not done.wait(0.01):
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, _own_memory(process))
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

@@ -27,17 +27,22 @@ def outcome(folder):
     return Path(f"{folder}-export/model.safetensors").read_bytes(), rows, run.table("ledger")
 
 
+def last_step(run):
+    return int(max((row["step"] for row in run.metrics()), default=0))
+
+
 def killed_runs_end_the_same(scratch):
     subprocess.run(fit(scratch / "whole"), check=True, capture_output=True)
-    killed, seconds = RunFolder(scratch / "killed"), RunFolder(scratch / "whole").summary()["perf/fit_seconds"]
-    for _ in range(KILLS):
-        with subprocess.Popen(
-            fit(killed.path, "--ckpt_path=last"), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        ) as process:
-            next(line for line in process.stdout if line.startswith("Data:"))
-            time.sleep(random.uniform(0.1, 0.25) * seconds)
+    killed, steps = RunFolder(scratch / "killed"), RunFolder(scratch / "whole").metrics()[-1]["step"]
+    for target in sorted(random.uniform(0, 0.95 * steps) for _ in range(KILLS)):
+        quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        with subprocess.Popen(fit(killed.path, "--ckpt_path=last"), **quiet) as process:
+            next(line for line in process.stdout if line.startswith(("Resuming", "No complete checkpoint")))
+            while last_step(killed) < target and process.poll() is None:
+                time.sleep(0.2)
+            time.sleep(random.random())
             process.kill()
-        print("Killed after step", max((row["step"] for row in killed.metrics()), default=0), flush=True)
+        print("Killed after step", last_step(killed), flush=True)
     subprocess.run(fit(killed.path, "--ckpt_path=last"), check=True, capture_output=True)
     assert outcome(killed.path) == outcome(scratch / "whole")
     print("The exported weights, the metrics and the ledger are identical.")

@@ -1,4 +1,4 @@
-# A small diffusion model learns to write, a character at a time (no downloads, about ten minutes on two cores)
+# A small diffusion model learns to write, a character at a time (no downloads, about 12 minutes on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:

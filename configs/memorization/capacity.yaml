@@ -23,9 +23,5 @@ trainer:
   gradient_clip_val: 1.0
   max_epochs: 600
   check_val_every_n_epoch: 30
-  callbacks:
-    - class_path: lightning_lm.callbacks.GenerationMetrics
-      init_args:
-        text_metrics: false
 checkpoints:
   count: 5

@@ -29,10 +29,9 @@ from lightning_lm.training.run_folder import RunFolder
 
 _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     comparison_section,
-    # A run with canaries or uniform random rows is about those, so they give its finding.
-    canary_section,
-    capacity_section,
+    canary_section,  # A run with canaries is about them, so they give its finding.
     recitation_section,
+    capacity_section,
     membership_section,
     examples_section,
     loss_section,
