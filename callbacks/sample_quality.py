@@ -196,7 +196,7 @@ class SampleQuality(L.Callback):
 
     def _prepare_causal(self, pl_module: L.LightningModule, real_length: int) -> None:
         model: Any = language_model(pl_module, self.model_attr)
-        self._prompt = start_tokens(self._tokenizer) or [self._end]
+        self._prompt: list[Any] = start_tokens(self._tokenizer) or [self._end]
         if not model.can_generate() or model.config.is_encoder_decoder or None in self._prompt:
             raise UserError(
                 f"model_attr={self.model_attr!r} is a {type(model).__name__}: expected a causal model whose tokenizer "

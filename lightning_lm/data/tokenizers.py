@@ -109,7 +109,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, what: str = "Th
 def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The start token, in a list, if this tokenizer puts one before each text."""
     first = tokenizer("a")["input_ids"][:1]
-    return first if first == [tokenizer.bos_token_id] and first != encode(tokenizer, ["a"])[0][:1] else []
+    is_marker = first in ([tokenizer.bos_token_id], [tokenizer.cls_token_id])
+    return first if is_marker and first != encode(tokenizer, ["a"])[0][:1] else []
 
 
 def end_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
