@@ -1,5 +1,7 @@
 """Running the product as users do: the command, a Trainer, several ranks, a process that dies."""
 
+import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 import yaml
 
+import lightning_lm.callbacks
 from lightning_lm import RunFolder, last_checkpoint
 from lightning_lm.cli.main import main
 from lightning_lm.training.checkpoint_files import read_checkpoint
@@ -21,10 +24,14 @@ from lightning_lm.training.checkpoint_files import read_checkpoint
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 TIMEOUT = 120
 _IMPORTED_ON_USE = (
+    "attrs",
     "datasets",
     "lightning_lm.cli.lightning_cli",
+    "lightning_lm.cli.trainer",
+    "lightning_lm.models.key_value_cache",
     "lightning_lm.report",
     "nltk",
+    "torch.utils.serialization",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.optimization",
 )
@@ -69,8 +76,7 @@ def refusal(capsys, *words, config=None):
 
 def in_processes(function, ranks=1):
     """The exit codes of `function` in forked processes. Several are ranks of one group, on loopback."""
-    for name in _IMPORTED_ON_USE:  # Once here, and not again in every child.
-        importlib.import_module(name)
+    _import_for_children()
     with tempfile.TemporaryDirectory() as scratch:
         context = multiprocessing.get_context("fork")
         processes = [context.Process(target=_as_rank, args=(function, rank, ranks, scratch)) for rank in range(ranks)]
@@ -89,7 +95,20 @@ def on_ranks(function, ranks=2):
     assert in_processes(function, ranks) == [0] * ranks
 
 
+@functools.cache
+def _import_for_children():
+    """Once here, and not again in every child."""
+    for name in _IMPORTED_ON_USE:
+        importlib.import_module(name)
+    for package in (lightning_lm, lightning_lm.callbacks):
+        for name in package.__all__:
+            getattr(package, name)
+
+
 def _as_rank(function, rank, ranks, scratch):
+    gc.freeze()  # A collection would walk, and so copy, all of the parent's memory.
+    # Joining a killed process also waits for its loader's workers, which look for their parent only every 5 s.
+    torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL = 0.05
     if ranks > 1:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME=loopback)

@@ -1,6 +1,7 @@
 """What every workflow promises."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,7 +50,10 @@ def test_a_killed_run_resumes_as_the_same_run(workflow, strategy, tiny):
     def run(folder):
         return lambda: fit(config, folder, *WITH_EMA, *STRATEGIES[strategy], "--ckpt_path", "last")
 
-    on_ranks(run("whole"), ranks)
+    if ranks == 1:
+        run("whole")()  # Here, so that the children inherit whatever the workflow imports and caches on first use.
+    else:
+        on_ranks(run("whole"), ranks)
     for step in (0, 2, 3, 7) if strategy == "single" else (5,):
         assert in_processes(dying_at(step, signal.SIGKILL, run("killed")), ranks) == [-signal.SIGKILL] * ranks
     on_ranks(run("killed"), ranks)
@@ -80,27 +84,34 @@ def test_resume_is_exact_from_wherever_a_stock_checkpoint_was_saved(workflow, sa
         torch.testing.assert_close(run(checkpoint.stem, checkpoint), whole, rtol=0, atol=0, msg=checkpoint.name)
 
 
+@pytest.fixture(scope="module")
+def run_alone():
+    """Each workflow's results on one process, which all strategies are compared with."""
+    return {}
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "accumulated"])
-def test_ranks_and_accumulation_agree_with_one_process(workflow, strategy, tiny):
+def test_ranks_and_accumulation_agree_with_one_process(workflow, strategy, tiny, run_alone):
     skip_if_refused(workflow, strategy)
     config = tiny_config(workflow, tiny, dropout=0.0, max_steps=7)
     # Adam would turn the rounding noise in a gradient that should be 0 into a full step.
     config["model"]["init_args"]["optimizer"] = "sgd"
     config["model"]["init_args"]["learning_rate"] = tiny_of(workflow).SGD_RATE
-    alone = fit(config, "alone", *WITH_EMA)
+    if workflow not in run_alone:
+        run_alone[workflow] = results(fit(config, "alone", *WITH_EMA).path)
     config["data"]["init_args"]["batch_size"] = 2
     if strategy == "accumulated":
         fit(config, "split", *WITH_EMA, "--trainer.accumulate_grad_batches=2")
     else:
         on_ranks(lambda: fit(config, "split", *WITH_EMA, *STRATEGIES[strategy]))
 
-    expected, found = results("alone"), results("split")
+    expected, found = run_alone[workflow], results("split")
     for name in ("weights", "average"):
         torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-5)
     assert found["summary"] == pytest.approx(expected["summary"], rel=1e-4, abs=1e-5)
     losses = [[row["train/loss"] for row in run["metrics"] if "train/loss" in row] for run in (found, expected)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
-    share = RunFolder(alone.path.with_name("split")).summary()["perf/parameter_share"]
+    share = RunFolder(Path("split")).summary()["perf/parameter_share"]
     assert share == pytest.approx(0.5 if strategy == "fsdp" else 1, abs=0.05)
 
 
