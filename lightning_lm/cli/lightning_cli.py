@@ -128,7 +128,8 @@ class LanguageModelCLI(RecipeCLI):
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""
         parser = self._parser(self.command)
-        settings = yaml.safe_load(parser.dump(copy.deepcopy(self.config[self.command]), skip_unset=False))
+        options = copy.deepcopy(self.config[self.command])
+        settings = yaml.safe_load(parser.dump(options, skip_unset=False, skip_validation=True))  # Parsing validated.
         settings["trainer"]["default_root_dir"] = None
         kept = ["seed_everything", "model", "data", "trainer", "checkpoints"] + ["ckpt_path"] * (self.command != "fit")
         return {key: settings[key] for key in kept}
