@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-COMPARISONS = ("generation_metrics", "diffusion")
+COMPARISONS = ("generation_metrics", "diffusion", "distance_head")
 
 for name in COMPARISONS:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=True)

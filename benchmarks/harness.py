@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ import psutil
 import torch
 
 RESULTS = Path(__file__).parent / "results.json"
+# For a Trainer that only trains.
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 # A side sets itself up, untimed, and returns the work to time. The work returns plain values to compare.
 Side = Callable[[], Callable[[], Any]]
@@ -26,16 +29,16 @@ class Measurement(NamedTuple):
     result: Any
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, turns: int = 3) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=turns)
     return parser
 
 
 def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[[Any, Any], None], turns: int) -> None:
     """Print the ratios of the medians, and keep them in `results.json`."""
-    pairs = [(_in_own_process(ours), _in_own_process(theirs)) for _ in range(turns)]
+    pairs = [[in_own_process(partial(_measure, side)) for side in (ours, theirs)] for _ in range(turns)]
     for mine, other in pairs:
         check(mine.result, other.result)
     seconds = [statistics.median(side.seconds for side in sides) for sides in zip(*pairs, strict=True)]
@@ -50,10 +53,10 @@ def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[
     RESULTS.write_text(json.dumps({**results, name: {**figures, "baseline": baseline}}, indent=2) + "\n")
 
 
-def _in_own_process(side: Side) -> Measurement:
+def in_own_process(function: Callable[[], Any]) -> Any:
     # Forked after the imports, which take longer than most of the work. The parent must not have used torch yet.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_measure, side).result()
+        return pool.submit(function).result()
 
 
 def _own_memory(process: psutil.Process) -> int:

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
     from lightning_lm.training.run_folder import RunFolder
     from lightning_lm.training.strategy import FSDP2Strategy
+    from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
+    from lightning_lm.workflows.distance_head.in_context import in_context_test
+    from lightning_lm.workflows.distance_head.in_context_module import InContextTestModule
+    from lightning_lm.workflows.distance_head.module import DistanceHeadModule
+    from lightning_lm.workflows.distance_head.original_shards import import_shards
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
     from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
@@ -17,7 +22,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DistanceHeadDataModule",
+    "DistanceHeadModule",
     "FSDP2Strategy",
+    "InContextTestModule",
     "MaskedDiffusionDataModule",
     "MaskedDiffusionModule",
     "MemorizationDataModule",
@@ -25,19 +33,26 @@ __all__ = [
     "RunFolder",
     "UserError",
     "best_checkpoint",
+    "import_shards",
+    "in_context_test",
     "last_checkpoint",
     "load_model",
 ]
 __getattr__ = lazy_exports(
     __name__,
     {
+        "DistanceHeadDataModule": "workflows.distance_head.datamodule",
+        "DistanceHeadModule": "workflows.distance_head.module",
         "FSDP2Strategy": "training.strategy",
+        "InContextTestModule": "workflows.distance_head.in_context_module",
         "MaskedDiffusionDataModule": "workflows.masked_diffusion.datamodule",
         "MaskedDiffusionModule": "workflows.masked_diffusion.module",
         "MemorizationDataModule": "workflows.memorization.datamodule",
         "MemorizationModule": "workflows.memorization.module",
         "RunFolder": "training.run_folder",
         "best_checkpoint": "training.checkpoint_choice",
+        "import_shards": "workflows.distance_head.original_shards",
+        "in_context_test": "workflows.distance_head.in_context",
         "last_checkpoint": "training.checkpoint_choice",
         "load_model": "models.loading",
     },

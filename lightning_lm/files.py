@@ -1,5 +1,6 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -54,6 +55,10 @@ def write_text(target: Path, text: str) -> None:
     """Replace a UTF-8 text file in one step."""
     with written_aside(target) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(target: Path, content: object) -> None:
+    write_text(target, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def require_free_folder(target: Path) -> None:

@@ -16,6 +16,8 @@ COMMANDS = {
     "predict": ("trainer", "write the workflow's output for a file"),
     "recipes": ("recipes", "list the shipped recipes"),
     "generate": ("generate", "sample from a finished run"),
+    "score": ("score", "score each token of a file with a trained distance head"),
+    "import-shards": ("import_shards", "make a distance head's store from the original tools' shards"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),
     "coord-check": ("coord_check", "check that muP keeps activations flat across widths"),
@@ -53,7 +55,7 @@ def _overview() -> argparse.ArgumentParser:
         "lightning-lm",
         usage="lightning-lm COMMAND ...",
         description="Language-model experiments on PyTorch Lightning.\n\ncommands:\n"
-        + "\n".join(f"  {name:<12} {line}" for name, (_, line) in COMMANDS.items()),
+        + "\n".join(f"  {name:<14} {line}" for name, (_, line) in COMMANDS.items()),
         epilog="Start with: lightning-lm fit -c memorization/quickstart",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,6 +1,8 @@
 """From a run that a user names to its workflow's module."""
 
 import argparse
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import lightning_lm
@@ -33,6 +35,12 @@ def load_module(options: argparse.Namespace, method: str) -> Any:
     quiet_libraries()
     module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code)
     return module.cuda() if torch.cuda.is_available() else module
+
+
+def require_output_file(output: Path | None, inputs: Iterable[Path] = ()) -> None:
+    """Before the work, and not when its results are to be written."""
+    if output is not None and output.exists() and (output.is_dir() or any(map(output.samefile, inputs))):
+        raise UserError(f"--output {output} is {'a folder' if output.is_dir() else 'an input'}. Name a new file.")
 
 
 def quiet_libraries() -> None:

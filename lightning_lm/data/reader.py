@@ -93,6 +93,22 @@ def read_documents(
     return Documents(dataset, tokenized=dataset.column_names == ["input_ids"], notes=_notes(source, skipped))
 
 
+def read_texts(source: Source, column: str | None = None, documents: DocumentUnit = "lines") -> Iterator[str]:
+    """Every row's text, streamed. An empty row gives "", so that results can be numbered like the rows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cells: Iterable[Cell] = (
+            cell for file in source.files for cell in read_column(file, column, documents, Counter())
+        )
+        if not source.files:
+            cells = (
+                _hub_cells(source, source.hub, column, Path(scratch)) if source.hub else _builtin_cells(source, column)
+            )
+        for place, name, value in cells:
+            if not isinstance(text := _as_document(value, name.strip().casefold(), place) or "", str):
+                raise UserError(f"{place} has token ids in column {name!r}; expected text. Set column to another one.")
+            yield text
+
+
 def read_records(
     source: Source, columns: Mapping[str, str], skipped: Counter[str]
 ) -> Iterator[tuple[str, list[object]]]:

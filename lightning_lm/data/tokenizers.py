@@ -93,6 +93,19 @@ def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarra
     return str(tokenizer.decode(np.asarray(tokens, np.int64).tolist(), clean_up_tokenization_spaces=False))
 
 
+def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> list[str]:
+    """Each token's part of the text. A character that takes several tokens is with the last of them."""
+    texts, read = [], 0
+    for end in range(1, len(tokens) + 1):
+        # Decoded alone, a token may lose its leading space.
+        start = max(read - 4, 0)
+        before, after = decode(tokenizer, tokens[start:read]), decode(tokenizer, tokens[start:end])
+        unfinished = after.endswith("\ufffd") and end - read < 4 and end < len(tokens)
+        texts.append("" if unfinished else after[len(before) :])
+        read = read if unfinished else end
+    return texts
+
+
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, what: str = "The prompt") -> list[int]:
     """A user's prompt without a start token. What the vocabulary cannot spell is refused."""
     tokens = encode(tokenizer, [text])[0]

@@ -1,5 +1,7 @@
-"""The tensors of another project's `torch.save` file, with none of its classes imported or run."""
+"""The tensors in another project's pickles and `torch.save` files, with none of its classes imported or run."""
 
+import io
+import lzma
 import pickle
 import zipfile
 from pathlib import Path
@@ -45,3 +47,36 @@ def load_tensors_only(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{file} holds no dictionary: expected a checkpoint.")
     return content
+
+
+def _storage_from_bytes(content: bytes) -> Any:
+    """torch's own function of this name would unpickle `content` freely."""
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+class _RefusingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _storage_from_bytes
+        if (module, name) not in _ADMITTED:
+            raise pickle.UnpicklingError(f"it holds a {module}.{name}")
+        return super().find_class(module, name)
+
+
+def load_plain_pickle(file: Path) -> Any:
+    """A file from `pickle.dump`, which may be compressed as .xz. Anything but tensors and containers is refused."""
+    try:
+        with (lzma.open if file.suffix.lower() == ".xz" else open)(file, "rb") as stream:
+            return _RefusingUnpickler(stream).load()
+    except (
+        pickle.UnpicklingError,
+        lzma.LZMAError,
+        EOFError,
+        ValueError,
+        RuntimeError,
+        TypeError,
+        LookupError,
+    ) as error:
+        raise UserError(
+            f"{file} is refused ({str(error).partition(chr(10))[0]}): expected a pickle of tensors and containers only."
+        ) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 DType = Literal["float32", "bfloat16", "float16"]
+Quantization = Literal["8bit", "4bit"]
 ModelKind = Literal["causal", "masked", "seq2seq"]
 
 _AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
@@ -29,6 +31,7 @@ def load_model(
     kind: ModelKind = "causal",
     revision: str | None = None,
     dtype: DType = "float32",
+    quantization: Quantization | None = None,
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
@@ -40,6 +43,7 @@ def load_model(
     require_choice("dtype", dtype, get_args(DType))
     config = load_config(name, revision, trust_remote_code, config_overrides)
     _require_kind(config, kind)
+    options = {} if quantization is None else {"quantization_config": _quantization_config(quantization, dtype)}
     changed = f"The weights of {str(name)!r} cannot be loaded with the settings {config_overrides}"
     with _explained(name, revision), _settings_explained(changed) if config_overrides else nullcontext():
         model, loaded = _auto_class(kind).from_pretrained(
@@ -50,6 +54,7 @@ def load_model(
             device_map=device_map,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            **options,
         )
     if missing := sorted(loaded["missing_keys"]):
         raise UserError(
@@ -138,6 +143,17 @@ def transformer_blocks(model: nn.Module) -> list[nn.Module]:
         is_stack = isinstance(child, nn.ModuleList) and all(any(layer.children()) for layer in child)
         blocks += child.children() if is_stack else transformer_blocks(child)
     return blocks
+
+
+def _quantization_config(quantization: Quantization, dtype: DType) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    require_choice("quantization", quantization, get_args(Quantization))
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError(f"quantization={quantization!r} needs bitsandbytes: pip install 'lightning_lm[quantization]'")
+    if quantization == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def _auto_class(kind: ModelKind) -> Any:

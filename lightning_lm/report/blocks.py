@@ -40,6 +40,7 @@ class Span:
 
     text: str
     mark: Literal["plain", "muted", "matched", "expected", "wrong"] = "plain"
+    heat: float | None = None  # From 0 to 1: how strongly it is coloured.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from lightning_lm.errors import UserError
-from lightning_lm.files import write_text, written_aside
+from lightning_lm.files import write_json, write_text, written_aside
 
 RUN_FORMAT_VERSION = 1
 
@@ -65,7 +65,7 @@ class RunFolder:
         return record
 
     def update_record(self, **entries: Any) -> None:
-        self._write_json("run.json", {"format_version": RUN_FORMAT_VERSION, **self.record(), **entries})
+        write_json(self.path / "run.json", {"format_version": RUN_FORMAT_VERSION, **self.record(), **entries})
 
     def config(self) -> dict[str, Any]:
         file = self.path / "config.yaml"
@@ -80,8 +80,9 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity; metrics.csv keeps them.
-        self._write_json(
-            "summary.json", {name: summary[name] for name in sorted(summary) if math.isfinite(summary[name])}
+        write_json(
+            self.path / "summary.json",
+            {name: summary[name] for name in sorted(summary) if math.isfinite(summary[name])},
         )
 
     def metrics(self) -> list[dict[str, float]]:
@@ -111,9 +112,6 @@ class RunFolder:
             return json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}. Restore it from a copy of the run.") from error
-
-    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        write_text(self.path / name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def write_json_lines(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -17,7 +17,7 @@ def test_a_recipe_runs(recipe, tiny):
     trains = "validate -c" not in shipped()[recipe].read_text()
     command("fit" if trains else "validate", "--trainer.default_root_dir=run", config=tiny_config(recipe, tiny))
     run = RunFolder(Path("run"))
-    assert 0 < run.summary()["val/loss"] < math.inf
+    assert 0 < run.summary()["val/auroc" if recipe.endswith("in_context") else "val/loss"] < math.inf
     assert run.report_file.stat().st_size > 1000
     assert len(list(run.checkpoints.glob("*.ckpt"))) >= trains
 

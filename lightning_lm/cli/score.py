@@ -1,0 +1,65 @@
+"""`lightning-lm score`."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from lightning_lm.cli.main import add_run_arguments, command_parser
+from lightning_lm.cli.runs import load_module, require_output_file
+from lightning_lm.data.reader import read_texts
+from lightning_lm.data.sources import resolve_source
+from lightning_lm.training.run_folder import write_json_lines
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = command_parser(command)
+    add_run_arguments(parser)
+    parser.add_argument("file", metavar="FILE", help="a line a document, or any other data source")
+    parser.add_argument("--column", help="of a table, the column that holds the documents")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines, a row for each token")
+    options = parser.parse_args(arguments)
+    source = resolve_source(options.file, "FILE")
+    require_output_file(options.output, [file.path for file in source.files])
+    counts = Counter(bool(text) for text in read_texts(source, options.column))  # A bad row is found before the work.
+    module = load_module(options, "stream_scores")
+    scored: set[int] = set()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for row in module.stream_scores(enumerate(read_texts(source, options.column))):
+            scored.add(row["document"])
+            yield row
+
+    if options.output:
+        write_json_lines(options.output, rows())
+        print(f"Wrote the tokens of {len(scored):,} documents to {options.output}")
+    elif sys.stdout.isatty():
+        _print_coloured(rows(), read_texts(source, options.column), *module.score_range)
+    else:
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in rows())
+    for count, what in ((counts[False], "are empty"), (counts[True] - len(scored), "have nothing to predict")):
+        if count:
+            print(f"Skipped {count:,} documents that {what}.", file=sys.stderr)
+
+
+def _print_coloured(rows: Iterable[dict[str, Any]], texts: Iterable[str], low: float, high: float) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from lightning_lm.report.wording import printable
+
+    console = Console()
+    console.print(f"White is a score of {low:.3g} or less, and orange one of {high:.3g} or more.", highlight=False)
+    numbered = enumerate(texts)
+    for number, tokens in groupby(rows, itemgetter("document")):
+        document, text = list(tokens), next(text for at, text in numbered if at == number)
+        # The first token is read and not predicted, so it has no colour.
+        line = Text(printable(text[: max(len(text) - sum(len(row["token"]) for row in document), 0)]))
+        for row in document:
+            heat = min(max((row["score"] - low) / (high - low), 0), 1)
+            line.append(printable(row["token"]), f"black on rgb(255,{255 - int(125 * heat)},{255 - int(215 * heat)})")
+        console.print(line)

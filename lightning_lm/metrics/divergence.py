@@ -1,0 +1,36 @@
+"""Entropy and Jensen–Shannon divergence of next-token distributions, in nats."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Below this, probabilities add nothing, but would be slow subnormal numbers or make 0 × ∞.
+_LEAST_LOG_P = -60.0
+
+
+def jensen_shannon(logits_p: Tensor, logits_q: Tensor) -> Tensor:
+    """½KL(p‖m) + ½KL(q‖m) with m = (p + q)/2, over the last dimension: from 0 to ln 2, with no square root."""
+    if logits_p.shape[-1] != logits_q.shape[-1]:
+        raise ValueError(f"The logits have {logits_p.shape[-1]} and {logits_q.shape[-1]} entries: expected as many.")
+    return compare(log_probabilities(logits_p), log_probabilities(logits_q))[2]
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """In float32 at least."""
+    return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def entropy(log_p: Tensor) -> Tensor:
+    log_p = log_p.clamp(min=_LEAST_LOG_P)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def compare(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The entropy of p, that of q, and their Jensen–Shannon divergence."""
+    log_p, log_q = log_p.clamp(min=_LEAST_LOG_P), log_q.clamp(min=_LEAST_LOG_P)
+    p, q = log_p.exp(), log_q.exp()
+    log_m = torch.logaddexp(log_p, log_q).sub_(math.log(2))
+    # Not H(m) − (H(p) + H(q))/2, in which a small divergence is lost between large entropies.
+    divergence = ((p * (log_p - log_m)).sum(-1) + (q * (log_q - log_m)).sum(-1)) / 2
+    return -(p * log_p).sum(-1), -(q * log_q).sum(-1), divergence.clamp(0, math.log(2))

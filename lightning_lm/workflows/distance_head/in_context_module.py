@@ -1,0 +1,108 @@
+"""The in-context test on a store's labelled tokens, beside the probe's baselines."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.sharding import is_sharded
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.module import BaseModule
+from lightning_lm.workflows.distance_head import evaluation, labelled, page, tables
+from lightning_lm.workflows.distance_head.baselines import Prediction
+from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
+from lightning_lm.workflows.distance_head.in_context import InContextTest
+from lightning_lm.workflows.distance_head.lm_head import load_split
+from lightning_lm.workflows.distance_head.probes import CONTROL
+from lightning_lm.workflows.distance_head.rows import TokenRows
+
+
+class InContextTestModule(BaseModule):
+    """For `validate` and `test`: nothing is trained. `auroc` is that of the least entropy over the hints.
+
+    Args:
+        target: As in `DistanceHeadModule`.
+        band: As in `DistanceHeadModule`.
+        epistemic_below: As in `DistanceHeadModule`.
+        aleatoric_within: As in `DistanceHeadModule`.
+        top_k: How many hints to try for each token.
+        max_new_tokens: The most tokens of a hint's continuation.
+        separator: The text between the two copies of the prefix. By default the end token.
+    """
+
+    report_sections = page.SECTIONS
+
+    def __init__(
+        self,
+        target: Literal["gap", "gapless"] = "gap",
+        band: tuple[float, float | None] | None = None,
+        epistemic_below: float | None = None,
+        aleatoric_within: float = 0.1,
+        top_k: int = 10,
+        max_new_tokens: int = 100,
+        separator: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.target = labelled.target_of(self.hparams)
+        if not self.target.is_epistemic:
+            raise UserError(f"target={target!r}: the in-context test needs 'gap' or 'gapless'.")
+        self._collected = labelled.Collected()
+
+    def require_fits(self, data: DistanceHeadDataModule) -> None:
+        if self.trainer.state.fn not in ("validate", "test"):
+            raise UserError(
+                "The in-context test trains nothing and labels no new text. Run it with `validate` or `test`."
+            )
+
+    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        data = labelled.require_token_data(self)
+        self.require_fits(data)
+        self.revisions = {model.label: model.commit for model in data.models.values()}
+        small = load_split(data.models["small"], torch.device("cpu"))
+        options = (self.hparams[name] for name in ("top_k", "max_new_tokens", "separator"))
+        self.in_context = InContextTest(small, self.tokenizer, *options)
+        return small.model
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        if is_sharded(self):
+            raise UserError("The in-context test generates unequally on each rank, which FSDP2 cannot serve. Use DDP.")
+        self.data.select(self.target, ("context",), unlabelled=False)
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        rows = self.data.rows["test" if self.trainer.testing else "val"]
+        places = zip(batch["place"].tolist(), batch["context"].tolist(), strict=True)
+        scores = [self.in_context.scores(self._prefix(rows, *place)) for place in places]
+        self._collected.add(batch, {"scores": torch.tensor(scores, device=self.device)})
+
+    def _prefix(self, rows: TokenRows, place: int, context: int) -> list[int]:
+        """What the small model had read when the token was labelled."""
+        if context < 1:
+            raise UserError("An imported store does not hold whole prefixes. Give the in-context test the text itself.")
+        tokens = rows.table.take(rows.rows[place] + np.arange(1 - context, 1), "token")["token"].tolist()
+        start = self.in_context.start
+        return tokens[len(start) :] if tokens[: len(start)] == start else tokens
+
+    def evaluation_metrics(self, split: str) -> dict[str, Any]:
+        rows, fitted = self.data.rows[split], labelled.training_baselines(self.data.rows["train"], self.target)
+        metrics: dict[str, float] = {}
+        for name, found in labelled.results_by_set(rows, self._collected.take()).items():
+            columns = rows.take(found["place"], *evaluation.EVALUATION_COLUMNS)
+            labels = rows.extras["label"][found["place"]]
+            least, information = (
+                Prediction(found["scores"][:, :1] * [1, -1]),
+                Prediction(found["scores"][:, 1:] * [-1, 1]),
+            )
+            baselines = {key: predict(columns) for key, predict in fitted.items()}
+            baselines[CONTROL] = Prediction(numpy_rng(self.seed, CONTROL).permutation(least.scores))
+            values = evaluation.measure(least, baselines, {"mutual_information": information}, labels, columns)
+            if not metrics:
+                curves = {"min_entropy": least, "mutual_information": information, **baselines}
+                labelled.log_series(self, split, list(tables.roc_series(curves, labels)))
+            # The scores rank tokens and set no threshold, so they have no accuracy.
+            metrics |= {f"{name}/{key}": value for key, value in values.items() if not key.startswith("accuracy")}
+        return metrics

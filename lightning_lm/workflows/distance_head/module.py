@@ -1,0 +1,324 @@
+"""A probe on a small model's hidden state, which predicts for each token what a large model would do.
+
+After Ahdritz et al. (2024), "Distinguishing the Knowable from the Unknowable with Language Models". Unlike there,
+targets are computed once, inputs are standardized, and every run is scored beside baselines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from safetensors.torch import save_model
+from torch import Tensor, nn
+
+from lightning_lm.data import tokenizers
+from lightning_lm.errors import UserError
+from lightning_lm.files import folder_written_aside, write_json
+from lightning_lm.metrics.divergence import entropy, log_probabilities
+from lightning_lm.metrics.ratio import Ratio
+from lightning_lm.models.modes import evaluating
+from lightning_lm.models.sharding import is_sharded
+from lightning_lm.models.split_model import SplitModel
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.settings import differences, plain
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.module import BaseModule
+from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.workflows.distance_head import labelled, page, scoring
+from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
+from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
+from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
+from lightning_lm.workflows.distance_head.probe_results import ProbeResults
+from lightning_lm.workflows.distance_head.probes import CONTROL, Batch, Design, HeadName, Inputs, Probes
+from lightning_lm.workflows.distance_head.rows import TokenRows
+from lightning_lm.workflows.distance_head.targets import Binning, TargetName
+from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
+
+EXPORT_FORMAT_VERSION = 1
+_STANDARDIZED_ON = 2**24  # Input numbers, of a seeded sample of the training rows.
+_TOP_COLUMNS = ("top_tokens", "top_log_p")
+
+
+class DistanceHeadModule(BaseModule):
+    """Hs and Hl are the small and the large model's entropies, in nats.
+
+    Args:
+        target: What to predict. "gap" and "gapless" tell epistemic tokens from aleatoric ones.
+        bins: Predict which of this many bins the target is in, and not its value.
+        binning: Bins of equal width over `bin_range`, or with equally many training rows.
+        bin_range: By default the target's own. Values outside it go to the bins at its ends.
+        band: Keep the tokens with Hs from the first number up to the second. By default [2, null] for gap labels.
+        epistemic_below: A token is epistemic if Hl is below this: by default 0.2 for "gap", and 0.5 for "gapless".
+        aleatoric_within: For "gap": a token is aleatoric if Hl is this near Hs.
+        loss: By default cross-entropy for classes, "kl" for the distribution, and otherwise "mse".
+        class_weights: A weight for each class in the training loss, or "balanced".
+        head: The probe.
+        hidden_layers: Of the MLP.
+        hidden_width: Of the MLP.
+        dropout: Of the MLP.
+        inputs: The small model's states, a third model's, or what the small model's LM head makes of its states.
+        layers: The layers to probe, each by itself. The last is the headline. By default the data module's.
+        train_lm_head: Train the probe's copy of the LM head too.
+        append_entropy: Also give the probe Hs.
+        append_top_token: Also give it the embedding of the small model's most likely token.
+    """
+
+    report_sections = page.SECTIONS
+    model: Probes
+
+    def __init__(
+        self,
+        target: TargetName = "log_jsd",
+        bins: int | None = None,
+        binning: Binning = "equal",
+        bin_range: tuple[float, float] | None = None,
+        band: tuple[float, float | None] | None = None,
+        epistemic_below: float | None = None,
+        aleatoric_within: float = 0.1,
+        loss: LossName | None = None,
+        class_weights: Literal["balanced"] | list[float] | None = None,
+        head: HeadName = "linear",
+        hidden_layers: int = 5,
+        hidden_width: int = 2048,
+        dropout: float = 0.1,
+        inputs: Inputs = "states",
+        layers: list[int | Literal["final"]] | None = None,
+        train_lm_head: bool = False,
+        append_entropy: bool = False,
+        append_top_token: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.target = labelled.target_of(self.hparams)
+        self.design = Design(**{field.name: self.hparams[field.name] for field in fields(Design)})
+        self.loss_name = choose_loss(loss, self.target)
+        if class_weights is not None:
+            fits = class_weights == "balanced" or (len(class_weights) == self.target.classes and min(class_weights) > 0)
+            if not (self.target.classes and fits):
+                raise UserError(
+                    f"class_weights={class_weights}: expected 'balanced', or a positive number for each of the "
+                    f"target's {self.target.classes or 0} classes."
+                )
+        self.training_error = Ratio()
+        self._collected = labelled.Collected()
+        self._outline: dict[str, Any] = {}
+        self._class_weights: Tensor | None = None
+        self._readers: dict[str, SplitModel] = {}  # The language models, once `score` has loaded them.
+
+    # Building.
+
+    def require_fits(self, data: DistanceHeadDataModule) -> None:
+        """Called by the data module before it runs the models."""
+        data.selection.require_fits(self.target)
+        if self.design.inputs == "third" and "third" not in data.models:
+            raise UserError("inputs='third' needs a third model's states. Set the data module's third_model.")
+        if self.loss_name == "kl" and not data.hparams["top_k"]:
+            raise UserError("target='large_distribution' needs the large model's likeliest tokens. Set data.top_k.")
+        if lacking := [layer for layer in self.hparams["layers"] or () if layer not in (*data.layers, FINAL)]:
+            raise UserError(f"layers has {lacking[0]!r}, which is not stored. Add it to the data module's layers.")
+
+    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        self._outline = saved.architecture if saved else self._outline_for(labelled.require_token_data(self))
+        widths, design, corrects = self._outline["widths"], self.design, self.loss_name == "kl"
+        needs_head = corrects or (design.reads_logits and "logits" not in widths)
+        small = (
+            CachedHead(self._pretrained("small"), len(self.tokenizer))
+            if needs_head or design.append_top_token
+            else None
+        )
+        head = small.head() if small and needs_head else None
+        embeddings = small.embeddings() if small and design.append_top_token else None
+        outputs = len(head.weight) if head and corrects else self.target.classes or 1
+        probes = Probes(design, widths, outputs, head, embeddings, corrects)
+        if saved is None:
+            self._select(probes)
+            self._fit_scales(probes, self.data.rows["train"])
+        else:
+            self.target = replace(self.target, edges=tuple(self._outline["edges"]) or None)
+        return probes
+
+    def configure_model(self) -> None:
+        was_selected = not hasattr(self, "model") and self._adopted is None
+        super().configure_model()
+        if self._trainer is None:
+            return
+        data = labelled.require_token_data(self)
+        for role, pinned in self._outline["models"].items():
+            if role != "large" and role in data.models and data.models[role].commit != pinned["commit"]:
+                raise UserError(
+                    f"The probe reads the states of {pinned['name']} ({pinned['commit'][:8]}), and the data's "
+                    f"{role}_model is {data.models[role].label} ({data.models[role].commit[:8]}). Name the first."
+                )
+        if data.tokens and not was_selected:
+            self._select(self.model)
+
+    def _outline_for(self, data: DistanceHeadDataModule) -> dict[str, Any]:
+        if not data.tokens:
+            raise UserError("There is no probe to predict with. Name a trained run with --ckpt_path RUN.")
+        manifest = data.stores["train"].manifest
+        columns = [layer_column(layer) for layer in self.hparams["layers"] or data.layers]
+        if self.design.inputs == "third" or "logits" in manifest["widths"]:
+            columns = ["third" if self.design.inputs == "third" else "logits"]
+        self.revisions = {model.label: model.commit for model in data.models.values()}
+        return {
+            "models": {role: model.pinned() for role, model in data.models.items()},
+            "widths": {column: manifest["widths"][column] for column in columns},
+            "block_size": manifest["block_size"],
+        }
+
+    def _select(self, probes: Probes) -> None:
+        self.require_fits(self.data)
+        self.target = self.data.select(self.target, probes.columns + _TOP_COLUMNS * (self.loss_name == "kl"))
+        self._results = ProbeResults(self.data.rows, self.target, probes.headline)
+        if (weights := self.hparams["class_weights"]) is not None:
+            shares = self._class_shares(self.data.rows["train"])
+            weights = 1 / shares if weights == "balanced" else torch.tensor(weights)
+            self._class_weights = weights / (weights * shares).sum()
+
+    def _class_shares(self, training: TokenRows) -> Tensor:
+        sizes = np.bincount(training.extras["label"].astype(int), minlength=self.target.classes or 0)
+        return torch.tensor(np.maximum(sizes, 0.5) / sizes.sum(), dtype=torch.float32)
+
+    def _fit_scales(self, probes: Probes, training: TokenRows) -> None:
+        width = len(probes.probes[CONTROL].mean)  # type: ignore[arg-type]
+        sample = numpy_rng(self.seed, "standardize").permutation(len(training))[: max(4096, _STANDARDIZED_ON // width)]
+        probes.standardize(map(training.batch, np.array_split(np.sort(sample), -(-len(sample) // 256))))
+        if self.target.classes:
+            weighted = self._class_shares(training) * (1 if self._class_weights is None else self._class_weights)
+            probes.offset.copy_(weighted.log())
+        elif self.loss_name != "kl":
+            probes.offset.fill_(training.extras["label"].mean(dtype=float))
+            probes.scale.fill_(training.extras["label"].std(dtype=float))
+
+    def _pretrained(self, role: str) -> Pretrained:
+        return Pretrained.restored(self._outline["models"][role], self.trust_remote_code)
+
+    def architecture(self) -> dict[str, Any]:
+        return plain({**self._outline, "edges": self.target.edges or ()})
+
+    def frozen_pretrained_names(self) -> list[str]:
+        return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        saved, meaning = CheckpointRecord.read(checkpoint).architecture, ("target", "bins", "inputs")
+        was = {name: checkpoint["hyper_parameters"][name] for name in meaning}
+        was |= {"edges": saved["edges"], "small_model": saved["models"]["small"]["commit"]}
+        now = {**self.hparams, **self.architecture(), "small_model": self._outline["models"]["small"]["commit"]}
+        return super().changes_since(checkpoint, resuming) or differences("the probe's ", was, now)
+
+    # Losses and metrics.
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The headline probe's score for each row of a batch."""
+        outputs = self.model(batch, self.model.headline)[self.model.headline]
+        scores = self._predictions(outputs)
+        return scores @ scores.new_tensor(self.target.class_scores) if self.target.classes else scores[:, 0]
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        """[rows, classes] probabilities, or [rows, 1] values. A predicted distribution is measured by its entropy."""
+        if self.loss_name == "kl":
+            return entropy(log_probabilities(outputs))[:, None]
+        return outputs.softmax(-1) if self.target.classes else outputs
+
+    def _row_losses(self, outputs: Tensor, batch: Batch, prefix: str = "") -> Tensor:
+        if self.loss_name == "kl":
+            return top_k_divergence(outputs, *(batch[prefix + column] for column in _TOP_COLUMNS))
+        labels = batch[f"{prefix}label"].nan_to_num()  # A token outside the selection is scored, but in no loss.
+        losses = row_losses(self.loss_name, outputs, labels)
+        if self.training and self._class_weights is not None:
+            self._class_weights = self._class_weights.to(losses.device)
+            return losses * self._class_weights[labels.long()]
+        return losses
+
+    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        outputs, real = self.model(batch), batch["real"]
+        sums = {
+            name: (self._row_losses(output, batch, "shuffled_" * (name == CONTROL)) * real).sum()
+            for name, output in outputs.items()
+        }
+        if self.loss_name in ("relative_mse", "asymmetric_mse"):
+            errors = row_losses("mse", outputs[self.model.headline], batch["label"])
+            self.training_error.update((errors * real).sum(), real.sum())
+        # Every probe gets its own gradient, and the value that is logged is the headline's alone.
+        total = torch.stack(list(sums.values())).sum()
+        return sums[self.model.headline].detach() + (total - total.detach()), real.sum()
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self.training_error.update_called:
+            self.log("train/mse", self.training_error.take(), batch_size=1)
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        outputs = self.model(batch)
+        results = {"loss": self._row_losses(outputs[self.model.headline], batch)}
+        if self.loss_name == "kl":
+            results["loss_small_model"] = self._row_losses(outputs.pop("small_model"), batch)
+        results |= {f"probe/{name}": self._predictions(output) for name, output in outputs.items()}
+        self._collected.add(batch, results)
+
+    def evaluation_metrics(self, split: str) -> dict[str, Any]:
+        results = self._collected.take()
+        if self.trainer.sanity_checking:
+            return {}
+        metrics, series = self._results.summarize(split, results)
+        rows, places = self._results.passage(split)
+        batch = self.trainer.precision_plugin.convert_input(rows.batch(places))
+        with self.trainer.precision_plugin.forward_context():
+            scores = self({name: values.to(self.device) for name, values in batch.items()})
+        tokens = rows.take(places, "next_token")["next_token"]
+        if (tokens >= 0).all():
+            texts = tokenizers.token_texts(self.tokenizer, tokens)
+            series.append(
+                {"plot": "passage", "name": "probe", "x": texts, "y": scores.tolist(), "range": self.score_range}
+            )
+        labelled.log_series(self, split, series)
+        return metrics
+
+    # Output.
+
+    @property
+    def score_range(self) -> tuple[float, float]:
+        """Where most scores lie, for colouring them."""
+        if self.target.classes or self.loss_name == "kl":
+            return 0.0, 1.0 if self.target.classes else 8.0
+        mean, deviation = float(self.model.offset), float(self.model.scale)
+        return mean - deviation, mean + 1.5 * deviation
+
+    def score(self, documents: str | Iterable[str]) -> list[dict[str, Any]]:
+        """A row for each predicted token: `document`, `position`, `token`, the small model's `entropy`, and `score`."""
+        return list(self.stream_scores(enumerate([documents] if isinstance(documents, str) else documents)))
+
+    def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
+        """As `score`, for numbered documents of any total size. The large model is not loaded."""
+        if is_sharded(self):
+            raise UserError("A sharded probe cannot score text. Use one device, or DDP.")
+        for role in {"small", "third" if self.design.inputs == "third" else "small"} - self._readers.keys():
+            self._readers[role] = load_split(self._pretrained(role), self.device)
+        for windows in scoring.window_groups(numbered, self.tokenizer, self._outline["block_size"]):
+            found = np.empty((sum(map(len, windows)), 2))
+            with evaluating(self.model):
+                for rows, batch in scoring.probe_inputs(
+                    self._readers, windows, self.model.columns, len(self.tokenizer)
+                ):
+                    batch = {name: values.to(self.device) for name, values in batch.items()}
+                    found[rows] = torch.stack([batch["small_entropy"], self(batch)], dim=1).cpu().numpy()
+            numbers = iter(found.tolist())
+            for window in windows:
+                texts = tokenizers.token_texts(self.tokenizer, window.tokens)[1:]
+                for position, (text, (doubt, score)) in enumerate(zip(texts, numbers, strict=False), window.position):
+                    yield dict(document=window.document, position=position, token=text, entropy=doubt, score=score)  # noqa: C408
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+        return list(self.stream_scores(zip(batch["run_positions"].tolist(), batch["texts"], strict=True)))
+
+    def export(self, folder: str | Path) -> None:
+        """Write the probes as `probe.safetensors`, and what they read and predict as `probe.json`."""
+        with folder_written_aside(Path(folder)) as target:
+            save_model(self.model, str(target / "probe.safetensors"))
+            described = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target), **self._outline}
+            write_json(target / "probe.json", {"format_version": EXPORT_FORMAT_VERSION, **described})

@@ -1,0 +1,178 @@
+"""What the models said about each token of one source, on disk.
+
+`store.json` says what it was made from. Each shard is one `.npy` file of records for each part:
+
+- `states`: the small model's, a field for each layer.
+- `third`: a third model's final states, if asked for.
+- `top`: the large model's most likely tokens, if asked for.
+- `scores`: the fields of `SCORES`. It is written last, so it marks its shard as done.
+"""
+
+import json
+import mmap
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock
+
+from lightning_lm.errors import UserError
+from lightning_lm.files import write_json, written_aside
+from lightning_lm.settings import differences
+
+STORE_FORMAT_VERSION = 1
+MANIFEST = "store.json"
+UNKNOWN_TOKEN = -1
+
+SCORES = np.dtype(
+    [(name, "<f4") for name in ("small_entropy", "large_entropy", "jsd", "small_nll", "large_nll")]
+    # `token` was read last, `next_token` is at `position`, and `context` counts the window's rows up to this one.
+    + [(name, "<i4") for name in ("small_top", "large_top", "token", "next_token", "document", "position", "context")]
+)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        except ValueError as error:
+            raise UserError(f"{folder / MANIFEST} is damaged ({error}). Delete the store to make it again.") from error
+        if (version := self.manifest["format_version"]) > STORE_FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has store format {version}, and this version of lightning_lm reads up to "
+                f"{STORE_FORMAT_VERSION}. Upgrade lightning_lm."
+            )
+
+    @classmethod
+    def create(cls, folder: Path, **manifest: Any) -> Self:
+        """A store with no shards yet, or the one that `folder` has if that was made from the same."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "store.lock"):
+            if not (folder / MANIFEST).exists():
+                if any(not file.name.startswith("store.") for file in folder.iterdir()):
+                    raise UserError(f"{folder} holds other files: expected a store, or a new or empty folder.")
+                cls.write_manifest(folder, **manifest)
+        store = cls(folder)
+        store.require_made_from(manifest["identity"])
+        return store
+
+    @staticmethod
+    def write_manifest(folder: Path, **manifest: Any) -> None:
+        """It has `identity`, `models` (pinned, by role), `widths` (by column), `top_k`, `block_size`, `shard_rows`."""
+        write_json(folder / MANIFEST, {"format_version": STORE_FORMAT_VERSION, **manifest})
+
+    @staticmethod
+    def file_name(part: str, shard: int) -> str:
+        return f"{part}-{shard:05d}.npy"
+
+    def require_made_from(self, identity: Mapping[str, Any]) -> None:
+        if changed := differences("", {name: self.manifest["identity"].get(name) for name in identity}, identity):
+            raise UserError(
+                f"The store {self.folder} was made for other models or data: {'; '.join(changed)}. "
+                "Undo the change, or name another folder as the store."
+            )
+
+    def __len__(self) -> int:
+        return sum(self.shard_rows)
+
+    @property
+    def shard_rows(self) -> list[int]:
+        return self.manifest["shard_rows"]
+
+    @cached_property
+    def parts(self) -> dict[str, np.dtype]:
+        return record_types(self.manifest["widths"], self.manifest["top_k"])
+
+    def file(self, part: str, shard: int) -> Path:
+        return self.folder / self.file_name(part, shard)
+
+    def missing(self, part: str) -> list[int]:
+        return [shard for shard in range(len(self.shard_rows)) if not self.file(part, shard).exists()]
+
+    def bytes_to_write(self) -> int:
+        return sum(
+            self.shard_rows[at] * kind.itemsize for part, kind in self.parts.items() for at in self.missing(part)
+        )
+
+    def verify(self) -> None:
+        for part, kind in self.parts.items():
+            for shard, rows in enumerate(self.shard_rows):
+                try:
+                    records = np.load(self.file(part, shard), mmap_mode="r")
+                    if (records.dtype, records.shape) != (kind, (rows,)):
+                        raise ValueError("it has other rows")
+                except (OSError, ValueError, EOFError) as error:
+                    raise UserError(
+                        f"{self.file(part, shard)} is missing or damaged ({error}). Delete it, and run the command "
+                        "that made the store again."
+                    ) from error
+
+    def read(self, part: str, shard: int) -> np.ndarray:
+        """Mapped anew each time, so that neither pages nor open files pile up in the process."""
+        kind, rows = self.parts[part], self.shard_rows[shard]
+        with self.file(part, shard).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, kind, rows, len(mapped) - rows * kind.itemsize)
+
+
+def record_types(widths: Mapping[str, int], top_k: int | None) -> dict[str, np.dtype]:
+    parts = {"states": np.dtype([(name, "<f4", (width,)) for name, width in widths.items() if name != "third"])}
+    if "third" in widths:
+        parts["third"] = np.dtype([("third", "<f4", (widths["third"],))])
+    if top_k:
+        parts["top"] = np.dtype([("top_tokens", "<i4", (top_k,)), ("top_log_p", "<f4", (top_k,))])
+    return {**parts, "scores": SCORES}
+
+
+@contextmanager
+def written_records(file: Path, kind: np.dtype, rows: int) -> Iterator[np.ndarray]:
+    """Records to fill, which get the file's name once they are whole."""
+    with written_aside(file) as partial:
+        records = np.lib.format.open_memmap(partial, "w+", kind, (rows,))
+        yield records
+        records.flush()
+
+
+def require_room(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
+    if needed > free:
+        raise UserError(
+            f"Too little disk: the store needs {needed / 1e6:,.0f} MB more in {folder}, and {free / 1e6:,.0f} MB are "
+            "free. Lower max_tokens, keep fewer layers, or set store to a folder on a larger disk."
+        )
+
+
+class TokenTable:
+    """The rows of one or more stores, numbered through."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores = list(stores)
+        self._shards = [(store, shard) for store in stores for shard in range(len(store.shard_rows))]
+        self._offsets = np.cumsum([0, *(store.shard_rows[shard] for store, shard in self._shards)])
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def rows_of(self, index: int) -> np.ndarray:
+        first = sum(map(len, self.stores[:index]))
+        return np.arange(first, first + len(self.stores[index]))
+
+    def take(self, rows: np.ndarray, *columns: str) -> dict[str, np.ndarray]:
+        shard_of = np.searchsorted(self._offsets, rows, side="right") - 1
+        order = np.argsort(shard_of, kind="stable")
+        shards, starts = np.unique(shard_of[order], return_index=True)
+        taken: dict[str, np.ndarray] = {}
+        for part, kind in self.stores[0].parts.items():
+            wanted = [column for column in columns if column in (kind.names or ())]
+            taken |= {column: np.empty(len(rows), kind[column]) for column in wanted}
+            for at, places in zip(shards if wanted else (), np.split(order, starts[1:]), strict=False):
+                store, shard = self._shards[at]
+                records, inside = store.read(part, shard), rows[places] - self._offsets[at]
+                for column in wanted:
+                    taken[column][places] = records[column][inside]
+        return taken
