@@ -1,5 +1,7 @@
 """`lightning-lm import-shards`."""
 
+import shlex
+
 from lightning_lm.cli.main import command_parser
 
 
@@ -19,6 +21,8 @@ def main(command: str, arguments: list[str]) -> None:
     from lightning_lm import import_shards
 
     import_shards(**vars(options))
-    print(
-        f"Wrote a store. Train on it with: lightning-lm fit -c distance_head/quickstart --data.train {options.to} ..."
-    )
+    words = ["lightning-lm", "fit", "-c", "distance_head/quickstart", "--data.train", options.to]
+    for name in ("small_model", "large_model", "small_revision", "large_revision", "top_k"):
+        if (value := getattr(options, name)) is not None:
+            words += [f"--data.{name}", str(value)]
+    print(f"Wrote a store. Train on it with: {shlex.join(words)}")

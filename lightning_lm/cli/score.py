@@ -13,6 +13,7 @@ from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import load_module, require_output_file
 from lightning_lm.data.reader import read_texts
 from lightning_lm.data.sources import resolve_source
+from lightning_lm.errors import UserError
 from lightning_lm.training.run_folder import write_json_lines
 
 
@@ -26,6 +27,8 @@ def main(command: str, arguments: list[str]) -> None:
     source = resolve_source(options.file, "FILE")
     require_output_file(options.output, [file.path for file in source.files])
     counts = Counter(bool(text) for text in read_texts(source, options.column))  # A bad row is found before the work.
+    if not counts[True]:
+        raise UserError(f"{options.file} has no text to score: expected a document on each line.")
     module = load_module(options, "stream_scores")
     scored: set[int] = set()
 

@@ -10,12 +10,12 @@ class Reliability(NamedTuple):
 
     predicted: np.ndarray
     observed: np.ndarray
-    count: np.ndarray
+    rows: np.ndarray
 
     @property
     def error(self) -> float:
         """The expected calibration error."""
-        return float(np.average(np.abs(self.predicted - self.observed), weights=self.count))
+        return float(np.average(np.abs(self.predicted - self.observed), weights=self.rows))
 
 
 def reliability(probabilities: np.ndarray, happened: np.ndarray, bins: int = 10) -> Reliability:

@@ -99,11 +99,13 @@ class DistanceHeadDataModule(BaseDataModule):
         require_at_least(2, max_rows=max_rows, max_eval_rows=max_eval_rows)
         require_at_least(1, top_k=top_k)
         require_at_least(0, fold=fold)
+        if fold and (self.hparams["val"] is not None or not self.val_share):
+            raise UserError(f"fold={fold} picks a share of train to hold out. Leave val out, and set a val_share.")
         if self.hparams["tokenizer"] is not None:
             raise UserError("tokenizer cannot be chosen here: it is the one that both models share. Leave it out.")
         if wrong := [name for name in domains or {} if not re.fullmatch(r"[\w-]+", name) or name.endswith("natural")]:
             raise UserError(f"domains has the name {wrong[0]!r}: expected letters, digits, - and _, but not 'natural'.")
-        self.layers = list(dict.fromkeys(layers or [FINAL]))
+        self.layers: list[int | str] = list(dict.fromkeys(layers)) if layers else [FINAL]
         self.reader = TextReader(column, documents, "nothing", max(1, self.num_workers))
         self.selection = Selection(balance, balance_entropy, thin_high_entropy, self.seed)
         self.stores: dict[str, Store] = {}
@@ -129,6 +131,8 @@ class DistanceHeadDataModule(BaseDataModule):
             self.sources = self.resolve_sources()
             self._name_models()
             source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            if stores.is_store(source.spec):
+                raise UserError(f"{source.spec} is a store, and holds no text to score. Set predict to a text source.")
             self.rows["predict"] = TextRows(list(read_texts(source, self.reader.column, self.reader.documents)))
             return
         if not self.tokens:
@@ -240,6 +244,8 @@ class DistanceHeadDataModule(BaseDataModule):
 
         With `unlabelled`, evaluation also sees tokens outside the selection, as the set `<split>/all`.
         """
+        for store in self.stores.values():
+            store.require_columns(columns)
         training = self.tokens["train"]
         target = target.fitted(training.take(np.arange(len(training)), *TARGET_COLUMNS))
         notes = []
@@ -268,6 +274,8 @@ class DistanceHeadDataModule(BaseDataModule):
 
 
 def _resolve(source: str, name: str) -> Source:
+    if stores.is_store(inner := f"{source}/train"):
+        raise UserError(f"{name}={source!r} is a folder of stores. Name one of them, such as {inner}.")
     if not stores.is_store(source):
         return resolve_source(source, name)
     return Source(name, source, digest(Store(Path(source)).manifest["identity"]))

@@ -63,9 +63,12 @@ class InContextTest:
         require_at_least(2, top_k=self.top_k)
         require_at_least(1, max_new_tokens=self.max_new_tokens)
         self.start, self.end = tokenizers.start_tokens(self.tokenizer), tokenizers.end_token(self.tokenizer)
-        if self.separator is None and self.end is None:
+        if self.separator is not None:
+            self.between = tokenizers.encode(self.tokenizer, [self.separator])[0]
+        elif self.end is not None:
+            self.between = [self.end]
+        else:
             raise UserError("The tokenizer has no end token to put between the two copies. Set separator to a text.")
-        self.between = [self.end] if self.separator is None else tokenizers.encode(self.tokenizer, [self.separator])[0]
         context = context_length(self.model.model) or 2**31
         self.longest_prefix = (context - len(self.start) - self.max_new_tokens - len(self.between)) // 2
         if self.longest_prefix < 1:

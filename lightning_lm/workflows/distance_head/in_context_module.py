@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.sharding import is_sharded
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.training.checkpoint_format import CheckpointRecord
@@ -50,6 +50,8 @@ class InContextTestModule(BaseModule):
         self.target = labelled.target_of(self.hparams)
         if not self.target.is_epistemic:
             raise UserError(f"target={target!r}: the in-context test needs 'gap' or 'gapless'.")
+        require_at_least(2, top_k=top_k)
+        require_at_least(1, max_new_tokens=max_new_tokens)
         self._collected = labelled.Collected()
 
     def require_fits(self, data: DistanceHeadDataModule) -> None:

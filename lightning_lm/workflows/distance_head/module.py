@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
+from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside, write_json
@@ -27,6 +28,7 @@ from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import differences, plain
 from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import labelled, page, scoring
@@ -42,6 +44,7 @@ from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 EXPORT_FORMAT_VERSION = 1
 _STANDARDIZED_ON = 2**24  # Input numbers, of a seeded sample of the training rows.
 _TOP_COLUMNS = ("top_tokens", "top_log_p")
+_MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of saved weights.
 
 
 class DistanceHeadModule(BaseModule):
@@ -108,6 +111,7 @@ class DistanceHeadModule(BaseModule):
         self._collected = labelled.Collected()
         self._outline: dict[str, Any] = {}
         self._class_weights: Tensor | None = None
+        self._training_rows: str | None = None  # The fingerprint of those behind the weights.
         self._readers: dict[str, SplitModel] = {}  # The language models, once `score` has loaded them.
 
     # Building.
@@ -121,6 +125,12 @@ class DistanceHeadModule(BaseModule):
             raise UserError("target='large_distribution' needs the large model's likeliest tokens. Set data.top_k.")
         if lacking := [layer for layer in self.hparams["layers"] or () if layer not in (*data.layers, FINAL)]:
             raise UserError(f"layers has {lacking[0]!r}, which is not stored. Add it to the data module's layers.")
+
+    def adopt(self, checkpoint: dict[str, Any]) -> None:
+        # Not only as it is loaded: by then the models have run, and the rows are labelled with its bins.
+        if changed := self._changed_meaning(checkpoint):
+            raise UserError(f"The checkpoint belongs to another model: {'; '.join(changed)}. Undo the change.")
+        super().adopt(checkpoint)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         self._outline = saved.architecture if saved else self._outline_for(labelled.require_token_data(self))
@@ -143,23 +153,23 @@ class DistanceHeadModule(BaseModule):
         return probes
 
     def configure_model(self) -> None:
-        was_selected = not hasattr(self, "model") and self._adopted is None
-        super().configure_model()
+        is_new = not hasattr(self, "model") and self._adopted is None
         if self._trainer is None:
             return
         data = labelled.require_token_data(self)
+        if is_new and not data.tokens:  # For `predict`: the Trainer's checkpoint will build the probe.
+            return
+        super().configure_model()
         for role, pinned in self._outline["models"].items():
             if role != "large" and role in data.models and data.models[role].commit != pinned["commit"]:
                 raise UserError(
                     f"The probe reads the states of {pinned['name']} ({pinned['commit'][:8]}), and the data's "
                     f"{role}_model is {data.models[role].label} ({data.models[role].commit[:8]}). Name the first."
                 )
-        if data.tokens and not was_selected:
+        if data.tokens and not is_new:
             self._select(self.model)
 
     def _outline_for(self, data: DistanceHeadDataModule) -> dict[str, Any]:
-        if not data.tokens:
-            raise UserError("There is no probe to predict with. Name a trained run with --ckpt_path RUN.")
         manifest = data.stores["train"].manifest
         columns = [layer_column(layer) for layer in self.hparams["layers"] or data.layers]
         if self.design.inputs == "third" or "logits" in manifest["widths"]:
@@ -195,23 +205,53 @@ class DistanceHeadModule(BaseModule):
             probes.offset.fill_(training.extras["label"].mean(dtype=float))
             probes.scale.fill_(training.extras["label"].std(dtype=float))
 
+    def _start_from(self, run: str) -> None:
+        # The run may have probed another small model, whose head and embeddings are not this one's.
+        frozen = {name: self.get_parameter(name).clone() for name in self.frozen_pretrained_names()}
+        super()._start_from(run)
+        self.load_state_dict(frozen, strict=False)
+        if self._trainer is not None and self.trainer.state.fn == "fit":  # Another fold validates on its training rows.
+            check_split(self._trained_on, self.data, "fit")
+
     def _pretrained(self, role: str) -> Pretrained:
         return Pretrained.restored(self._outline["models"][role], self.trust_remote_code)
 
     def architecture(self) -> dict[str, Any]:
-        return plain({**self._outline, "edges": self.target.edges or ()})
+        return plain({**self._outline, "edges": self.target.edges or (), "training_rows": self._training_rows})
 
     def frozen_pretrained_names(self) -> list[str]:
         return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
-        saved, meaning = CheckpointRecord.read(checkpoint).architecture, ("target", "bins", "inputs")
-        was = {name: checkpoint["hyper_parameters"][name] for name in meaning}
-        was |= {"edges": saved["edges"], "small_model": saved["models"]["small"]["commit"]}
-        now = {**self.hparams, **self.architecture(), "small_model": self._outline["models"]["small"]["commit"]}
-        return super().changes_since(checkpoint, resuming) or differences("the probe's ", was, now)
+        def described(outline: dict[str, Any]) -> dict[str, Any]:
+            read = {f"{role}_model": outline["models"].get(role, {}).get("commit") for role in self._roles}
+            return {"edges": outline["edges"], "columns": list(outline["widths"]), **read}
+
+        was, now = described(CheckpointRecord.read(checkpoint).architecture), described(self.architecture())
+        return (
+            super().changes_since(checkpoint, resuming)
+            or self._changed_meaning(checkpoint)
+            or differences("the probe's ", was, now)
+        )
+
+    def _changed_meaning(self, checkpoint: dict[str, Any]) -> list[str]:
+        saved = checkpoint["hyper_parameters"]
+        return differences("the probe's ", {name: saved.get(name) for name in _MEANING}, self.hparams)
+
+    @property
+    def _roles(self) -> tuple[str, ...]:
+        """The models whose states the probe needs."""
+        return ("small", "third") if self.design.inputs == "third" else ("small",)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._training_rows = CheckpointRecord.read(checkpoint).architecture.get("training_rows")
 
     # Losses and metrics.
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._training_rows = self._results.training_fingerprint
 
     def forward(self, batch: Batch) -> Tensor:
         """The headline probe's score for each row of a batch."""
@@ -265,6 +305,13 @@ class DistanceHeadModule(BaseModule):
         results = self._collected.take()
         if self.trainer.sanity_checking:
             return {}
+        if self._as_built:
+            say("Warning: the probe is not trained. To measure a run, name it with --ckpt_path RUN.")
+        elif self._training_rows not in (None, self._results.training_fingerprint):
+            say(
+                "Warning: the baselines are fitted on other rows or labels than the probe was trained on, so the "
+                "margin compares unlike things. To measure new text, keep train and give it as val or test."
+            )
         metrics, series = self._results.summarize(split, results)
         rows, places = self._results.passage(split)
         batch = self.trainer.precision_plugin.convert_input(rows.batch(places))
@@ -297,21 +344,27 @@ class DistanceHeadModule(BaseModule):
         """As `score`, for numbered documents of any total size. The large model is not loaded."""
         if is_sharded(self):
             raise UserError("A sharded probe cannot score text. Use one device, or DDP.")
-        for role in {"small", "third" if self.design.inputs == "third" else "small"} - self._readers.keys():
+        for role in set(self._roles) - self._readers.keys():
             self._readers[role] = load_split(self._pretrained(role), self.device)
-        for windows in scoring.window_groups(numbered, self.tokenizer, self._outline["block_size"]):
+        for group in scoring.window_groups(numbered, self.tokenizer, self._outline["block_size"]):
+            windows = [window for window, _ in group]
             found = np.empty((sum(map(len, windows)), 2))
-            with evaluating(self.model):
+            # The store's states were made without autocast.
+            with evaluating(self.model), torch.autocast(self.device.type, enabled=False):
                 for rows, batch in scoring.probe_inputs(
                     self._readers, windows, self.model.columns, len(self.tokenizer)
                 ):
                     batch = {name: values.to(self.device) for name, values in batch.items()}
                     found[rows] = torch.stack([batch["small_entropy"], self(batch)], dim=1).cpu().numpy()
             numbers = iter(found.tolist())
-            for window in windows:
-                texts = tokenizers.token_texts(self.tokenizer, window.tokens)[1:]
+            for window, texts in group:
                 for position, (text, (doubt, score)) in enumerate(zip(texts, numbers, strict=False), window.position):
                     yield dict(document=window.document, position=position, token=text, entropy=doubt, score=score)  # noqa: C408
+
+    def on_predict_start(self) -> None:
+        if self._as_built:
+            raise UserError("There is no probe to predict with. Name a trained run with --ckpt_path RUN.")
+        super().on_predict_start()
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
         return list(self.stream_scores(zip(batch["run_positions"].tolist(), batch["texts"], strict=True)))

@@ -95,8 +95,8 @@ def by_depth(final: Mapping[str, float], metric: str, label: str) -> Plot | None
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         lines = axes.plot(layers, [final[stem + layer] for layer in layers], marker="o")
-        ends = ([final.get(f"{stem}{layer}_{end}", np.nan) for layer in layers] for end in ("low", "high"))
-        axes.fill_between(layers, *ends, color=BLUE, alpha=0.16, linewidth=0)
+        low, high = ([final.get(f"{stem}{layer}_{end}", np.nan) for layer in layers] for end in ("low", "high"))
+        axes.fill_between(layers, low, high, color=BLUE, alpha=0.16, linewidth=0)
         best = max(final.get(f"{metric}_{name}", -np.inf) for name in BASELINES)
         axes.set(xlabel="Layer", ylabel=label)
         add_legend(figure, [*lines, axes.axhline(best, color=GREY, linestyle="--")], ["probe", "best baseline"])

@@ -1,11 +1,14 @@
 """From the probes' predictions on a split to its metrics and the page's series."""
 
+import zlib
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from lightning_lm.data.cache import digest
 from lightning_lm.workflows.distance_head import evaluation, labelled, tables
 from lightning_lm.workflows.distance_head.baselines import Baseline, Prediction
 from lightning_lm.workflows.distance_head.probes import CONTROL
@@ -22,6 +25,13 @@ class ProbeResults:
     @cached_property
     def baselines(self) -> dict[str, Baseline]:
         return labelled.training_baselines(self.rows["train"], self.target)
+
+    @cached_property
+    def training_fingerprint(self) -> str:
+        """Of the rows and labels that the baselines are fitted on."""
+        training = self.rows["train"]
+        identity = {**training.table.stores[0].manifest["identity"], "layers": None, "top_k": None}  # They move no row.
+        return digest(identity, zlib.crc32(training.rows.tobytes()), asdict(self.target))
 
     def summarize(self, split: str, results: Mapping[str, np.ndarray]) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The plots are of the split's first set."""

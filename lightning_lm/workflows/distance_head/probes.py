@@ -64,7 +64,9 @@ class LMHead(nn.Module):
         self.finish = head.scale, head.softcap
 
     def forward(self, states: Tensor) -> Tensor:
-        return Head(self.weight, self.bias, *self.finish)(states)
+        # GPT-2's logits lie near −100, where bfloat16 has steps of 0.5.
+        with torch.autocast(states.device.type, enabled=False):
+            return Head(self.weight, self.bias, *self.finish)(states.to(self.weight.dtype))
 
 
 class Probe(nn.Module):
@@ -133,7 +135,7 @@ class Probes(nn.Module):
         for name in [only] if only else self.probes:
             probe = self._probe(name)
             standardized = (self._features(probe, batch) - probe.mean) / probe.deviation
-            outputs[name] = base + self.scale * probe.network(standardized).float()
+            outputs[name] = base + self.scale * probe.network(standardized.to(probe.mean.dtype)).float()
         return outputs
 
     @torch.no_grad()

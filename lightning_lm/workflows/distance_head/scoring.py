@@ -1,6 +1,7 @@
 """What the store would hold of new text, as far as the small model (and a third) can say."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,27 @@ from torch import Tensor
 from lightning_lm.data import tokenizers
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.models.decoding import greedy
+from lightning_lm.models.loss import chunk_positions
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.workflows.distance_head.windows import FINAL, Window, Windowing, window_states
 
 _ROWS_AT_ONCE = 4096
 
 
-def window_groups(documents: Iterable[tuple[int, str]], tokenizer: Any, block_size: int) -> Iterator[list[Window]]:
-    """The numbered texts' windows in order, a few thousand rows at a time."""
+def window_groups(
+    documents: Iterable[tuple[int, str]], tokenizer: Any, block_size: int
+) -> Iterator[list[tuple[Window, list[str]]]]:
+    """The numbered texts' windows in order, with their predicted tokens as text, a few thousand rows at a time."""
     windowing = Windowing(tokenizers.start_tokens(tokenizer), block_size)
-    group: list[Window] = []
+    group: list[tuple[Window, list[str]]] = []
     for number, text in documents:
         pieces = tokenizers.text_pieces(text) if text.strip() else ()
         tokens = np.array([token for piece in pieces for token in tokenizers.encode(tokenizer, [piece])[0]], int)
+        texts = tokenizers.token_texts(tokenizer, tokens)  # Not by window: one may end inside a character.
         for _, first, rows in windowing.plan(np.array([len(tokens)])).tolist():
-            group.append(windowing.cut(tokens, number, first, rows))
-            if sum(map(len, group)) >= _ROWS_AT_ONCE:
+            window = windowing.cut(tokens, number, first, rows)
+            group.append((window, texts[window.position : window.position + rows]))
+            if sum(len(member) for member, _ in group) >= _ROWS_AT_ONCE:
                 yield group
                 group = []
     if group:
@@ -39,10 +45,14 @@ def probe_inputs(
     """A few rows at a time: their places among the windows' rows, and a batch that a probe can read."""
     layers = [FINAL, *(column for column in columns if column.startswith("layer_"))]
     third = window_states(models["third"], windows, [FINAL]) if "third" in columns else None
+    # In float32 as for the store, whatever type the model runs in.
+    head = models["small"].head
+    head = replace(head, weight=head.weight.float(), bias=None if head.bias is None else head.bias.float())
+    step = chunk_positions(vocabulary, head.weight.device)
     for rows, states in window_states(models["small"], windows, layers):
         if third is not None:  # Batches depend on the windows alone, so both models have the same.
             states["third"] = next(third)[1][FINAL]
-        for part, logits in models["small"].logit_chunks(states[FINAL]):
-            logits = logits[:, :vocabulary]
+        for part in (slice(at, at + step) for at in range(0, len(rows), step)):
+            logits = head(states[FINAL][part].float())[:, :vocabulary]
             made = {"logits": logits, "small_entropy": entropy(log_probabilities(logits)), "small_top": greedy(logits)}
             yield rows[part], {name: values[part].float() for name, values in states.items()} | made

@@ -77,6 +77,15 @@ class Store:
                 "Undo the change, or name another folder as the store."
             )
 
+    def require_columns(self, columns: Sequence[str]) -> None:
+        held = {name for kind in self.parts.values() for name in kind.names or ()}
+        if lacking := [column for column in columns if column not in held]:
+            raise UserError(
+                f"The probe reads {lacking[0]}, and the store {self.folder} holds only "
+                f"{', '.join(self.manifest['widths'])}. Store the probe's layers, and use imported logits only "
+                "beside other imported logits."
+            )
+
     def __len__(self) -> int:
         return sum(self.shard_rows)
 

@@ -103,4 +103,7 @@ class StoreMaker:
         held = store.manifest["widths"]
         if lacking := [name for name in self.widths if name not in held and (name != FINAL or "logits" not in held)]:
             raise UserError(f"The store {folder} has no {lacking[0]}: it holds {', '.join(held)}. Change layers.")
+        if self.top_k and self.top_k != (kept := store.manifest["top_k"]):
+            way_out = f"Set top_k to {kept}" if kept else "Make it again with top_k"
+            raise UserError(f"top_k={self.top_k}, and the store {folder} has {kept or 'no'} top tokens. {way_out}.")
         return store

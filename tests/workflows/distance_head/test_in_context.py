@@ -49,5 +49,7 @@ def test_the_module_tests_the_prefix_that_was_labelled(tiny, make_data, monkeypa
     assert {f"val/auroc{name}" for name in names} <= found.keys()
     entropies = [entropy(module.model.eval()(torch.tensor([prefix])).logits[0, -1].softmax(-1)) for prefix in asked]
     assert entropies == pytest.approx(data.rows["val"].take(np.arange(20), "small_entropy")["small_entropy"], abs=1e-4)
+    with pytest.raises(UserError, match="top_k"):
+        InContextTestModule(top_k=1)
     with pytest.raises(UserError, match="trains nothing"):
         running.trainer().fit(InContextTestModule(), make_data())

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import r2_score, roc_auc_score
 
 from lightning_lm import DistanceHeadModule, UserError
-from lightning_lm.callbacks import Checkpointer, RunRecorder
+from lightning_lm.callbacks import EMA, Checkpointer, RunRecorder
 from tests import running
 from tests.contracts.discovery import tiny_config
 
@@ -127,6 +127,112 @@ def test_a_probe_is_refused_for_another_model_or_target(tiny, make_data):
         running.trainer().validate(DistanceHeadModule("jsd"), make_data(), ckpt_path=checkpoint)
 
 
+def test_a_checkpoint_is_refused_for_other_bins_or_layers(tiny, make_data):
+    options = {"target": "small_entropy", "bins": 2, "bin_range": (0, 2)}
+    fitted(DistanceHeadModule(**options), make_data(layers=[0, "final"]), steps=2)
+    checkpoint = next(Path("run/checkpoints").iterdir())
+    for name, value in (("bins", 3), ("bin_range", (0, 3)), ("layers", [0])):
+        with pytest.raises(UserError, match=f"probe's {name} was"):
+            DistanceHeadModule.from_run("run", **{name: value})
+    with pytest.raises(UserError, match="columns was"):
+        running.trainer().validate(DistanceHeadModule(**options), make_data(layers=["final", 0]), ckpt_path=checkpoint)
+    with pytest.raises(UserError, match="The probe reads layer_0"):
+        running.trainer().validate(DistanceHeadModule.from_run("run"), make_data())
+
+
+def test_a_checkpoint_is_refused_for_another_third_model(tiny, make_data):
+    fitted(DistanceHeadModule(inputs="third"), make_data(third_model=tiny.folder(seed=3)), steps=2)
+    checkpoint, data = (
+        next(Path("run/checkpoints").iterdir()),
+        make_data(third_model=tiny.folder(seed=4), test=tiny.text),
+    )
+    with pytest.raises(UserError, match="probe's third_model was"):
+        running.trainer().test(DistanceHeadModule(inputs="third"), data, ckpt_path=checkpoint)
+
+
+def test_an_unfair_margin_and_an_untrained_probe_are_warned_of(tiny, make_data, capsys):
+    def said(module, **options):
+        capsys.readouterr()
+        running.trainer().validate(module, make_data(**options), verbose=False)
+        return "".join(capsys.readouterr())
+
+    fitted(DistanceHeadModule(), make_data(), steps=2)
+    assert "Warning" not in "".join(capsys.readouterr()) + said(DistanceHeadModule.from_run("run"), max_eval_rows=50)
+    assert "Warning" not in said(DistanceHeadModule.from_run("run"), layers=[1])
+    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run"), max_rows=20)
+    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run"), train="builtin:python-docs")
+    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run", band=(1, None)))
+    assert "not trained" in said(DistanceHeadModule())
+
+
+def test_weighted_quantile_bins_with_an_average_resume_exactly(make_data):
+    def fit(steps, checkpoint=None):
+        module = DistanceHeadModule("small_entropy", bins=3, binning="quantile", class_weights=[1, 2, 5])
+        trainer = running.trainer(max_steps=steps, callbacks=[EMA(decay=0.5)])
+        trainer.fit(module, make_data(), ckpt_path=checkpoint)
+        trainer.save_checkpoint(f"{steps}.ckpt")
+        return module.state_dict()
+
+    fit(3)
+    torch.testing.assert_close(fit(6, "3.ckpt"), fit(6), rtol=0, atol=0)
+
+
+def test_init_from_keeps_the_head_of_the_model_that_is_probed(tiny, make_data):
+    def small_models_loss(**options):
+        data = make_data(top_k=8, small_model=tiny.folder(seed=4))
+        module = DistanceHeadModule("large_distribution", **options)
+        return running.trainer().validate(module, data, verbose=False)[0]["val/loss_small_model"]
+
+    fitted(DistanceHeadModule("large_distribution"), make_data("builtin:python-docs", top_k=8), steps=2)
+    assert small_models_loss(init_from="run") == small_models_loss()
+
+
+def test_init_from_another_fold_is_warned_of(make_data, capsys):
+    fitted(DistanceHeadModule(), make_data(), steps=2)
+    for fold in (0, 1):
+        running.trainer(max_steps=1).fit(DistanceHeadModule(init_from="run"), make_data(fold=fold))
+        assert ("may have been trained on" in "".join(capsys.readouterr())) == bool(fold)
+
+
+def test_a_character_that_spans_two_windows_is_scored_whole(make_data):
+    module, text = DistanceHeadModule(), "日本語の文章" * 12
+    running.trainer(max_steps=1).fit(module, make_data())
+    assert "".join(row["token"] for row in module.score(text)) == text
+
+
+def test_mixed_precision_leaves_the_small_models_logits_alone(make_data):
+    def small_models_loss(precision):
+        module, data = DistanceHeadModule("large_distribution"), make_data(top_k=8)
+        return running.trainer(precision=precision).validate(module, data, verbose=False)[0]["val/loss_small_model"]
+
+    assert small_models_loss("bf16-mixed") == small_models_loss("32-true")
+
+
+def test_a_stock_trainer_predicts_from_a_checkpoint_as_score_does(make_data):
+    def predicted(precision="32-true", **options):
+        trainer, data = running.trainer(precision=precision), make_data(predict="new.txt")
+        return trainer.predict(DistanceHeadModule(), data, **options)[0]
+
+    fitted(DistanceHeadModule(), make_data(), steps=2)
+    Path("new.txt").write_text("Some new text.")
+    checkpoint, rows = (
+        next(Path("run/checkpoints").iterdir()),
+        DistanceHeadModule.from_run("run").score("Some new text."),
+    )
+    assert predicted(ckpt_path=checkpoint) == predicted("bf16-mixed", ckpt_path=checkpoint) == rows
+    assert len(predicted("bf16-true", ckpt_path=checkpoint)) == len(rows)
+    with pytest.raises(UserError, match="no probe to predict with"):
+        predicted()
+
+
+def test_a_bfloat16_model_scores_with_the_entropies_of_its_store(make_data):
+    Path("one.txt").write_text("A short line of text.")
+    module, data = DistanceHeadModule(), make_data(dtype="bfloat16", val="one.txt", max_tokens=200)
+    running.trainer(max_steps=1).fit(module, data)
+    found = [row["entropy"] for row in module.score("A short line of text.")]
+    assert found == pytest.approx(held_out_scores(module, data)[2]["small_entropy"], abs=1e-4)
+
+
 def test_the_commands(tiny, capsys, monkeypatch):
     config = tiny_config("distance_head", tiny)
     large = config["data"]["init_args"]["large_model"] = shutil.copytree(tiny.folder("llama"), "large")
@@ -146,6 +252,8 @@ def test_the_commands(tiny, capsys, monkeypatch):
     running.command("score", "run", "new.txt")
     assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == rows
     assert "is an input" in running.refusal(capsys, "score", "run", "new.txt", "--output", "new.txt")
+    Path("blank.txt").write_text("\n")
+    assert "no text to score" in running.refusal(capsys, "score", "run", "blank.txt")
     assert "is for a MaskedDiffusionModule" in running.refusal(capsys, "generate", "run")
 
     running.command("export", "run", "--to", "exported")

@@ -53,12 +53,20 @@ def test_imported_shards_are_paired_by_id_and_train_a_probe_that_scores_text(log
     assert np.std([row["score"] for row in module.score("Some new text")]) > 0
 
 
-def test_a_filter_and_the_prompts(tiny):
+def test_imported_logits_do_not_mix_with_text(tiny, make_data):
+    write_shards(tiny, small_logits=True)
+    imported(tiny)
+    with pytest.raises(UserError, match="The probe reads logits"):
+        running.trainer(max_steps=1).fit(DistanceHeadModule(), make_data("store", val=tiny.text))
+
+
+def test_a_filter_and_the_prompts(tiny, capsys):
     expected = write_shards(tiny)
     masks = {name: torch.arange(len(values)) % 3 == 1 for name, values in expected.items()}
     Path("filter.pickle").write_bytes(pickle.dumps(masks))
     names = [word for role, folder in models(tiny).items() for word in (f"--{role.replace('_', '-')}", folder)]
     running.command("import-shards", "small_model", "large_model", "--to=by_command", *names, "--filter=filter.pickle")
+    assert f"--data.train by_command --data.small_model {names[1]}" in capsys.readouterr().out
     found = imported(tiny, filter_file="filter.pickle", prompts="prompts.json")
     np.testing.assert_allclose(found["jsd"], np.concatenate([values[1::3] for values in expected.values()]), atol=1e-5)
     texts = json.loads(Path("prompts.json").read_text()).values()

@@ -197,6 +197,9 @@ def test_mistakes_are_named_before_a_model_is_loaded(tiny, make_data, no_model_l
         ({"store": "made", "train": "builtin:python-docs"}, "other models or data: data"),
         ({"train": "made/train", "small_model": tiny.folder(seed=4)}, "other models or data: small_model"),
         ({"train": "made/train", "layers": [1]}, "has no layer_1"),
+        ({"train": "made/train", "top_k": 3}, "has no top tokens"),
+        ({"train": "made"}, "a folder of stores"),
+        ({"val": "one.txt", "fold": 1}, "Leave val out"),
         ({"train": "one.txt"}, "too few documents"),
         ({"layers": [3]}, "expected 0 to 2"),
         ({"block_size": 129}, "at most 128"),
@@ -212,6 +215,8 @@ def test_mistakes_are_named_before_a_model_is_loaded(tiny, make_data, no_model_l
     ):
         with pytest.raises(UserError, match=message):
             running.trainer().fit(module, make_data(store="unmade", **options))
+    with pytest.raises(UserError, match="no text to score"):
+        make_data("made/train").setup("predict")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1000}))
     with pytest.raises(UserError, match="Too little disk"):
         prepared(make_data(store="full"))
