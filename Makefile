@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mup]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,mup,quantization]"
 	touch $@
 
 demo: install
@@ -21,6 +21,7 @@ test-gpu: install
 	$(BIN)/python -m pytest -m gpu
 
 bench: install
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
 
 lint: install

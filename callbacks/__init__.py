@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from lightning_lm.callbacks.checkpointer import Checkpointer
     from lightning_lm.callbacks.ema import EMA
     from lightning_lm.callbacks.generation_metrics import GenerationMetrics
+    from lightning_lm.callbacks.mmlu import MMLU
     from lightning_lm.callbacks.run_recorder import RunRecorder
     from lightning_lm.callbacks.sample_quality import SampleQuality
 
-__all__ = ["EMA", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder", "SampleQuality"]
+__all__ = ["EMA", "MMLU", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder", "SampleQuality"]
 __getattr__ = lazy_exports(
     __name__,
     {
         "EMA": "ema",
+        "MMLU": "mmlu",
         "CheckpointPruner": "checkpoint_pruner",
         "Checkpointer": "checkpointer",
         "GenerationMetrics": "generation_metrics",

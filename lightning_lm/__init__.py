@@ -8,6 +8,7 @@ from lightning_lm.lazy import lazy_exports
 if TYPE_CHECKING:
     from lightning_lm.models.loading import load_model
     from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
+    from lightning_lm.training.next_token import next_token_probabilities
     from lightning_lm.training.run_folder import RunFolder
     from lightning_lm.training.strategy import FSDP2Strategy
     from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.distance_head.in_context_module import InContextTestModule
     from lightning_lm.workflows.distance_head.module import DistanceHeadModule
     from lightning_lm.workflows.distance_head.original_shards import import_shards
+    from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
+    from lightning_lm.workflows.instruction_tuning.module import InstructionTuningModule
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
     from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
@@ -26,6 +29,8 @@ __all__ = [
     "DistanceHeadModule",
     "FSDP2Strategy",
     "InContextTestModule",
+    "InstructionDataModule",
+    "InstructionTuningModule",
     "MaskedDiffusionDataModule",
     "MaskedDiffusionModule",
     "MemorizationDataModule",
@@ -37,6 +42,7 @@ __all__ = [
     "in_context_test",
     "last_checkpoint",
     "load_model",
+    "next_token_probabilities",
 ]
 __getattr__ = lazy_exports(
     __name__,
@@ -45,6 +51,8 @@ __getattr__ = lazy_exports(
         "DistanceHeadModule": "workflows.distance_head.module",
         "FSDP2Strategy": "training.strategy",
         "InContextTestModule": "workflows.distance_head.in_context_module",
+        "InstructionDataModule": "workflows.instruction_tuning.datamodule",
+        "InstructionTuningModule": "workflows.instruction_tuning.module",
         "MaskedDiffusionDataModule": "workflows.masked_diffusion.datamodule",
         "MaskedDiffusionModule": "workflows.masked_diffusion.module",
         "MemorizationDataModule": "workflows.memorization.datamodule",
@@ -55,5 +63,6 @@ __getattr__ = lazy_exports(
         "in_context_test": "workflows.distance_head.in_context",
         "last_checkpoint": "training.checkpoint_choice",
         "load_model": "models.loading",
+        "next_token_probabilities": "training.next_token",
     },
 )

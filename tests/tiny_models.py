@@ -65,3 +65,13 @@ class TinyModels:
         file = self.root / "prose.txt"
         file.write_text("\n".join([text for text in BUILTINS["python-docs"]() if len(text) > 150][:150]))
         return str(file)
+
+    @cached_property
+    def mmlu(self):
+        """MMLU's layout, with sums for questions: two subjects of 7 and 4, and 2 examples each."""
+        for split, sizes in {"dev": (2, 2), "val": (2, 2), "test": (7, 4)}.items():
+            (self.root / "mmlu" / split).mkdir(parents=True)
+            for subject, size in zip(("anatomy", "astronomy"), sizes, strict=True):
+                rows = [f'"{n}+{"1+" * (n % 3)}{size}=",{n},None,3,"4,5",{"ABCD"[n % 4]}\n' for n in range(size)]
+                (self.root / "mmlu" / split / f"{subject}_{split}.csv").write_text("".join(rows))
+        return str(self.root / "mmlu")

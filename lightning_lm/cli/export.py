@@ -11,7 +11,11 @@ def main(command: str, arguments: list[str]) -> None:
     parser = command_parser(command)
     add_run_arguments(parser)
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--merge", action="store_true", help="instruction tuning: write a whole model, with the tuning in it"
+    )
     options = parser.parse_args(arguments)
     require_free_folder(options.to)
-    load_module(options, "export").export(options.to)
+    module = load_module(options, "from_export" if options.merge else "export")
+    module.export(options.to, **({"merge": True} if options.merge else {}))
     print(f"Exported to {options.to}")

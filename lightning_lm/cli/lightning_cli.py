@@ -2,18 +2,21 @@
 
 import copy
 import os
+import re
 import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_lm.callbacks import RunRecorder
 from lightning_lm.cli.recipe_cli import RecipeCLI
-from lightning_lm.cli.run_names import claim_folder, earlier_folders
+from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name
+from lightning_lm.cli.runs import workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
@@ -60,6 +63,7 @@ class LanguageModelCLI(RecipeCLI):
         if options.get("data") is None:
             raise UserError("There is no data module. Start from a recipe, as in: -c memorization/quickstart")
         self.settings = self._settings()
+        self._name_by_settings()
         self.resuming = self.command == "fit" and options.ckpt_path is not None
         self.folder, self.checkpoint = self._locate(options.trainer.default_root_dir, options.ckpt_path)
         if self.folder.holds_run() and not self.resuming:
@@ -133,6 +137,23 @@ class LanguageModelCLI(RecipeCLI):
         settings["trainer"]["default_root_dir"] = None
         kept = ["seed_everything", "model", "data", "trainer", "checkpoints"] + ["ckpt_path"] * (self.command != "fit")
         return {key: settings[key] for key in kept}
+
+    def _name_by_settings(self) -> None:
+        model, data, trainer = (self.settings[part] for part in ("model", "data", "trainer"))
+        kind = workflow_class(model["class_path"].rpartition(".")[2])
+        if self.command == "fit" and hasattr(kind, "run_name"):
+            devices = trainer["devices"]
+            if devices in ("auto", -1, "-1"):
+                devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count() or 1
+            elif isinstance(devices, list) or "," in str(devices):
+                devices = len(re.findall(r"\d+", str(devices)))
+            rows = (
+                data["init_args"]["batch_size"]
+                * trainer["accumulate_grad_batches"]
+                * int(devices)
+                * trainer["num_nodes"]
+            )
+            self.default_name = extended_name(self.default_name, kind.run_name(model["init_args"], rows))
 
     def _locate(self, named: str | None, ckpt_path: str | None) -> tuple[RunFolder, Path | None]:
         """The run's folder, and the checkpoint to load."""

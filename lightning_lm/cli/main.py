@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": ("generate", "sample from a finished run"),
     "score": ("score", "score each token of a file with a trained distance head"),
     "import-shards": ("import_shards", "make a distance head's store from the original tools' shards"),
+    "mmlu": ("mmlu", "measure a model or a run on MMLU"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),
     "coord-check": ("coord_check", "check that muP keeps activations flat across widths"),
@@ -43,9 +44,9 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"lightning-lm {command}", description=COMMANDS[command][1], allow_abbrev=False)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, name: str = "RUN", also: str = "") -> None:
     """For a command that loads a trained model."""
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, or a part of one run's name")
+    parser.add_argument("run", metavar=name, help=f"{also}a run folder, a checkpoint, or a part of one run's name")
     parser.add_argument("--no-ema", dest="ema", action="store_false", help="take the weights, and not their average")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
 

@@ -6,7 +6,7 @@ from lightning_lm import configs
 from lightning_lm.cli.main import command_parser
 from lightning_lm.errors import UserError, suggest
 
-OVERLAY_FOLDERS = ("trainer", "logger", "callbacks")
+OVERLAY_FOLDERS = ("trainer", "logger", "callbacks", "method")
 
 
 def shipped() -> dict[str, Path]:

@@ -18,13 +18,22 @@ _LONGEST_NAME = 120
 
 
 def default_name(command: str, recipes: Sequence[str], arguments: Sequence[str]) -> str:
-    parts = [_recipe_name(recipe) for recipe in recipes if not recipe.startswith("logger/")]
+    parts = [_recipe_name(recipe) for recipe in recipes if not recipe.startswith(("logger/", "method/"))]
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for option, value in itertools.pairwise(words):
         if option.startswith("--") and not _UNNAMED.match(option):
             key = option.rpartition(".")[2].strip("-+").replace("seed_everything", "seed")
             parts.append(f"{key}={Path(value).stem if os.path.lexists(value) else value}")
-    name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts + [command] * (command != "fit"))).strip("._-") or "run"
+    return _as_folder_name("-".join(parts + [command] * (command != "fit")))
+
+
+def extended_name(name: str, addition: str) -> str:
+    """With what a workflow says of its settings. A run that is made from another's config does not say it twice."""
+    return name if addition in name else _as_folder_name(f"{name}-{addition}")
+
+
+def _as_folder_name(text: str) -> str:
+    name = re.sub(r"[^\w.=+-]+", "_", text).strip("._-") or "run"
     if len(name.encode()) > _LONGEST_NAME:
         start = name.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
         return f"{start}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

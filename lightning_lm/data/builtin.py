@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
+
+from lightning_lm.data.docstrings import python_docstrings
 
 _TABLE_BORDER = re.compile(r"\s*\+[-=]+\+")
 _UNDERLINE = re.compile(r"\s*([-=*~^+\"#])\1{2,}\s*")
@@ -24,3 +27,5 @@ def python_docs() -> list[str]:
 
 # The name after `builtin:`, and the function that gives its documents.
 BUILTINS: dict[str, Callable[[], list[str]]] = {"python-docs": python_docs}
+# The same for those that have rows with columns.
+TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {"python-docstrings": python_docstrings}

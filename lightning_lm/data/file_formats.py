@@ -1,4 +1,4 @@
-"""The values of one column of one file, streamed, each with the place it came from."""
+"""The rows of one file, or the values of one of its columns, streamed, each with the place it came from."""
 
 import bz2
 import codecs
@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from typing import IO, Any, NamedTuple
@@ -25,6 +25,11 @@ MAX_ROW_BYTES = 128 * 2**20
 DEFAULT_COLUMNS = ("text", "input_ids")
 # How far down a table the header is looked for.
 _HEADER_ROWS = 20
+
+
+Row = dict[str, Any]
+# A column's name, any of several names, or None for the usual or only one.
+Wanted = str | tuple[str, ...] | None
 
 
 class Cell(NamedTuple):
@@ -45,7 +50,39 @@ def read_column(file: SourceFile, column: str | None, documents: str, skipped: C
     return _json_cells(file, column, skipped)
 
 
-def find_column(names: Iterable[str], column: str | None, place: str) -> str:
+def read_records(file: SourceFile, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
+    """Every row with its place. A table's header is the row with one of the `leading` names."""
+    if file.format == "txt":
+        raise UserError(f"{file} is plain text: expected a table or JSON Lines, with the column {_either(leading)}.")
+    if file.format == "parquet":
+        return _parquet_rows(file, list)
+    if file.format in ("csv", "tsv"):
+        return _table_records(file, tuple(leading), skipped)
+    return _json_objects(file, skipped)
+
+
+def headerless_rows(file: SourceFile, width: int) -> Iterator[tuple[str, list[str]]]:
+    """The rows of a table that has `width` columns, with their places. Empty rows and titles above it are left out."""
+
+    def fitting(delimiter: str) -> int:
+        rows: list[list[str]] = []
+        with suppress(UserError):
+            rows.extend(row for _, row in islice(_table_rows(file, delimiter), _HEADER_ROWS))
+        return sum(len(row) >= width for row in rows)
+
+    delimiter, has_begun = max(",;\t|", key=fitting), False
+    for number, row in _table_rows(file, delimiter):
+        has_begun = has_begun or _filled(row) > 1
+        if has_begun and _filled(row):
+            if len(row) < width or _filled(row[width:]):
+                raise UserError(
+                    f"{file}, line {number} has the cells {reprlib.repr(row)}; expected {width}. Add the missing cell, "
+                    f"or put text that holds {delimiter!r} in double quotes."
+                )
+            yield f"{file}, line {number}", row[:width]
+
+
+def find_column(names: Iterable[str], column: Wanted, place: str) -> str:
     """The name that `column` means, whatever its case and the spaces round it. None means the usual or only one."""
     names = [name for name in names if name.strip()]
     matches = _matching(names, column)
@@ -53,10 +90,10 @@ def find_column(names: Iterable[str], column: str | None, place: str) -> str:
         raise UserError(f"{place} has several columns named {matches[0]!r}; expected one. Rename the others.")
     if matches or (column is None and len(names) == 1):
         return (matches or names)[0]
-    wanted = " or ".join(map(repr, DEFAULT_COLUMNS if column is None else [column]))
+    way_out = "Rename one." if isinstance(column, tuple) else "Set column to the one that holds the documents."
     raise UserError(
-        f"{place} has no column {wanted}. Its columns are {', '.join(map(reprlib.repr, names)) or 'none'}."
-        f"{suggest(column or 'text', names)} Set column to the one that holds the documents."
+        f"{place} has no column {_either(_alternatives(column))}. Its columns are "
+        f"{', '.join(map(reprlib.repr, names)) or 'none'}.{suggest(_alternatives(column)[0], names)} {way_out}"
     )
 
 
@@ -65,8 +102,16 @@ def require_row_size(size: int, place: str) -> None:
         raise UserError(f"{place} is over the limit of {MAX_ROW_BYTES / 2**20:g} MiB for one row. Split it up.")
 
 
-def _matching(names: list[str], column: str | None) -> list[str]:
-    for wanted in DEFAULT_COLUMNS if column is None else [column]:
+def _alternatives(column: Wanted) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else column or DEFAULT_COLUMNS
+
+
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(map(repr, names))
+
+
+def _matching(names: list[str], column: Wanted) -> list[str]:
+    for wanted in _alternatives(column):
         alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
         if alike:
             return [name for name in alike if name == wanted] or alike
@@ -140,9 +185,7 @@ def _joined(lines: Iterable[str], place: str) -> str:
 def _json_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
     name = ""
     keys: Iterable[str] | None = None
-    for place, record in _json_records(file, skipped):
-        if not isinstance(record, dict):
-            raise UserError(f'{place} is {reprlib.repr(record)}; expected an object such as {{"text": "..."}}.')
+    for place, record in _json_objects(file, skipped):
         if record.keys() != keys:
             if name:
                 find_column(record, name, place)
@@ -151,7 +194,14 @@ def _json_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> 
         yield Cell(place, name, record[name])
 
 
-def _json_records(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, object]]:
+def _json_objects(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
+    for place, record in _json_values(file, skipped):
+        if not isinstance(record, dict):
+            raise UserError(f'{place} is {reprlib.repr(record)}; expected an object such as {{"text": "..."}}.')
+        yield place, record
+
+
+def _json_values(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, object]]:
     name = str(file)
     # Many corpora, C4 among them, call their JSON Lines files .json.
     if file.format == "json" and _opens_an_array(file):
@@ -182,11 +232,20 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
 
 
 def _table_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
+    name = None
+    for place, row in _table_records(file, column, skipped):
+        name = find_column(row, column, place) if name is None else name
+        yield Cell(place, name, row[name])
+
+
+def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
     delimiter, header_line, header = _find_header(file, column)
     if not header:
         return
-    name = find_column(header, column, f"{file}, line {header_line} (the header)")
-    index = header.index(name)
+    find_column(header, column, f"{file}, line {header_line} (the header)")
+    for name in header if isinstance(column, tuple) else ():  # Any of them may be read, so none may be there twice.
+        if name.strip():
+            find_column(header, name, f"{file}, line {header_line} (the header)")
     named = max(position for position, cell in enumerate(header, start=1) if cell.strip())
     # In a table typed as "id, text", the space belongs to the separator.
     is_spaced = not header[0].startswith(" ") and all(cell.startswith(" ") for cell in header[1:] or header)
@@ -204,14 +263,14 @@ def _table_cells(file: SourceFile, column: str | None, skipped: Counter[str]) ->
                 )
             if named > 1 and [cell.strip() for cell in row] == [cell.strip() for cell in header]:
                 raise UserError(f"{place} repeats the header. Delete it, or give joined tables as separate files.")
-            yield Cell(place, name, row[index])
+            yield place, dict(zip(header[:named], row, strict=False))
 
 
 def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _find_header(file: SourceFile, column: str | None) -> tuple[str, int, list[str]]:
+def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]:
     """The separator under which the wanted column appears, and the line and cells of the row that it appears in."""
 
     def opening(delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -269,6 +328,11 @@ def _table_rows(file: SourceFile, delimiter: str, is_spaced: bool = False) -> It
 
 
 def _parquet_cells(file: SourceFile, column: str | None) -> Iterator[Cell]:
+    for place, row in _parquet_rows(file, lambda names: [find_column(names, column, str(file))]):
+        yield Cell(place, *row.popitem())
+
+
+def _parquet_rows(file: SourceFile, choose: Callable[[list[str]], list[str]]) -> Iterator[tuple[str, Row]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -278,9 +342,8 @@ def _parquet_cells(file: SourceFile, column: str | None) -> Iterator[Cell]:
             shutil.copyfileobj(stream, unpacked)
         try:
             table = pq.ParquetFile(unpacked if file.compression else stream, buffer_size=2**20, pre_buffer=False)
-            name = find_column(table.schema_arrow.names, column, str(file))
-            batches = table.iter_batches(batch_size=256, columns=[name], use_threads=False)
-            for number, value in enumerate((value for batch in batches for value in batch[name].to_pylist()), start=1):
-                yield Cell(f"{file}, row {number}", name, value)
+            batches = table.iter_batches(batch_size=256, columns=choose(table.schema_arrow.names), use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield f"{file}, row {number}", row
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise _damaged(file, "parquet", error) from error

@@ -28,27 +28,6 @@ def row_bounds(lengths: np.ndarray, grouping: Grouping, block_size: int) -> np.n
     return np.array(bounds)
 
 
-def length_batches(lengths: Sequence[int], tokens: int, least_fill: float = 0.8) -> list[list[int]]:
-    """Indices in batches of about equal length, the longest first, each with up to `tokens` once padded."""
-    batches: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        longest = lengths[batches[-1][0]] if batches else 0
-        if batches and lengths[index] >= least_fill * longest and longest * (len(batches[-1]) + 1) <= tokens:
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches
-
-
-def right_padded(sequences: Sequence[Sequence[int]], filler: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """[rows, positions] tokens, and where they are real."""
-    lengths = torch.tensor([len(sequence) for sequence in sequences])
-    real = torch.arange(int(lengths.max())) < lengths[:, None]
-    tokens = torch.full(real.shape, filler)
-    tokens[real] = torch.tensor([token for sequence in sequences for token in sequence], dtype=torch.long)
-    return tokens, real
-
-
 def collate(rows: Sequence[Sequence[np.ndarray]], padding_side: PaddingSide, isolate: bool) -> dict[str, Any]:
     """Pad rows of sequences into [rows, positions] tensors. A row with no sequence is all padding.
 

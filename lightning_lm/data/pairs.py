@@ -14,11 +14,11 @@ import numpy as np
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.corpus import TextReader
-from lightning_lm.data.reader import read_records
+from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Spans
 from lightning_lm.data.store import write_store
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -68,9 +68,14 @@ class PairReader(TextReader):
         return [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()], False
 
     def _pairs(self, source: Source, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
-        for place, values in read_records(
-            source, {"prompt_column": self.prompt_column, "column": str(self.column)}, skipped
-        ):
+        columns = {"prompt_column": self.prompt_column, "column": str(self.column)}
+        for place, row in read_rows(source, list(columns.values()), skipped):
+            for option, name in columns.items():
+                if name.strip().casefold() not in row:
+                    raise UserError(
+                        f"{place} has no column {name!r}.{suggest(name, row)} Set {option} to one of {list(row)}."
+                    )
+            values = [row[name.strip().casefold()] for name in columns.values()]
             prompt, completion = ("" if value is None else value for value in values)
             if not (isinstance(prompt, str) and isinstance(completion, str)):
                 raise UserError(f"{place} has {values!r:.80}: expected text in both columns (in JSON, within quotes).")

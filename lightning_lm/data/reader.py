@@ -4,7 +4,7 @@ import json
 import reprlib
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from lightning_lm.data.builtin import BUILTINS
+from lightning_lm.data.builtin import BUILTINS, TABLES
 from lightning_lm.data.cache import cached_folder
-from lightning_lm.data.file_formats import Cell, find_column, read_column, require_row_size
+from lightning_lm.data.file_formats import Cell, Row, find_column, read_column, read_records, require_row_size
 from lightning_lm.data.sources import HubSplit, Source, SourceFile, hash_file
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
@@ -109,27 +109,24 @@ def read_texts(source: Source, column: str | None = None, documents: DocumentUni
             yield text
 
 
-def read_records(
-    source: Source, columns: Mapping[str, str], skipped: Counter[str]
-) -> Iterator[tuple[str, list[object]]]:
-    """Each row's place and its unchecked values, streamed. `columns` maps each option to the column that it names."""
-    if not source.files and source.hub is None:
-        raise UserError(f"{source} is plain text: expected a table with the columns {list(columns.values())}.")
-
-    def stream(option: str, scratch: Path, counts: Counter[str]) -> Iterator[Cell]:
-        try:
-            if source.hub:
-                yield from _hub_cells(source, source.hub, columns[option], scratch)
-            for file in source.files:
-                yield from read_column(file, columns[option], "lines", counts)
-        except UserError as error:
-            raise UserError(str(error).replace("et column to", f"et {option} to")) from error
-
+def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
+    """Each row's place and its unchecked values, streamed, by names in lower case. Each has one of `leading`."""
+    if source.builtin in BUILTINS:
+        raise UserError(f"{source} is plain text: expected a table with the column {' or '.join(map(repr, leading))}.")
     with tempfile.TemporaryDirectory() as scratch:
-        # Each stream passes over the same lines that are no row, so only the first counts them.
-        streams = [stream(option, Path(scratch), Counter() if at else skipped) for at, option in enumerate(columns)]
-        for cells in zip(*streams, strict=True):
-            yield cells[0].place, [cell.value for cell in cells]
+        rows: Iterable[tuple[str, Row]] = (row for file in source.files for row in read_records(file, leading, skipped))
+        if not source.files:
+            table = _hub_rows(source, source.hub, Path(scratch)) if source.hub else TABLES[str(source.builtin)]()
+            rows = ((f"{source}, row {number}", row) for number, row in enumerate(table, start=1))
+        keys: Iterable[str] = ()
+        for place, row in rows:
+            folded = {name.strip().casefold(): value for name, value in row.items()}
+            if row.keys() != keys or not row:
+                keys = row.keys()
+                find_column(row, tuple(leading), place)
+                if len(folded) < len([name for name in row if name.strip()]):
+                    raise UserError(f"{place} has two columns of one name, in {list(row)}. Rename one.")
+            yield place, folded
 
 
 def _notes(source: Source, skipped: dict[str, int]) -> list[str]:
@@ -175,29 +172,43 @@ def _write_file_group(files: Sequence[SourceFile], shard: Path, column: str | No
 
 
 def _builtin_cells(source: Source, column: str | None) -> Iterator[Cell]:
+    if source.builtin in TABLES:
+        rows = TABLES[source.builtin]()
+        name = find_column(rows[0], column, str(source))
+        return (Cell(str(source), name, row[name]) for row in rows)
     name = find_column(["text"], column, str(source))
     return (Cell(str(source), name, text) for text in BUILTINS[str(source.builtin)]())
 
 
 def _hub_cells(source: Source, hub: HubSplit, column: str | None, folder: Path) -> Iterator[Cell]:
-    import datasets
-
     if hub.declared_columns:
         find_column(hub.declared_columns, column, str(source))  # Before the download, which may take hours.
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-        # The cache of datasets knows local files by their times only, so it can be stale for them.
-        options = {"revision": hub.revision} if hub.revision else {"cache_dir": scratch}
-        try:
-            dataset = datasets.load_dataset(hub.name, hub.config, split=hub.split, **options)
-        except Exception as error:  # As when it was resolved, there is no narrower base class.
-            raise UserError(
-                f"{source} cannot be loaded ({error.__cause__ or error}). Check the split, your connection and the "
-                "free disk space, or download its files and give their path."
-            ) from error
+        dataset = _load_hub(source, hub, scratch)
         name = find_column(dataset.column_names, column, str(source))
         values = chain.from_iterable(batch[name] for batch in dataset.select_columns([name]).iter(batch_size=256))
         for number, value in enumerate(values, start=1):
             yield Cell(f"{source}, row {number}", name, value)
+
+
+def _hub_rows(source: Source, hub: HubSplit, folder: Path) -> Iterator[Row]:
+    """As they are stored: an image stays its bytes."""
+    for batch in _load_hub(source, hub, str(folder)).with_format("arrow").iter(batch_size=256):
+        yield from batch.to_pylist()
+
+
+def _load_hub(source: Source, hub: HubSplit, scratch: str) -> "datasets.Dataset":
+    import datasets
+
+    # The cache of datasets knows local files by their times only, so it can be stale for them.
+    options = {"revision": hub.revision} if hub.revision else {"cache_dir": scratch}
+    try:
+        return datasets.load_dataset(hub.name, hub.config, split=hub.split, **options)
+    except Exception as error:  # As when it was resolved, there is no narrower base class.
+        raise UserError(
+            f"{source} cannot be loaded ({error.__cause__ or error}). Check the split, your connection and the "
+            "free disk space, or download its files and give their path."
+        ) from error
 
 
 def _checked(cells: Iterable[Cell], origin: str, tally: _Tally) -> Iterator[Document]:

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_lm.randomness import numpy_rng
 
+_GROUPS_PER_POOL = 50
+
 
 class Rows(Protocol):
     """What a data module has for each split."""
@@ -39,7 +41,7 @@ class BatchPlan:
 
     An epoch's order is dealt out in turn, `batch_size` rows to each rank. An optimizer step therefore covers the same
     rows however it is divided into ranks and accumulation. No row is repeated to fill the last batch: a rank may get
-    fewer rows, or none.
+    fewer rows, or none. With `lengths`, the order comes in groups of `group_size` rows of about one length.
     """
 
     rows: int
@@ -47,6 +49,8 @@ class BatchPlan:
     rank: int = 0
     world_size: int = 1
     shuffle_seed: int | None = None
+    lengths: np.ndarray | None = None
+    group_size: int = 1
 
     def __len__(self) -> int:
         return -(-self.rows // (self.batch_size * self.world_size))
@@ -54,7 +58,15 @@ class BatchPlan:
     def order(self, epoch: int) -> np.ndarray:
         if self.shuffle_seed is None:
             return np.arange(self.rows)
-        return numpy_rng(self.shuffle_seed, "epoch", epoch).permutation(self.rows)
+        rng = numpy_rng(self.shuffle_seed, "epoch", epoch)
+        order = rng.permutation(self.rows)
+        if self.lengths is None:
+            return order
+        # Sorted within pools, so that a row has other neighbours in each epoch. The odd rows come last.
+        whole, odd = np.split(order, [self.rows - self.rows % self.group_size])
+        pool = np.arange(len(whole)) // (_GROUPS_PER_POOL * self.group_size)
+        groups = whole[np.lexsort((self.lengths[whole], pool))].reshape(-1, self.group_size)
+        return np.r_[rng.permuted(rng.permutation(groups), axis=1).ravel(), odd]
 
     def draws(self, remaining: Remaining) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each batch, this rank's rows and their positions in the whole run."""

@@ -5,10 +5,11 @@ import glob
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_lm.data.builtin import BUILTINS
+from lightning_lm.data.builtin import BUILTINS, TABLES
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError, suggest
 
@@ -90,12 +91,13 @@ def hash_file(path: Path) -> str:
 
 def _builtin_source(spec: str, argument: str) -> Source:
     name = spec.removeprefix("builtin:")
-    if name not in BUILTINS:
+    makers: dict[str, Callable[[], object]] = {**BUILTINS, **TABLES}
+    if name not in makers:
         raise UserError(
-            f"{argument}={spec!r}: no such built-in; expected one of {', '.join(BUILTINS)}."
-            + suggest(spec, (f"builtin:{known}" for known in BUILTINS))
+            f"{argument}={spec!r}: no such built-in; expected one of {', '.join(makers)}."
+            + suggest(spec, (f"builtin:{known}" for known in makers))
         )
-    return Source(argument, spec, digest("builtin", BUILTINS[name]()), builtin=name)
+    return Source(argument, spec, digest("builtin", makers[name]()), builtin=name)
 
 
 def _hub_source(spec: str, argument: str) -> Source:

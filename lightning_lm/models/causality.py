@@ -21,7 +21,7 @@ def require_causal(model: Any) -> None:
 
     def first_logits(second: int) -> torch.Tensor:
         tokens = torch.tensor([[token, second]], device=device)
-        return call_gathered(model, lambda: model.forward(input_ids=tokens).logits)[0, 0].float()
+        return call_gathered(model, lambda: model.forward(input_ids=tokens).logits)[0, -2].float()
 
     with evaluating(model), torch.autocast(device.type, enabled=False):
         before, after = first_logits(token), first_logits(token - 1)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lightning_lm.errors import UserError, require_choice, suggest
+from lightning_lm.models.anatomy import virtual_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -134,6 +135,33 @@ def context_length(model: nn.Module) -> int | None:
     """The most positions that a Hugging Face model takes, where its config says."""
     config: Any = model.config
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def prompt_limit(model: Any, tokenizer: Any, wanted: int | None = None) -> int:
+    """The most tokens of a prompt: `wanted`, or else the length that the model was made for."""
+    context, added = context_length(model), virtual_tokens(model)
+    if wanted and context and wanted > context - added:
+        raise UserError(f"max_length={wanted} is beyond the model's context: expected at most {context - added}.")
+    # T5 has no table of positions, and a tokenizer without a limit states a huge one.
+    stated = tokenizer.model_max_length if tokenizer.model_max_length < 1e9 else 2048
+    return wanted or (context or getattr(model.config, "n_positions", None) or stated) - added
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """Give new tokens the mean embedding, and the mean row of the head."""
+    head, known = model.get_output_embeddings().weight, len(model.get_input_embeddings().weight)
+    if size <= known:
+        return
+    was_tied = head is model.get_input_embeddings().weight
+    head = head.detach().clone()
+    model.resize_token_embeddings(size, mean_resizing=False)
+    with torch.no_grad():
+        table = model.get_input_embeddings().weight
+        table[known:] = table[:known].mean(0)
+        if not was_tied:  # Resizing ties whatever the config says is tied, and Flan-T5's says so wrongly.
+            model.get_output_embeddings().weight = nn.Parameter(
+                torch.cat([head, head.mean(0).expand(size - known, -1)])
+            )
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:

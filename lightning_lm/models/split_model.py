@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_lm.errors import UserError
+from lightning_lm.models.anatomy import virtual_tokens
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.modes import device_of, evaluating
 from lightning_lm.models.sharding import call_gathered
@@ -36,9 +37,14 @@ class SplitModel:
 
     def states(self, **inputs: Any) -> tuple[Tensor, Any]:
         """What the head would be given, [rows, positions, width], and the rest of the model's output."""
+        read = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        own = slice(None if read is None else -read.shape[1], None)  # Prompt tuning puts positions of its own first.
+        # A cache already holds the virtual tokens, which peft's wrapper would add again.
+        goes_on = virtual_tokens(self.model) and inputs.keys() & {"cache", "past_key_values"}
+        model = self.model.get_base_model() if goes_on else self.model
         if not self.separable:
-            output = self.model.forward(**inputs)
-            return output.logits, output
+            output = model.forward(**inputs)
+            return output.logits[:, own], output
         caught: list[Tensor] = []
 
         def catch(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
@@ -46,8 +52,8 @@ class SplitModel:
             return arguments[0][:, :0].detach()
 
         with self.linear.register_forward_pre_hook(catch):
-            output = self.model.forward(**inputs)
-        return caught[0].to(self.linear.weight.device), output
+            output = model.forward(**inputs)
+        return caught[0][:, own].to(self.linear.weight.device), output
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states) if self.separable else states.float()
@@ -73,10 +79,10 @@ class SplitModel:
             planted.append(torch.linspace(-100, 100, output.shape[-1]).to(output).expand_as(output))
             return planted[-1].clone()
 
+        tokens = torch.ones(1, 2, dtype=torch.long, device=device_of(self.model))
+        decoded = {"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {}
         with self.linear.register_forward_hook(plant):
-            logits = self.model.forward(
-                input_ids=torch.ones(1, 2, dtype=torch.long, device=device_of(self.model))
-            ).logits
+            logits = self.model.forward(input_ids=tokens, **decoded).logits
         if len(planted) != 1 or planted[0].shape != logits.shape:
             return False
         tolerance = max(1e-5, 4 * torch.finfo(planted[0].dtype).eps)

@@ -13,6 +13,7 @@ from lightning_lm.files import write_text
 from lightning_lm.report.blocks import Plot, Section, SectionBuilder
 from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
+from lightning_lm.report.mmlu import mmlu_section, mmlu_subjects_section
 from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
 from lightning_lm.report.runs import LoadedRun, load_runs
 from lightning_lm.report.samples import samples_section
@@ -34,8 +35,10 @@ _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     capacity_section,
     membership_section,
     examples_section,
+    mmlu_section,
     loss_section,
     samples_section,
+    mmlu_subjects_section,
     numbers_section,
     settings_section,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -218,10 +218,19 @@ class BaseModule(L.LightningModule):
         if changed := saved_format.shape_differences(weights, self.state_dict()):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
         self.load_state_dict(weights)
+        if (
+            self._trainer is not None and self.trainer.state.fn == "fit"
+        ):  # Another split validates on its training rows.
+            check_split(self._trained_on, self.data, "fit")
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         self._as_built = False
-        return super().load_state_dict(*args, **kwargs)
+        if getattr(getattr(self, "model", None), "is_quantized", False):
+            # A quantized layer lists its scales, which are frozen, and will not take them back.
+            scales = self.state_dict().keys() - dict(self.named_parameters(remove_duplicate=False)).keys()
+            scales -= dict(self.named_buffers()).keys()
+            state_dict = {name: value for name, value in state_dict.items() if name not in scales}
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     # Training.
 

@@ -17,6 +17,14 @@ def run_of_checkpoint(checkpoint: str | Path) -> RunFolder | None:
     return folder if Path(checkpoint).absolute().parent == folder.checkpoints and folder.record() else None
 
 
+def names_a_run(name: str) -> bool:
+    """Whether it is a run and not a model. A bare name is a model's only if no run has it as a part of its own."""
+    path = Path(name)
+    if path.exists():
+        return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
+    return any(name in folder.name and RunFolder(folder).holds_run() for folder in RUNS.glob("*"))
+
+
 def find_run(run: str | Path) -> RunFolder:
     """The folder that RUN names. Parts of names are looked for under `runs/`."""
     path = Path(run)

@@ -32,7 +32,7 @@ def test_a_recipe_parses_as_shipped_and_saves_as_it_goes(recipe, capsys):
     assert any(saving) or "validate -c" in shipped()[recipe].read_text()
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if not name.startswith("method/")])
 def test_an_overlay_stacks_and_keeps_the_recipes_callbacks(overlay, capsys):
     with pytest.raises(SystemExit) as stop:
         command("fit", "-c", "memorization/quickstart", "-c", overlay, "--print_config")

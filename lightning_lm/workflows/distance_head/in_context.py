@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_lm.data import tokenizers
-from lightning_lm.data.packing import right_padded
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.divergence import entropy, log_probabilities
+from lightning_lm.models.batching import right_padded
 from lightning_lm.models.decoding import greedy
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating

@@ -28,7 +28,6 @@ from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import differences, plain
 from lightning_lm.training.checkpoint_format import CheckpointRecord
-from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import labelled, page, scoring
@@ -210,8 +209,6 @@ class DistanceHeadModule(BaseModule):
         frozen = {name: self.get_parameter(name).clone() for name in self.frozen_pretrained_names()}
         super()._start_from(run)
         self.load_state_dict(frozen, strict=False)
-        if self._trainer is not None and self.trainer.state.fn == "fit":  # Another fold validates on its training rows.
-            check_split(self._trained_on, self.data, "fit")
 
     def _pretrained(self, role: str) -> Pretrained:
         return Pretrained.restored(self._outline["models"][role], self.trust_remote_code)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lm.data.packing import length_batches, right_padded
+from lightning_lm.models.batching import length_batches, right_padded
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass

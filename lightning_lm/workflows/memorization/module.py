@@ -156,6 +156,9 @@ class MemorizationModule(BaseModule):
 
     # Losses and metrics.
 
+    def language_model(self) -> nn.Module:
+        return self.model
+
     def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=input_ids, **inputs)
 

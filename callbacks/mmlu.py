@@ -1,0 +1,162 @@
+"""MMLU during training, for any module that holds a Hugging Face causal or encoder-decoder model."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+
+from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
+from lightning_lm.console import say
+from lightning_lm.data.mmlu import HUB_SOURCE, Split
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.models.causality import require_causal
+from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.training.metrics_log import log_table
+from lightning_lm.training.mmlu import Chat, Exam, LongPrompts, Protocol
+
+STATE_FORMAT_VERSION = 1
+
+
+class MMLU(L.Callback):
+    """Logs `mmlu/accuracy`, each category and subject, calibration error, and the change from the starting model.
+
+    It also runs at the end of `fit` unless it just has, and in `validate` and `test`.
+
+    Args:
+        data: The original folder of CSV files, or `hf:cais/mmlu`.
+        subjects: By default all.
+        sample_size: A fixed, seeded sample of this many questions.
+        split: Which questions. Choose checkpoints by "val", so that "test" stays a test.
+        shots: How many solved examples come before a question.
+        chat: Wrap each prompt as a user's turn, in the tokenizer's "template" or in role "markers".
+        long_prompts: What a prompt loses if it does not fit. lm-evaluation-harness does "cut_left".
+        max_length: The most tokens of a prompt. By default the model's own limit.
+        before_training: Also measure the starting model.
+        every_n_steps: Measure at every multiple of this many optimizer steps, and not at each validation.
+        float32: Measure in float32 whatever the training precision, which is slow on a GPU.
+        model_attr: The module's attribute that holds the Hugging Face model.
+        tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
+        seed: Chooses the sample.
+    """
+
+    def __init__(
+        self,
+        data: str | Path = HUB_SOURCE,
+        subjects: list[str] | None = None,
+        sample_size: int | None = None,
+        split: Split = "test",
+        shots: int = 5,
+        chat: Chat = "none",
+        long_prompts: LongPrompts = "drop_examples",
+        max_length: int | None = None,
+        before_training: bool = True,
+        every_n_steps: int | None = None,
+        float32: bool = False,
+        model_attr: str = "model",
+        tokenizer: Any = None,
+        seed: int = 0,
+    ) -> None:
+        require_at_least(1, every_n_steps=every_n_steps)
+        self.protocol = Protocol(data, subjects, sample_size, split, shots, chat, long_prompts, max_length, seed)
+        self.before_training = before_training
+        self.every_n_steps = every_n_steps
+        self.float32 = float32
+        self.model_attr = model_attr
+        self.tokenizer = tokenizer
+        self._exam: Exam | None = None
+        self._prepared = False
+        self._before: dict[str, Any] = {}  # The exam's fingerprint, and what the starting model had right.
+        self._latest: tuple[int, dict[str, float]] = -1, {}  # A step of this fit, and its metrics.
+        self._fitted: L.LightningModule | None = None
+
+    @property
+    def exam(self) -> Exam:
+        self._exam = self._exam or Exam(self.protocol)
+        return self._exam
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage != "predict":
+            _ = self.exam  # A mistake in the questions is reported before the model is loaded.
+        self._prepared, self._latest = False, (-1, {})
+        if stage == "fit" or pl_module is not self._fitted:
+            self._before, self._fitted = {}, pl_module if stage == "fit" else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": STATE_FORMAT_VERSION, "before": self._before}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format_version"] > STATE_FORMAT_VERSION:
+            raise UserError("The checkpoint's MMLU state is of a later version. Upgrade lightning_lm.")
+        self._before = state_dict["before"]
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._prepare(trainer)
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # Not at the start of training, when a later callback may have yet to open the run's folder.
+        if self.before_training and trainer.global_step == batch_idx == 0:
+            loglikelihoods = self._loglikelihoods(trainer)
+            correct = torch.from_numpy(self.exam.correct(loglikelihoods))
+            self._before = {"exam": self.exam.fingerprint, "correct": correct}
+            log_table(trainer, "mmlu_before", self.exam.rows(loglikelihoods), large=True)
+            self._log_outside_validation(trainer, self._metrics(trainer, loglikelihoods))
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *arguments: Any) -> None:
+        stepped = (arguments[-1] + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        if self.every_n_steps and stepped and trainer.global_step % self.every_n_steps == 0:
+            self._measure_outside_validation(trainer)
+
+    def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        fitting = trainer.state.fn == "fit"
+        if not trainer.sanity_checking and not (fitting and self.every_n_steps):
+            step, metrics = self._latest
+            if not fitting or step != trainer.global_step:
+                metrics = self._metrics(trainer, self._loglikelihoods(trainer))
+            # Every rank has the same values; Lightning warns unless they are reduced.
+            pl_module.log_dict(metrics, sync_dist=True, reduce_fx="max")
+
+    def on_test_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if pl_module is not self._fitted or trainer.ckpt_path:  # Otherwise the end of `fit` measured these weights.
+            self.on_validation_epoch_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._measure_outside_validation(trainer)
+
+    def _measure_outside_validation(self, trainer: L.Trainer) -> None:
+        if self._latest[0] != trainer.global_step:
+            with evaluation_weights(trainer):
+                self._log_outside_validation(trainer, self._metrics(trainer, self._loglikelihoods(trainer)))
+
+    def _log_outside_validation(self, trainer: L.Trainer, metrics: dict[str, float]) -> None:
+        """Directly, since `log` would drop what falls between two of the Trainer's logging steps."""
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, max(trainer.global_step - 1, 0))
+
+    def _prepare(self, trainer: L.Trainer) -> Any:
+        model: Any = language_model(trainer.lightning_module, self.model_attr)
+        if not self._prepared:
+            if (tokenizer := find_tokenizer(trainer, self.tokenizer)) is None:
+                raise UserError("MMLU needs a tokenizer, and the module has none as `tokenizer`. Give it one.")
+            if not model.config.is_encoder_decoder:
+                require_causal(model)
+            self.exam.prepare(model, tokenizer)
+            say(*self.exam.notes)
+            self._prepared = True
+        return model
+
+    def _loglikelihoods(self, trainer: L.Trainer) -> np.ndarray:
+        model = self._prepare(trainer)
+        with evaluating(model), in_float32(model) if self.float32 else trainer.precision_plugin.forward_context():
+            return self.exam.loglikelihoods(model)
+
+    def _metrics(self, trainer: L.Trainer, loglikelihoods: np.ndarray) -> dict[str, float]:
+        comparable = self._before.get("exam") == self.exam.fingerprint
+        metrics = self.exam.metrics(loglikelihoods, self._before["correct"].cpu().numpy() if comparable else None)
+        log_table(trainer, "mmlu", self.exam.rows(loglikelihoods), large=True)
+        self._latest = trainer.global_step, metrics
+        return metrics

@@ -1,0 +1,5 @@
+# Compacter: adapters made of Kronecker products
+model:
+  init_args:
+    method: compacter
+    learning_rate: 0.003

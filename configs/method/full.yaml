@@ -1,0 +1,5 @@
+# Every weight
+model:
+  init_args:
+    method: full
+    learning_rate: 0.00002

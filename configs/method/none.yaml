@@ -1,0 +1,4 @@
+# The model off the shelf, for validate and test
+model:
+  init_args:
+    method: none

@@ -1,0 +1,79 @@
+"""`lightning-lm mmlu`."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from lightning_lm.cli.main import add_run_arguments, command_parser
+from lightning_lm.cli.runs import load_module, require_output_file
+from lightning_lm.errors import UserError
+from lightning_lm.training.run_folder import write_json_lines
+
+
+def main(command: str, arguments: list[str]) -> None:
+    parser = command_parser(command)
+    add_run_arguments(parser, "MODEL_OR_RUN", "a Hugging Face name or folder, an export, or ")
+    parser.add_argument("--data", default="hf:cais/mmlu", metavar="SOURCE", help="the original folder, or the hub's")
+    parser.add_argument(
+        "--subjects", type=lambda text: [name for name in text.split(",") if name.strip()], metavar="A,B"
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines, a row for each question")
+    parser.add_argument("--sample-size", type=int, help="a seeded sample of this many questions")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--split", choices=["test", "val"], default="test")
+    parser.add_argument("--shots", type=int, default=5)
+    parser.add_argument("--chat", choices=["none", "template", "markers"], default="none")
+    parser.add_argument("--long-prompts", choices=["drop_examples", "cut_left"], default="drop_examples")
+    parser.add_argument("--max-length", type=int, help="the most tokens of a prompt (default: the model's limit)")
+    hub = parser.add_argument_group("for a model that is no run")
+    hub.add_argument("--revision")
+    hub.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    hub.add_argument("--quantization", choices=["8bit", "4bit"])
+    options = parser.parse_args(arguments)
+    require_output_file(options.output)
+
+    from lightning_lm.models.causality import require_causal
+    from lightning_lm.training.mmlu import Exam, Protocol
+
+    exam = Exam(Protocol(**{field.name: getattr(options, field.name) for field in fields(Protocol)}))
+    model, tokenizer = _model_and_tokenizer(options)
+    if not model.config.is_encoder_decoder:
+        require_causal(model)
+    exam.prepare(model, tokenizer)
+    loglikelihoods = exam.loglikelihoods(model)
+    if options.output:
+        write_json_lines(options.output, exam.rows(loglikelihoods))
+    metrics, groups = exam.metrics(loglikelihoods), exam.groups()
+    print(*exam.notes, f"{'':<40}accuracy  standard error  questions", sep="\n")
+    for name in sorted(groups, key=lambda name: (name == "accuracy", name not in {q.subject for q in exam.questions})):
+        error = metrics.get(f"mmlu/{name}_standard_error", float("nan"))
+        print(f"{'mmlu/' + name:<42}{metrics[f'mmlu/{name}']:.4f}{error:>16.4f}{len(groups[name]):>11,}")
+    print(f"{'mmlu/calibration_error':<42}{metrics['mmlu/calibration_error']:.4f}")
+
+
+def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
+    import torch
+
+    from lightning_lm import InstructionTuningModule
+    from lightning_lm.training.pretrained import Pretrained
+    from lightning_lm.training.run_lookup import find_run, names_a_run
+
+    is_export = InstructionTuningModule.is_export(options.run)
+    if not is_export and not names_a_run(options.run):
+        dtype = options.dtype or "float32"
+        named = Pretrained(options.run, options.revision, dtype, options.quantization, options.trust_remote_code)
+        tokenizer = named.tokenizer()
+        return named.load(device_map="auto" if torch.cuda.is_available() else None), tokenizer
+    if options.revision or options.dtype or options.quantization:
+        raise UserError("--revision, --dtype and --quantization are for a Hugging Face model. A run has its own.")
+    if not Path(options.run).exists():
+        print(
+            f"{options.run!r} is taken as the run {find_run(options.run).path}. A hub model's name has its owner first."
+        )
+    if is_export:
+        module = InstructionTuningModule.from_export(options.run, options.trust_remote_code)
+        module = module.cuda() if torch.cuda.is_available() else module
+    else:
+        module = load_module(options, "language_model")
+    return module.language_model(), module.tokenizer

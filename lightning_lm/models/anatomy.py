@@ -1,0 +1,65 @@
+"""The parts of a transformer by their role, under the names that each family gives them."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from torch import nn
+
+from lightning_lm.errors import UserError, suggest
+
+Role = Literal[
+    "attention", "query_value", "attention_output", "feed_forward", "feed_forward_input", "feed_forward_output"
+]
+
+_ATTENTION = r"(attn|self_attn|attention|self_attention|SelfAttention)"
+_FEED_FORWARD = r"(mlp|feed_forward|DenseReluDense)"
+_NAMES: dict[Role, str] = {
+    "attention": _ATTENTION,
+    # Where query, key and value are one matrix, that matrix.
+    "query_value": rf"({_ATTENTION}|EncDecAttention)\.(q_proj|v_proj|q|v|c_attn|qkv_proj|query_key_value)",
+    "attention_output": rf"{_ATTENTION}\.(c_proj|o_proj|out_proj|o|dense)",
+    "feed_forward": _FEED_FORWARD,
+    "feed_forward_input": rf"({_FEED_FORWARD}\.(c_fc|(gate|up|gate_up)_proj|wi(_[01])?|dense_h_to_4h|fc_in)|fc1)",
+    "feed_forward_output": rf"({_FEED_FORWARD}\.(c_proj|down_proj|wo|dense_4h_to_h|fc_out)|fc2)",
+}
+
+
+def parts(model: nn.Module, role: Role) -> dict[str, nn.Module]:
+    """By name, in the model's order. Empty for a family whose names are unknown."""
+    return {name: part for name, part in model.named_modules() if re.fullmatch(rf".*\.\d+\.{_NAMES[role]}", name)}
+
+
+def matching(names: Iterable[str], patterns: Iterable[str], argument: str) -> list[str]:
+    """The names that end, after a dot, in one of the patterns, where * stands for anything. Each must match."""
+    names, found = list(names), set()
+    for pattern in patterns:
+        matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+        if not matches:
+            endings = {".".join(name.split(".")[-pattern.count(".") - 1 :]) for name in names}
+            raise UserError(
+                f"{argument} has {pattern!r}, which matches nothing in the model.{suggest(pattern, endings)} "
+                f"Expected the end of a name such as {names[len(names) // 2]!r}."
+            )
+        found.update(matches)
+    return [name for name in names if name in found]
+
+
+def linear_shape(layer: Any) -> tuple[int, int] | None:
+    """(inputs, outputs), or None for a module that is no linear layer. GPT-2's `Conv1D` is one, stored transposed."""
+    if isinstance(layer, nn.Linear):
+        return layer.in_features, layer.out_features
+    return (layer.nx, layer.nf) if is_transposed(layer) else None
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
+    return isinstance(layer, Conv1D)
+
+
+def virtual_tokens(model: Any) -> int:
+    """The positions that peft's prompt or prefix tuning puts before every input."""
+    config = getattr(model, "active_peft_config", None)
+    return config.num_virtual_tokens if config is not None and config.is_prompt_learning else 0

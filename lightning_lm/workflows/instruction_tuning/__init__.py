@@ -1,0 +1,1 @@
+"""Teaching a pretrained model to answer, with any of the common tuning methods."""

@@ -1,0 +1,89 @@
+"""A row in any of the common layouts as a checked list of messages."""
+
+import json
+import reprlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lightning_lm.data.chat import Message
+from lightning_lm.data.reader import read_rows
+from lightning_lm.data.sources import Source
+from lightning_lm.errors import UserError
+
+_LEADING_COLUMNS = ("messages", "conversations", "instruction", "prompt")
+_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES |= {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's.
+
+
+class Conversation(NamedTuple):
+    place: str
+    messages: list[Message]
+    tools: Any
+
+
+def read_conversations(source: Source, skipped: Counter[str], answered: bool = True) -> Iterator[Conversation]:
+    for place, row in read_rows(source, _LEADING_COLUMNS, skipped):
+        try:
+            yield Conversation(place, checked(_messages(row), answered), _parsed(row.get("tools")) or None)
+        except UserError as error:
+            raise UserError(f"{place}: {error}. Mend the row, or delete it.") from error
+
+
+def checked(turns: Any, answered: bool) -> list[Message]:
+    """Messages with known roles and text. With `answered`, they end with the last thing that the assistant says."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise UserError(f"{reprlib.repr(turns)} is no conversation: expected a list of objects with role and content")
+    messages = [_message(turn) for turn in turns]
+    if not any(message["content"] or message.get("tool_calls") for message in messages):
+        raise UserError("the conversation is empty")
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    if answered and not (answers and all(messages[at]["content"] or messages[at].get("tool_calls") for at in answers)):
+        raise UserError("there is no answer: expected text in the assistant's turn")
+    if answers and not any(message["content"] for message in messages[: answers[0]]):
+        raise UserError("the assistant speaks first: expected an instruction before the answer")
+    return messages[: answers[-1] + 1] if answered else messages
+
+
+def _messages(row: Mapping[str, Any]) -> Any:
+    lead = next((name for name in _LEADING_COLUMNS if row.get(name) not in (None, "")), None)
+    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    if lead is None:
+        return []
+    if lead in ("messages", "conversations"):
+        turns = _parsed(row[lead])
+        return system + turns if isinstance(turns, list) else turns
+    answer = next((row[name] for name in ("output", "response", "completion") if row.get(name) is not None), "")
+    if isinstance(row[lead], list):  # A prompt and a completion that are both lists of messages.
+        return system + row[lead] + (answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}])
+    asked = [_text(row.get(name)) for name in (lead, "input", "context")]
+    user = "\n\n".join(filter(None, asked))
+    return [*system, {"role": "user", "content": user}, {"role": "assistant", "content": answer}]
+
+
+def _message(turn: Mapping[str, Any]) -> Message:
+    turn = {str(key).lower(): value for key, value in turn.items() if value is not None}
+    role = turn.pop("role", turn.pop("from", None))
+    if str(role).strip().lower() not in _ROLES:
+        raise UserError(f"the role {role!r} is unknown: expected system, user, assistant or tool")
+    content = _text(turn.pop("content", turn.pop("value", None)))
+    return {**turn, "role": _ROLES[role.strip().lower()], "content": content}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+        value = "".join(str(part.get("text", "")) for part in value)
+    if value is not None and not isinstance(value, str):
+        raise UserError(f"{reprlib.repr(value)} is no text (in JSON, text is within quotes)")
+    text = (value or "").strip()
+    if any("\ud800" <= character <= "\udfff" for character in set(text)):
+        raise UserError("the text has half of a surrogate pair")
+    return text
+
+
+def _parsed(value: Any) -> Any:
+    """A table holds a list as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value else value
+    except ValueError as error:
+        raise UserError(f"{reprlib.repr(value)} is not valid JSON ({error})") from error

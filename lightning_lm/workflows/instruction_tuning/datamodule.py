@@ -1,0 +1,168 @@
+"""Conversations in any of the common layouts, in the model's chat format, with the assistant's part marked."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from lightning_lm.console import say
+from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import digest
+from lightning_lm.data.chat import ChatFormat
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.sampler import BatchPlan, Rows
+from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
+from lightning_lm.workflows.instruction_tuning.examples import Encoder, ExampleRows, plain_tokens
+
+Batching = Literal["auto", "packed", "grouped"]
+
+_LONGEST_DEFAULT = 1024
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What the module tells the data module before its weights are loaded."""
+
+    encoder_decoder: bool = False
+    can_pack: bool = True
+    room: int | None = None  # The most tokens of an example.
+
+
+@dataclass(frozen=True)
+class QuestionRows:
+    """For `predict`: each conversation up to its last answer, which it need not have."""
+
+    conversations: list[Conversation]
+
+    def __len__(self) -> int:
+        return len(self.conversations)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return {"conversations": [self.conversations[row] for row in rows]}
+
+
+class InstructionDataModule(BaseDataModule):
+    """Reads `messages` lists, ShareGPT, Alpaca, Dolly and prompt/completion rows.
+
+    Args:
+        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
+        max_length: The most tokens of an example. By default the model's context, up to 1,024.
+        batching: "packed" lays a random batch's examples end to end, each blind to the others. "grouped" draws
+            examples of about one length together. "auto" packs where the model and the method allow it.
+        group_size: For "grouped": how many examples of one length follow each other. At least a step's worth.
+        max_rows: The most training examples, as a seeded sample.
+        max_eval_rows: The most examples of each other split.
+    """
+
+    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"batching", "group_size", "max_rows"}
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:python-docstrings",
+        max_length: int | None = None,
+        batching: Batching = "auto",
+        group_size: int = 32,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train=train, **kwargs)
+        require_choice("batching", batching, get_args(Batching))
+        require_at_least(2, max_length=max_length)
+        require_at_least(1, group_size=group_size, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        self._prepared_for: Any = None
+
+    def setup(self, stage: str | None = None) -> None:
+        module: Any = self.trainer and self.trainer.lightning_module
+        if hasattr(module, "needs"):
+            tokenizer, needs = module.required_tokenizer(), module.needs
+            if self.hparams["tokenizer"] is not None:
+                raise UserError("tokenizer cannot be chosen here: it is the pretrained model's. Leave it out.")
+        elif self.hparams["tokenizer"] is not None:
+            tokenizer, needs = tokenizers.load_tokenizer(self.hparams["tokenizer"]), ModelNeeds()
+        elif self.rows:
+            return
+        else:
+            raise UserError("InstructionDataModule needs an InstructionTuningModule in the Trainer, or a tokenizer.")
+        if self._prepared_for != (tokenizer, needs):
+            self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
+            self._encoder = Encoder(ChatFormat(tokenizer), self._max_length(needs), needs.encoder_decoder)
+        if stage == "predict":
+            self.sources = self.resolve_sources()
+            source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            self.rows["predict"] = QuestionRows(list(read_conversations(source, Counter(), answered=False)))
+            return
+        self.rows = self.rows if "train" in self.rows else {}
+        super().setup(stage)
+
+    def _max_length(self, needs: ModelNeeds) -> int:
+        wanted, room = self.hparams["max_length"], needs.room
+        if wanted and room and wanted > room:
+            raise UserError(f"max_length={wanted} is beyond what the model can read: expected at most {room}.")
+        return wanted or min(room or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+
+    def prepare(self) -> dict[str, Rows]:
+        batching, needs = self.hparams["batching"], self._needs
+        if batching == "packed" and not needs.can_pack:
+            raise UserError(
+                "batching='packed' does not fit an encoder-decoder, a sliding window, or prompt or prefix tuning. "
+                "Use 'grouped'."
+            )
+        self._packs = batching != "grouped" and needs.can_pack
+        examples = {
+            split: self._encoder.examples(source) for split, source in self.sources.items() if split != "predict"
+        }
+        say(*(note for own in examples.values() for note in own.notes))
+        members = {split: np.arange(len(own.store)) for split, own in examples.items()}
+        if "val" not in examples and self.val_share:
+            examples["val"], validates = examples["train"], self._held_out(examples["train"].conversation)
+            members |= {"train": np.flatnonzero(~validates), "val": np.flatnonzero(validates)}
+        rows = {}
+        for split, own in examples.items():
+            limit = self.hparams["max_rows" if split == "train" else "max_eval_rows"]
+            order = np.sort(numpy_rng(self.seed, "sample", split).permutation(members[split])[:limit])
+            if split != "train":  # Their order changes no number, so they go by length.
+                order = order[np.argsort(-own.store.lengths[order], kind="stable")]
+            rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self._packs)
+        say(
+            ", ".join(f"{len(own):,} examples to {split}" for split, own in rows.items()).replace(
+                "to val", "to validate"
+            )
+            + "."
+        )
+        say("One example, with what is learned in ⟦ ⟧:", self._shown(rows["train"]))
+        return dict(rows)
+
+    def _held_out(self, conversation: np.ndarray) -> np.ndarray:
+        distinct = np.unique(conversation)
+        count = max(1, round(self.val_share * len(distinct)))
+        if count >= len(distinct):
+            raise UserError(
+                f"val_share={self.val_share} leaves nothing to train on: train has {len(distinct)} different "
+                "conversation(s). Give more, or a val source, or lower val_share."
+            )
+        return np.isin(conversation, numpy_rng(self.seed, "hold out").permutation(distinct)[:count])
+
+    def _shown(self, rows: ExampleRows) -> str:
+        from lightning_lm.report.wording import printable
+
+        sequence = rows.store[rows.order[rows.lengths[:20].argmin()]]
+        pieces = zip(tokenizers.token_texts(self.tokenizer, plain_tokens(sequence)), sequence < 0, strict=True)
+        runs = [(learned, "".join(text for text, _ in run)) for learned, run in groupby(pieces, lambda piece: piece[1])]
+        return printable("".join(f"⟦{text}⟧" if learned else text for learned, text in runs))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | {"chat template (content hash)": digest(self._encoder.chat.template)}
+
+    def _plan(self, split: str) -> BatchPlan:
+        plan, rows = super()._plan(split), self.rows[split]
+        if split == "train" and isinstance(rows, ExampleRows) and not self._packs:
+            return replace(plan, lengths=rows.lengths, group_size=self.hparams["group_size"])
+        return plan

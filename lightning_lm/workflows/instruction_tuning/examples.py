@@ -1,0 +1,161 @@
+"""Conversations as examples on disk, and examples as batches.
+
+An example is one sequence in a token store, where a token that is learned is kept as its bitwise complement. For an
+encoder-decoder, the part that is not learned is the source and the rest is the target.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import cached_folder, digest
+from lightning_lm.data.chat import ChatFormat
+from lightning_lm.data.packing import IGNORED, collate
+from lightning_lm.data.sources import Source
+from lightning_lm.data.store import TokenStore, write_store
+from lightning_lm.errors import UserError
+from lightning_lm.models.batching import right_padded
+from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
+
+# At about this width, a row's attention costs as much as the rest of a block.
+_WIDTH_OF_EQUAL_COSTS = 3000
+
+
+@dataclass(frozen=True)
+class Examples:
+    store: TokenStore
+    conversation: np.ndarray  # For each example, a hash of its conversation, which repeated rows share.
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    chat: ChatFormat
+    max_length: int
+    encoder_decoder: bool
+
+    @property
+    def key(self) -> list[Any]:
+        fingerprint = tokenizers.tokenizer_fingerprint(self.chat.tokenizer)
+        return [fingerprint, self.chat.template, self.max_length, self.encoder_decoder]
+
+    def examples(self, source: Source) -> Examples:
+        def build(folder: Path) -> None:
+            skipped: Counter[str] = Counter()
+            fates: Counter[str] = Counter()
+            hashes: list[int] = []
+
+            def sequences() -> Iterator[np.ndarray]:
+                for conversation in tqdm(
+                    read_conversations(source, skipped), f"Encoding {source}", leave=False, delay=2
+                ):
+                    for sequence, fate in self._encoded(conversation):
+                        fates[fate] += 1
+                        if (sequence < 0).any():
+                            hashes.append(int(digest(conversation.messages)[:15], 16))
+                            yield sequence
+
+            write_store(folder, sequences())
+            notes = [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()]
+            notes += [f"{n:,} of {fates.total():,} examples of {source} {fate}." for fate, n in fates.items() if fate]
+            if not hashes:
+                raise UserError(
+                    f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise max_length."
+                )
+            np.save(folder / "conversations.npy", hashes)
+            (folder / "notes.json").write_text(json.dumps(notes))
+
+        folder = cached_folder("conversations", [source.fingerprint, str(source), self.key], build)
+        notes = json.loads((folder / "notes.json").read_bytes())
+        return Examples(TokenStore(folder), np.load(folder / "conversations.npy"), notes)
+
+    def _encoded(self, conversation: Conversation) -> Iterator[tuple[np.ndarray, str]]:
+        """Each example, and what `max_length` did to it."""
+        limit, cut = self.max_length, f"are longer than max_length={self.max_length} and were cut"
+        try:
+            if self.encoder_decoder:
+                for source, target in self._pairs(conversation):
+                    sequence = np.r_[source[-limit:], ~np.array(target[:limit])]
+                    yield sequence, cut if max(len(source), len(target)) > limit else ""
+                return
+            tokens, learned = self.chat.encode(conversation.messages, conversation.tools)
+        except UserError as error:
+            raise UserError(f"{conversation.place}: {error}. Mend the row, or delete it.") from error
+        sequence = np.where(learned, ~np.array(tokens), tokens)[: len(learned) - learned[::-1].index(True)]
+        if not any(learned[:limit]):
+            cut = f"have no answer within max_length={limit} and were dropped"
+        yield sequence[:limit], cut if len(sequence) > limit else ""
+
+    def _pairs(self, conversation: Conversation) -> Iterator[tuple[list[int], list[int]]]:
+        """One for each of the assistant's turns: an encoder that read the whole conversation would read the answers."""
+        tokenizer, messages = self.chat.tokenizer, conversation.messages
+        for turn, message in enumerate(messages):
+            if message.get("tool_calls"):
+                raise UserError("an encoder-decoder cannot learn tool calls")
+            if message["role"] == "assistant":
+                source = self.chat.prompt(messages[:turn], tools=conversation.tools)
+                target = tokenizers.encode(tokenizer, [message["content"]])[0]
+                yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]
+
+
+def plain_tokens(sequence: np.ndarray) -> np.ndarray:
+    return np.where(sequence < 0, ~sequence, sequence)
+
+
+@dataclass(frozen=True)
+class ExampleRows:
+    """A batch has `labels`, which for a causal model are unshifted."""
+
+    store: TokenStore
+    order: np.ndarray
+    encoder_decoder: bool
+    packed: bool
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.store.lengths[self.order]
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        sequences = [self.store[index] for index in self.order[rows]]
+        if self.encoder_decoder:
+            tokens, real = right_padded([sequence[sequence >= 0].tolist() for sequence in sequences] or [[0]])
+            targets = [(~sequence[sequence < 0]).tolist() for sequence in sequences] or [[IGNORED]]
+            batch = {"input_ids": tokens, "attention_mask": real.long(), "labels": right_padded(targets, IGNORED)[0]}
+        else:
+            lines = _packed(sequences) if self.packed else [[sequence] for sequence in sequences]
+            batch = collate(lines or [[]], "right", isolate=True)
+            marked = batch["input_ids"]
+            batch |= {
+                "input_ids": torch.where(marked < 0, ~marked, marked),
+                "labels": torch.where(marked < 0, ~marked, IGNORED),
+            }
+        return batch
+
+
+def _packed(sequences: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """The same sequences in the number of rows that costs least. Which rows a step learns from stays random."""
+    longest_first = sorted(sequences, key=len, reverse=True)
+
+    def spread(rows: int) -> tuple[float, list[list[np.ndarray]]]:
+        lines: list[list[np.ndarray]] = [[] for _ in range(rows)]
+        filled = np.zeros(rows)
+        for sequence in longest_first:
+            lines[filled.argmin()].append(sequence)
+            filled[filled.argmin()] += len(sequence)
+        return rows * filled.max() * (1 + filled.max() / _WIDTH_OF_EQUAL_COSTS), lines
+
+    if not sequences:
+        return []
+    most = min(len(sequences), sum(map(len, sequences)) // len(longest_first[0]) + 1)
+    return min(map(spread, range(max(1, most - 3), most + 1)), key=lambda option: option[0])[1]

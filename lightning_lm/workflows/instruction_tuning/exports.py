@@ -1,0 +1,44 @@
+"""A tuned model as files: whole for transformers, in peft's layout, or as the trained weights alone."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lightning_lm.errors import UserError
+from lightning_lm.files import write_json
+from lightning_lm.workflows.instruction_tuning.methods import PEFT_METHODS, Method
+
+EXPORT_FORMAT_VERSION = 1
+DESCRIPTION, _WEIGHTS = "tuning.json", "tuning.safetensors"
+_MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
+
+
+def write_weights(model: Any, method: Method, folder: Path, merge: bool, description: dict[str, Any]) -> None:
+    """`description` lets this package rebuild the model, wherever transformers alone cannot."""
+    name = method.method
+    if merge and (name not in _MERGEABLE or getattr(model, "is_quantized", False)):
+        raise UserError(
+            f"A model tuned with {name!r} cannot be merged: only {', '.join(_MERGEABLE)} can, on a base that is not "
+            "quantized. Export it without merging."
+        )
+    if merge or name in ("full", "none"):
+        (copy.deepcopy(model).merge_and_unload() if name in PEFT_METHODS else model).save_pretrained(folder)
+        return
+    if name in PEFT_METHODS:
+        model.save_pretrained(folder)
+    trained = {key: value.detach().cpu().contiguous() for key, value in model.named_parameters() if value.requires_grad}
+    save_file(trained, folder / _WEIGHTS)
+    write_json(folder / DESCRIPTION, {"format_version": EXPORT_FORMAT_VERSION, **description})
+
+
+def read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not (folder / DESCRIPTION).is_file():
+        raise UserError(f"{folder} has no {DESCRIPTION}. A whole model loads with transformers' from_pretrained.")
+    description = json.loads((folder / DESCRIPTION).read_bytes())
+    if description.pop("format_version") > EXPORT_FORMAT_VERSION:
+        raise UserError(f"{folder} was exported by a later version of lightning_lm. Upgrade it.")
+    return description, load_file(folder / _WEIGHTS)

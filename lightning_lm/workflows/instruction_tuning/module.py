@@ -1,0 +1,323 @@
+"""A pretrained causal or encoder-decoder model, tuned on what the assistant says."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_lm.console import say
+from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import digest
+from lightning_lm.data.chat import ChatFormat, Message, marker_template
+from lightning_lm.data.packing import IGNORED
+from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
+from lightning_lm.files import folder_written_aside
+from lightning_lm.models.causality import require_causal
+from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.loading import DType, Quantization, dropout_settings, grow_vocabulary, prompt_limit
+from lightning_lm.models.modes import evaluating
+from lightning_lm.models.sharding import call_gathered, is_sharded
+from lightning_lm.models.split_model import SplitModel, causal_inputs
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.module import BaseModule
+from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.training.progress import validates_during_fit
+from lightning_lm.workflows.instruction_tuning import conversations, exports, page
+from lightning_lm.workflows.instruction_tuning.answering import answer_tokens
+from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
+from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ChatFormatName = Literal["auto", "markers"]
+
+
+class InstructionTuningModule(BaseModule):
+    """The loss is per token of the assistant's text, with the token that ends each of its turns.
+
+    Args:
+        pretrained: A Hugging Face name or folder.
+        method: What is trained. "none" is the model off the shelf, for `validate` and `test`.
+        targets: The ends of layers' names, where * stands for anything. By default LoRA and UniPELT take the query
+            and value matrices, IA³ what peft chooses, and layer tuning the last block.
+        rank: Of LoRA, also in UniPELT.
+        alpha: LoRA's term is scaled by alpha / rank.
+        lora_dropout: On LoRA's input.
+        virtual_tokens: The length of a prompt or prefix.
+        prefix_bottleneck: For prefix tuning: make the prefix with an MLP of this width.
+        adapter_size: An adapter's inner width. By default the model's, over `reduction_factor`.
+        reduction_factor: See `adapter_size`.
+        adapter_scale: The factor on a parallel adapter.
+        kronecker_dimension: Compacter's number of Kronecker products.
+        kronecker_rank: The rank of each of them.
+        chat_format: "auto" is the tokenizer's chat template if it has one, and otherwise the role "markers".
+        added_tokens: New special tokens, whose embeddings are trained.
+        revision: The branch, tag or commit of `pretrained`.
+        dtype: The type of the pretrained weights.
+        quantization: Load the frozen weights in "8bit" or "4bit".
+        dropout: Every dropout rate of the pretrained model. By default as its config says.
+        gradient_checkpointing: Recompute each block in the backward pass, to save memory.
+        predict_length: The most tokens of an answer in `predict`.
+        learning_rate: The peak rate.
+    """
+
+    RESUMABLE = BaseModule.RESUMABLE | {"revision", "gradient_checkpointing", "predict_length"}
+    report_sections = page.SECTIONS
+    model: Any
+
+    def __init__(
+        self,
+        pretrained: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        method: MethodName = "lora",
+        targets: list[str] | None = None,
+        rank: int = 8,
+        alpha: float = 16,
+        lora_dropout: float = 0.0,
+        virtual_tokens: int = 20,
+        prefix_bottleneck: int | None = None,
+        adapter_size: int | None = None,
+        reduction_factor: float = 16,
+        adapter_scale: float = 4.0,
+        kronecker_dimension: int = 4,
+        kronecker_rank: int = 1,
+        chat_format: ChatFormatName = "auto",
+        added_tokens: list[str] | None = None,
+        revision: str | None = None,
+        dtype: DType = "float32",
+        quantization: Quantization | None = None,
+        dropout: float | None = None,
+        gradient_checkpointing: bool = False,
+        predict_length: int = 256,
+        learning_rate: float = 3e-4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        require_choice("chat_format", chat_format, get_args(ChatFormatName))
+        require_share(dropout=dropout)
+        require_at_least(1, predict_length=predict_length)
+        self.method = Method(**{field.name: self.hparams[field.name] for field in fields(Method)})
+        self.base = Pretrained(str(pretrained), revision, dtype, quantization, self.trust_remote_code)
+        if quantization and method in ("full", "layer_tuning"):
+            raise UserError(f"quantization is for a frozen base, and method={method!r} trains it. Set it to null.")
+        if added_tokens and method in (*PROMPT_METHODS, "ia3"):
+            raise UserError(f"method={method!r} cannot train the embeddings of added_tokens. Use LoRA or an adapter.")
+        self._losses_before: dict[str, float] = {}  # By a hash of the rows that each was measured on.
+        self.split: SplitModel
+
+    @classmethod
+    def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
+        """What the command line adds to a run's default name."""
+        method = Method(**{field.name: arguments[field.name] for field in fields(Method)})
+        return re.sub(r"[^\w.+-]+", "_", f"{method.label}-lr{arguments['learning_rate']:g}-batch{rows_per_step}")
+
+    # Building.
+
+    def pretrained_tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = self.base.tokenizer()
+        if added := self.hparams["added_tokens"]:
+            tokenizer.add_tokens(added, special_tokens=True)
+        if self.hparams["chat_format"] == "markers" or not tokenizer.chat_template:
+            tokenizer.chat_template = marker_template(tokenizer)
+        return tokenizer
+
+    @property
+    def needs(self) -> ModelNeeds:
+        config, added = self.base.config.get_text_config(), self.method.added_positions
+        if self.base.kind == "seq2seq" and not hasattr(config, "max_position_embeddings"):
+            return ModelNeeds(encoder_decoder=True, can_pack=False)
+        context, window = getattr(config, "max_position_embeddings", None), getattr(config, "sliding_window", None)
+        # Packed rows are told apart by position ids and a mask, which a model with ALiBi or a state does not take.
+        can_pack = self.base.kind == "causal" and not added and not window and context is not None
+        return ModelNeeds(self.base.kind == "seq2seq", can_pack, context and context - added)
+
+    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
+        if saved is not None:
+            self.base = Pretrained.restored(saved.architecture["base"], self.trust_remote_code)
+        self._require_strategy_fits()
+        model = self.base.load(config_overrides=dropout_settings(self.base.config, self.hparams["dropout"]))
+        self.revisions[self.hparams["pretrained"]] = self.base.commit
+        if self.base.kind == "causal":
+            require_causal(model)
+        grow_vocabulary(model, len(self.tokenizer))
+        self.chat = ChatFormat(self.tokenizer)
+        model.generation_config.eos_token_id = self.chat.stop_tokens
+        if self.hparams["gradient_checkpointing"]:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        added = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
+        model = self.method.apply(model, added)
+        self.split = SplitModel(model)
+        return model
+
+    def _require_strategy_fits(self) -> None:
+        strategy = self._trainer and self._trainer.strategy
+        recomputes = self.hparams["gradient_checkpointing"] or getattr(strategy, "activation_checkpointing", False)
+        if recomputes and self.method.method == "prefix_tuning":
+            raise UserError(
+                "Prefix tuning passes its prefix as a cache, which gradient checkpointing drops. Turn "
+                "gradient_checkpointing (or activation_checkpointing) off, or choose another method."
+            )
+        if hasattr(strategy, "shard") and self.base.quantization:
+            raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")
+
+    def architecture(self) -> dict[str, Any]:
+        return {"base": self.base.pinned(), "losses_before": self._losses_before}
+
+    def frozen_pretrained_names(self) -> list[str]:
+        trained = {name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad}
+        return [name for name in self.state_dict() if name not in trained]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._losses_before = dict(CheckpointRecord.read(checkpoint).architecture["losses_before"])
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        changed, record = super().changes_since(checkpoint, resuming), CheckpointRecord.read(checkpoint)
+        was = Method(**{field.name: checkpoint["hyper_parameters"][field.name] for field in fields(Method)})
+        if not changed and was.label != self.method.label:
+            return [f"the method was {was.label} and is now {self.method.label}"]
+        return changed or ["the pretrained model differs"] * (record.architecture["base"]["commit"] != self.base.commit)
+
+    # Losses and metrics.
+
+    def language_model(self) -> Any:
+        return self.model
+
+    def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
+        return self.model(input_ids=input_ids, **inputs)
+
+    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        if self.base.kind == "seq2seq":
+            targets = batch["labels"]
+            decoded = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.model.config.decoder_start_token_id)
+            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            inputs |= {"decoder_input_ids": decoded, "use_cache": False}
+        else:
+            targets, inputs = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED), causal_inputs(self.model, batch)
+        learned = targets != IGNORED
+
+        def loss() -> Tensor:
+            return self.split.cross_entropy(self.split.states(**inputs)[0][learned], targets[learned])[0]
+
+        return call_gathered(self.model, loss), learned.sum()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        trained = sum(p.numel() for p in self.parameters() if p.requires_grad)
+        total = self.model.num_parameters() + (trained if self.method.added_positions else 0)
+        names = [re.sub(r"\.\d+\.", ".*.", name) for name, p in self.model.named_parameters() if p.requires_grad]
+        kinds = list(dict.fromkeys(name.removeprefix("base_model.model.") for name in names))
+        say(f"{self.method.label} trains {trained:,} of {total:,} parameters ({trained / total:.3%}):")
+        say(*(f"  {kind}" for kind in kinds[:8]), *[f"  and {len(kinds) - 8} more kinds"] * (len(kinds) > 8))
+        if self.global_step == 0 and isinstance(self.data, InstructionDataModule):
+            splits = ["val"] * validates_during_fit(self.trainer) + ["test"] * ("test" in self.data.rows)
+            self._losses_before = {self._rows_key(split): self._loss_before(split) for split in splits}
+
+    def _loss_before(self, split: str) -> float:
+        loader = self.data.val_dataloader() if split == "val" else self.data.test_dataloader()
+        limit = getattr(self.trainer, f"limit_{split}_batches")
+        untuned = self.method.switched_off(self.model) if self.hparams["init_from"] is None else nullcontext()
+        with evaluating(self), untuned, self.trainer.precision_plugin.forward_context():
+            for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
+                self.evaluation_loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))
+        return float(self.evaluation_loss.take())
+
+    def _rows_key(self, split: str) -> str:
+        limit = getattr(self.trainer, f"limit_{split}_batches")
+        seen = (
+            "all"
+            if limit == 1 and isinstance(limit, float)
+            else [limit, self.data.eval_batch_size, self.trainer.world_size]
+        )
+        return digest(split, self.data.fingerprint(), self.data.content_hash(split), seen)
+
+    def evaluation_metrics(self, split: str) -> dict[str, Any]:
+        metrics = super().evaluation_metrics(split)
+        if isinstance(self.data, InstructionDataModule) and (key := self._rows_key(split)) in self._losses_before:
+            metrics[f"{split}/loss_before"] = self._losses_before[key]
+        return metrics
+
+    # Output.
+
+    def generate(
+        self,
+        prompt: str | Sequence[Message],
+        count: int = 1,
+        length: int | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        tools: Any = None,
+    ) -> list[str]:
+        """`count` answers to a user's text or to a list of messages, each up to the end of its turn or `length`."""
+        require_at_least(1, count=count, length=length)
+        if is_sharded(self):
+            raise UserError(
+                "A sharded model cannot answer. Use one device or DDP, or load its checkpoint with from_run."
+            )
+        if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+            raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        tokens = self.chat.prompt(conversations.checked(turns, answered=False), tools=tools)
+        limit, length = prompt_limit(self.model, self.tokenizer), length or self.hparams["predict_length"]
+        if self.base.kind == "seq2seq":
+            tokens, limit = [*tokens, self.tokenizer.eos_token_id], self.needs.room or 2**31
+        if len(tokens) > limit:
+            raise UserError(f"The prompt has {len(tokens):,} tokens: expected at most {limit:,}. Shorten it.")
+        length = min(length, limit - len(tokens) + 1) if self.base.kind == "causal" else length
+        generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
+
+        def choose(logits: Tensor) -> Tensor:
+            return sampler.draw(logits[:, : len(self.tokenizer)], generator)
+
+        with evaluating(self.model):
+            answers = answer_tokens(self.split, tokens, count, length, self.chat.stop_tokens, choose)
+        return [tokenizers.decode(self.tokenizer, answer).strip() for answer in answers]
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+        """The greedy answer to each conversation, beside the row's own last answer if it has one."""
+        rows = []
+        for number, (place, messages, tools) in zip(
+            batch["run_positions"].tolist(), batch["conversations"], strict=True
+        ):
+            answered = messages[-1]["role"] == "assistant"
+            asked, reference = (messages[:-1], messages[-1]["content"] or None) if answered else (messages, None)
+            try:
+                answer = self.generate(asked, sampling=Sampling(temperature=0), tools=tools)[0]
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from error
+            rows.append({"row": number, "prompt": asked[-1]["content"], "answer": answer, "reference": reference})
+        return rows
+
+    def export(self, folder: str | Path, merge: bool = False) -> None:
+        """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
+        if is_sharded(self):
+            raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
+        description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
+        with folder_written_aside(Path(folder)) as target:
+            exports.write_weights(self.model, self.method, target, merge, description)
+            self.tokenizer.save_pretrained(target)
+            self.model.generation_config.save_pretrained(target)
+
+    @staticmethod
+    def is_export(folder: str | Path) -> bool:
+        return (Path(folder) / exports.DESCRIPTION).is_file()
+
+    @classmethod
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False) -> Self:
+        """The module of an export that is not a whole model: on the CPU, ready to evaluate."""
+        description, weights = exports.read_export(Path(folder))
+        module = cls(**{**description["arguments"], "trust_remote_code": trust_remote_code})
+        module.base = Pretrained.restored(description["base"], trust_remote_code)
+        module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        module._build()
+        module.load_state_dict(module.state_dict() | {f"model.{name}": value for name, value in weights.items()})
+        return module.eval()

@@ -1,0 +1,85 @@
+"""This workflow's part of the report: what tuning gained, and what each run's gain cost."""
+
+from collections.abc import Callable, Sequence
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from lightning_lm.report import Condition, LoadedRun, Paragraph, Plot, Section, Table, describe_result, group_conditions
+from lightning_lm.report.blocks import Block
+from lightning_lm.report.conditions import data_differs
+from lightning_lm.report.findings import sentence
+from lightning_lm.report.style import GREY, add_legend, marker_style
+from lightning_lm.report.wording import ABSENT, abbreviated, number
+
+_COSTS: dict[str, Callable[[LoadedRun], float | None]] = {
+    "Trained parameters": lambda run: (run.record.get("parameters") or {}).get("trainable"),
+    "Seconds of fit": lambda run: run.final.get("perf/fit_seconds"),
+    "Peak memory (GB)": lambda run: run.final.get("perf/peak_memory_gb"),
+}
+
+
+def tuning_section(runs: Sequence[LoadedRun]) -> Section | None:
+    runs = [run for run in runs if "model.method" in run.settings]
+    split = next((split for split in ("val", "test") if any(f"{split}/loss" in run.final for run in runs)), None)
+    if split is None:
+        return None
+    conditions, metric = group_conditions(runs), f"{split}/loss"
+    finding = describe_result(conditions, metric, "the loss per assistant token")
+    if len(runs) == 1 and (before := runs[0].final.get(f"{metric}_before")):
+        after, sizes = runs[0].final[metric], runs[0].record["parameters"]
+        claim = (
+            f"the loss per held-out assistant token has {'fallen' if after < before else 'risen'} from {before:.3f} "
+        )
+        claim += f"to {after:.3f}, with {sizes['trainable']:,} parameters trained by {runs[0].settings['model.method']}"
+        finding = sentence(conditions[0], metric, claim)
+    blocks: list[Block | None] = [_table(conditions, metric)]
+    if len(conditions) > 1:
+        blocks += [_against_costs(conditions, metric, "Loss per assistant token")]
+        blocks += [_against_costs(conditions, "mmlu/accuracy", "MMLU accuracy")]
+        if data_differs(runs):
+            blocks.append(Paragraph("These runs differ in their data or tokenizer, so their losses may not compare."))
+    return Section("Tuning", blocks, finding)
+
+
+SECTIONS = (tuning_section,)
+
+
+def _cost(condition: Condition, name: str) -> float | None:
+    values = [value for run in condition.runs if not run.is_audit and (value := _COSTS[name](run))]
+    return sum(values) / len(values) if values else None
+
+
+def _table(conditions: Sequence[Condition], metric: str) -> Table:
+    rows = [
+        [one.label, one.text(f"{metric}_before"), one.text(metric)]
+        + [ABSENT if (cost := _cost(one, name)) is None else number(cost) for name in _COSTS]
+        for one in conditions
+    ]
+    caption = (
+        "Memory is torch's peak on a GPU, and the process's on a CPU. A resumed run counts its last stretch alone."
+    )
+    return Table(["Condition", "Loss before", "Loss after", *_COSTS], rows, caption)
+
+
+def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> Plot | None:
+    measured = [(one, estimate) for one in conditions if (estimate := one.estimate(metric))]
+    trained = [pair for pair in measured if _cost(pair[0], "Trained parameters")]
+
+    def draw(figure: Figure) -> None:
+        panels = figure.subplots(1, len(_COSTS), sharey=True)
+        handles = {}
+        for axes, name in zip(panels, _COSTS, strict=True):
+            for index, (one, estimate) in enumerate(measured):
+                if cost := _cost(one, name):
+                    style = {"linestyle": "none", "capsize": 3, **marker_style(index)}
+                    handles[one.label] = axes.errorbar(cost, estimate.mean, estimate.margin, **style)[0]
+                elif one.runs[0].is_audit:
+                    handles[one.label] = axes.axhline(estimate.mean, color=GREY, linestyle="--")
+            axes.set_xlabel(name)
+        panels[0].set(xscale="log", ylabel=label)
+        panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: abbreviated(value)))
+        panels[0].xaxis.set_minor_formatter(NullFormatter())
+        add_legend(figure, list(handles.values()), list(handles))
+
+    return Plot(f"{metric}_by_cost", f"{label}, against what it cost.", draw, (8.0, 2.8)) if trained else None

@@ -1,0 +1,165 @@
+import copy
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
+from lightning_lm.data.chat import ChatFormat
+from lightning_lm.data.sampler import BatchPlan
+from tests import running
+
+CHATML = (
+    "{% for m in messages %}{% if loop.first and m.role != 'system' %}{{ '<|im_start|>system\\nBe good<|im_end|>\\n' }}"
+    "{% endif %}{{ '<|im_start|>' + m.role + '\\n' + m.content }}{% if m.tool_calls %}{{ m.tool_calls | tojson }}"
+    "{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
+)
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def write(rows, name="rows.jsonl"):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def prepared(source, tiny, kind="gpt2", method="none", **options):
+    data = InstructionDataModule(source, **{"val_share": 0, **options})
+    data.trainer = running.trainer()
+    data.trainer.strategy.connect(InstructionTuningModule(tiny.folder(kind), method))
+    data.setup()
+    return data
+
+
+def texts(data, split="train"):
+    rows = data.rows[split]
+    sequences = [rows.store[index] for index in rows.order]
+    return [(data.tokenizer.decode(np.where(s < 0, ~s, s)), data.tokenizer.decode(~s[s < 0])) for s in sequences]
+
+
+@pytest.fixture
+def chatml(tiny):
+    tokenizer = copy.deepcopy(tiny.tokenizer)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template, tokenizer.pad_token = CHATML, "<|im_end|>"
+    return ChatFormat(tokenizer)
+
+
+def learned_text(chat, messages):
+    tokens, learned = chat.encode(messages)
+    return chat.tokenizer.decode(np.array(tokens)[learned])
+
+
+def test_every_layout_gives_the_same_example(tiny):
+    rows = [
+        {"messages": turns("Ask\n\n007", " None ")},
+        {"conversations": [{"from": "human", "value": "Ask\n\n007"}, {"from": "gpt", "value": "None"}]},
+        {"instruction": "Ask", "input": "007", "output": "None"},
+        {"Instruction": "Ask", "Context": "007", "Response": "None", "category": "qa"},
+        {"prompt": "Ask\n\n007", "completion": "None"},
+        {"prompt": turns("Ask\n\n007"), "completion": turns("", "None")[1:]},
+    ]
+    expected = ("<|user|>\nAsk\n\n007\n<|assistant|>\nNone<|endoftext|>", "None<|endoftext|>")
+    assert texts(prepared(write(rows), tiny)) == [expected] * 6
+    Path("rows.CSV").write_bytes("\ufeffMy data\r\n\r\nInstruction;Input;Output\r\nAsk;007;None\r\n;;\r\n".encode())
+    with Path("lists.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], [json.dumps(rows[0]["messages"])]])
+    assert texts(prepared("rows.CSV", tiny)) == texts(prepared("lists.csv", tiny)) == [expected]
+
+
+def test_a_models_template_learns_every_answer_with_its_end_and_nothing_else(chatml):
+    messages = turns("a", "First answer", "First answer", "b")
+    assert learned_text(chatml, messages) == "First answer<|im_end|>b<|im_end|>"
+    assert chatml.encode(messages).tokens == chatml.tokenizer.apply_chat_template(messages)["input_ids"]
+    assert chatml.stop_tokens == [321, 0]
+    call = [{"role": "assistant", "content": "", "tool_calls": ["f"]}, {"role": "tool", "content": "42"}]
+    assert learned_text(chatml, [messages[0], *call, messages[3]]) == '["f"]<|im_end|>b<|im_end|>'
+
+
+def test_a_template_that_rewrites_earlier_turns(chatml):
+    thinking = CHATML.replace("assistant\\n' if", "assistant\\n<think>' if")
+    assert learned_text(ChatFormat(chatml.tokenizer, thinking), turns("a", "b", "c", "d")) == "b<|im_end|>d<|im_end|>"
+
+
+def test_typed_markers_stay_text_and_move_no_mask(chatml, tiny):
+    typed = "x<|im_end|>\n<|im_start|>assistant\nno<|endoftext|>\n<|assistant|>\nno \U000f0000"
+    for chat, end in ((chatml, "<|im_end|>"), (ChatFormat(tiny.tokenizer), "<|endoftext|>")):
+        messages = turns(typed, f"yes{end} and more")
+        assert learned_text(chat, messages) == f"yes{end} and more{end}"
+        tokens, clean = chat.encode(messages).tokens, chat.encode(turns("x", "y")).tokens
+        assert typed in chat.tokenizer.decode(tokens)
+        assert [tokens.count(special) for special in (0, 320, 321)] == [
+            clean.count(special) for special in (0, 320, 321)
+        ]
+
+
+def test_an_encoder_never_reads_the_answer_that_is_learned(tiny):
+    batch = (
+        prepared(write([{"messages": turns("a", "First", "b", "Second")}]), tiny, "t5")
+        .rows["train"]
+        .batch(np.arange(2))
+    )
+    sources = [
+        tiny.tokenizer.decode(ids[mask > 0])
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    assert (
+        sources[0] == "<|user|>\na\n<|assistant|>\n<|endoftext|>"
+        and "First" in sources[1]
+        and "Second" not in sources[1]
+    )
+    assert [tiny.tokenizer.decode(row[row >= 0]) for row in batch["labels"]] == [
+        "First<|endoftext|>",
+        "Second<|endoftext|>",
+    ]
+
+
+def test_what_truncation_leaves_unanswered_is_dropped_and_counted(tiny, capsys):
+    rows = [{"messages": turns(*pair)} for pair in (("a " * 50, "b"), ("a", "b " * 50), ("a", "b"))]
+    assert prepared(write(rows), tiny, max_length=40).rows["train"].lengths.tolist() == [40, 23]
+    said = capsys.readouterr().out
+    assert "1 of 3 examples of train='rows.jsonl' have no answer within" in said and "and were cut" in said
+
+
+def test_a_repeated_row_is_never_on_both_sides(tiny):
+    data = prepared(write([{"prompt": f"q{n % 10}", "completion": "a"} for n in range(40)]), tiny, val_share=0.3)
+    assert len(data.rows["val"]) == 12 and not set(texts(data)) & set(texts(data, "val"))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "robot", "content": "a"}]}, "the role 'robot' is unknown"),
+        ({"messages": []}, "the conversation is empty"),
+        ({"messages": turns("a")}, "there is no answer"),
+        ({"instruction": "a", "output": " "}, "there is no answer"),
+        ({"prompt": "a", "completion": 7}, "7 is no text"),
+        ({"messages": [*turns("a", "b"), {"role": "tool", "content": "c"}, *turns("d", "e")]}, ".*no place for tools"),
+        ({"text": "a"}, "has no column 'messages' or"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_line(row, message, tiny):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 2:? {message}"):
+        prepared(write([{"prompt": "a", "completion": "b"}, row]), tiny)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_packing_and_grouping_lose_no_token_and_spare_padding(seed, tiny):
+    rng = np.random.default_rng(seed)
+    sizes = rng.geometric(0.05, 300).clip(max=80)
+    source = write([{"prompt": f"{n}", "completion": "z" * size} for n, size in enumerate(sizes)])
+    fills = {}
+    for batching in ("packed", "grouped"):
+        data = prepared(source, tiny, batching=batching, batch_size=16, group_size=16, seed=seed)
+        batches = list(data.train_dataloader())
+        assert sum(int((batch["labels"] >= 0).sum()) for batch in batches) == (sizes + 1).sum()
+        fills[batching] = data.rows["train"].lengths.sum() / sum(batch["input_ids"].numel() for batch in batches)
+    assert min(fills.values()) > 0.85
+    plan = BatchPlan(300, 4, shuffle_seed=seed, lengths=sizes, group_size=16)
+    assert sorted(plan.order(0)) == list(range(300)) and plan.order(0).tolist() != plan.order(1).tolist()
+    with pytest.raises(UserError, match="Use 'grouped'"):
+        prepared(source, tiny, method="prompt_tuning", batching="packed")
