@@ -13,7 +13,7 @@ from lightning_lm.data.mmlu import HUB_SOURCE, Split
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.modes import evaluating, in_float32
-from lightning_lm.training.metrics_log import log_table
+from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.mmlu import Chat, Exam, LongPrompts, Protocol
 
 STATE_FORMAT_VERSION = 1
@@ -103,7 +103,7 @@ class MMLU(L.Callback):
             correct = torch.from_numpy(self.exam.correct(loglikelihoods))
             self._before = {"exam": self.exam.fingerprint, "correct": correct}
             log_table(trainer, "mmlu_before", self.exam.rows(loglikelihoods), large=True)
-            self._log_outside_validation(trainer, self._metrics(trainer, loglikelihoods))
+            log_at_once(trainer, self._metrics(trainer, loglikelihoods))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *arguments: Any) -> None:
         stepped = (arguments[-1] + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
@@ -129,13 +129,7 @@ class MMLU(L.Callback):
     def _measure_outside_validation(self, trainer: L.Trainer) -> None:
         if self._latest[0] != trainer.global_step:
             with evaluation_weights(trainer):
-                self._log_outside_validation(trainer, self._metrics(trainer, self._loglikelihoods(trainer)))
-
-    def _log_outside_validation(self, trainer: L.Trainer, metrics: dict[str, float]) -> None:
-        """Directly, since `log` would drop what falls between two of the Trainer's logging steps."""
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, max(trainer.global_step - 1, 0))
+                log_at_once(trainer, self._metrics(trainer, self._loglikelihoods(trainer)))
 
     def _prepare(self, trainer: L.Trainer) -> Any:
         model: Any = language_model(trainer.lightning_module, self.model_attr)

@@ -1,6 +1,6 @@
 """How good is the text that a model writes unprompted?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
@@ -12,24 +12,26 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
+from lightning_lm.callbacks.image_quality import HasCaptionedImages, measure_images
+from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
 from lightning_lm.console import say
-from lightning_lm.data.sampler import Batches
-from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, load_tokenizer, start_tokens
+from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
+from lightning_lm.models.clip import ClipScore
 from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
 from lightning_lm.models.judge import Judge, Verdict, perplexity
-from lightning_lm.models.loading import context_length, load_config
+from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating, in_float32
 from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import derive_seed
-from lightning_lm.training.metrics_log import log_table
+from lightning_lm.training.metrics_log import log_at_once, log_table
+from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import position, validates_during_fit
 from lightning_lm.training.ranks import gathered, map_in_batches
 
@@ -63,10 +65,12 @@ class SampleQuality(L.Callback):
 
     It runs at each validation, or at each epoch's end where there is none, and after the last step. It leaves the
     model's mode and the random state as it found them. A module that has `sample_tokens` draws its own samples.
+    With images, it logs `samples/cider`, `samples/caption_exact_match` and `samples/clip_score` instead.
 
     Args:
         count: Samples to draw, and real texts to compare them with.
         judge: A Hugging Face name or folder of the causal model that scores them. None leaves entropy and the table.
+        clip: With images: a Hugging Face name or folder of the CLIP model. None leaves its score out.
         length: Tokens in a sample. By default the module's own choice, or for a causal model the real rows' length.
         every_n_steps: Run only at those validations whose step is a multiple of this, and after the last step.
         temperature: Of the sampler.
@@ -95,6 +99,7 @@ class SampleQuality(L.Callback):
         model_attr: str = "model",
         tokenizer: Any = None,
         seed: int = 0,
+        clip: str | None = None,
     ) -> None:
         require_at_least(1, count=count, length=length, every_n_steps=every_n_steps, batch_size=batch_size)
         if real_texts is not None and (isinstance(real_texts, str) or not real_texts):
@@ -110,6 +115,9 @@ class SampleQuality(L.Callback):
         self.model_attr = model_attr
         self.tokenizer = tokenizer
         self.seed = seed
+        self.clip = clip
+        self._clip: ClipScore | None = None
+        self._has_images = False
         self._judge: Judge | None = None
         self._real_rows: list[list[int]] = []
         self._real_by_length: dict[int, list[_Passage]] = {}
@@ -120,13 +128,17 @@ class SampleQuality(L.Callback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._real_rows, self._real_by_length, self._latest = [], {}, None
-        if stage in ("fit", "validate") and self.judge is not None and self._judge is None:
-            with isolate_rng(include_cuda=False):
+        self._has_images = isinstance(getattr(trainer, "datamodule", None), HasCaptionedImages)
+        if self.clip is not None and not self._has_images:
+            raise UserError(f"clip={self.clip!r} scores images, and the data module has none. Leave it out.")
+        with isolate_rng(include_cuda=False):
+            if stage in ("fit", "validate") and self.clip is not None:
+                self._clip = self._clip or ClipScore(self.clip)
+            if stage in ("fit", "validate") and self.judge is not None and not (self._judge or self._has_images):
                 self._load_judge(self.judge)
 
     def _load_judge(self, name: str) -> None:
-        load_config(name)  # An unknown name is reported as a model's.
-        self._judge_tokenizer = load_tokenizer(name)
+        self._judge_tokenizer = Pretrained(name).tokenizer()
         if (end := self._judge_tokenizer.eos_token_id) is None:
             raise UserError(f"judge={name!r} has no end token: expected a causal model like 'openai-community/gpt2'.")
         self._judge = Judge(name, (start_tokens(self._judge_tokenizer) or [end])[0], end)
@@ -148,11 +160,7 @@ class SampleQuality(L.Callback):
         """For a run that stopped early or between validations, whose last numbers would be an earlier model's."""
         if self._latest is None or self._latest[0] != trainer.global_step:
             with evaluation_weights(trainer):
-                metrics = self._metrics_now(trainer)
-            # Lightning forbids `log` in this hook.
-            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, trainer.global_step)
+                log_at_once(trainer, self._metrics_now(trainer))
 
     def _is_due(self, trainer: L.Trainer) -> bool:
         if self.every_n_steps is None or trainer.state.fn != "fit":
@@ -172,7 +180,7 @@ class SampleQuality(L.Callback):
     # The samples and the real text.
 
     def _prepare(self, trainer: L.Trainer) -> None:
-        if self._real_rows:
+        if self._real_rows or self._has_images:
             return
         self._tokenizer = tokenizer = find_tokenizer(trainer, self.tokenizer)
         if tokenizer is None:
@@ -183,7 +191,7 @@ class SampleQuality(L.Callback):
             rows = [encode_prompt(tokenizer, text, "One of real_texts") for text in self.real_texts[: self.count]]
         else:
             with isolate_rng(include_cuda=False):
-                rows = list(islice(_rows_in_order(_real_loader(trainer)), self.count))
+                rows = list(islice(rows_in_order(real_loader(trainer)), self.count))
         # Someone else's data set may itself differ between ranks.
         rows = [self._without_start(row) for row in gathered(rows)[0]]
         if not any(rows):
@@ -240,6 +248,10 @@ class SampleQuality(L.Callback):
     # Their scores.
 
     def _measure(self, trainer: L.Trainer) -> dict[str, float]:
+        if self._has_images:
+            module = trainer.lightning_module
+            with evaluating(module), in_float32(module) if self.float32 else nullcontext():
+                return measure_images(trainer, self.count, self.sampling, self.seed, self._clip)
         rows, settings = self._sample(trainer.lightning_module)
         length, device = max(1, *map(len, rows)), trainer.strategy.root_device
         with self._judge.on(device) if self._judge else nullcontext():
@@ -329,34 +341,3 @@ def _table_row(passage: _Passage) -> dict[str, Any]:
     if passage.verdict is not None:
         row |= {"generative_perplexity": perplexity([passage.verdict]), "judge_tokens": passage.verdict.tokens}
     return row
-
-
-def _real_loader(trainer: L.Trainer) -> Any:
-    validates = trainer.state.fn != "fit" or validates_during_fit(trainer)
-    loaders = trainer.val_dataloaders if validates else trainer.train_dataloader
-    if isinstance(loaders, Mapping):
-        return next(iter(loaders.values()))
-    return loaders[0] if isinstance(loaders, list | tuple) and not isinstance(loaders[0], Mapping) else loaders
-
-
-def _rows_in_order(loader: Any) -> Iterator[list[int]]:
-    """Read by index, since iterating a loader gives each rank other rows and may move or shuffle it."""
-    batches: Any
-    if isinstance(loader, Batches):
-        batches = (loader.rows.batch(np.array([index])) for index in range(len(loader.rows)))
-    elif isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        rows = (loader.dataset[index] for index in range(len(loader.dataset)))  # type: ignore[arg-type]
-        collate = loader.collate_fn if loader.batch_sampler is not None else lambda rows: loader.collate_fn(rows[0])
-        # The row itself where it has the ids: a collator may mask some of them.
-        batches = (row if isinstance(row, Mapping) and "input_ids" in row else collate([row]) for row in rows)
-    elif isinstance(loader, list | tuple):
-        batches = loader
-    else:
-        raise UserError("SampleQuality cannot read real text from a stream without using it up. Give it real_texts.")
-    for batch in batches:
-        if not (isinstance(batch, Mapping) and "input_ids" in batch):
-            raise UserError("SampleQuality found no 'input_ids' in the data's batches. Give it real_texts=[...].")
-        tokens = torch.atleast_2d(torch.as_tensor(batch["input_ids"]))
-        # By the mask and never by token id: the padding token is often the end token too.
-        masks = torch.atleast_2d(torch.as_tensor(batch.get("attention_mask", torch.ones_like(tokens))))
-        yield from (row[mask > 0].tolist() for row, mask in zip(tokens, masks, strict=True))

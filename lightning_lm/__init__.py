@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
     from lightning_lm.workflows.instruction_tuning.module import InstructionTuningModule
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
+    from lightning_lm.workflows.masked_diffusion.image_datamodule import TextImageDataModule
     from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
     from lightning_lm.workflows.memorization.module import MemorizationModule
@@ -36,6 +37,7 @@ __all__ = [
     "MemorizationDataModule",
     "MemorizationModule",
     "RunFolder",
+    "TextImageDataModule",
     "UserError",
     "best_checkpoint",
     "import_shards",
@@ -58,6 +60,7 @@ __getattr__ = lazy_exports(
         "MemorizationDataModule": "workflows.memorization.datamodule",
         "MemorizationModule": "workflows.memorization.module",
         "RunFolder": "training.run_folder",
+        "TextImageDataModule": "workflows.masked_diffusion.image_datamodule",
         "best_checkpoint": "training.checkpoint_choice",
         "import_shards": "workflows.distance_head.original_shards",
         "in_context_test": "workflows.distance_head.in_context",

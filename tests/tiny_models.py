@@ -1,12 +1,15 @@
 """Small random models of the real classes, saved as folders that stand in for hub names."""
 
 import copy
+import string
 from functools import cached_property
 
+import numpy as np
 import torch
+from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
-from lightning_lm.data.builtin import BUILTINS
+from lightning_lm.data.builtin import BUILTINS, digits
 from lightning_lm.data.tokenizers import learn_bpe
 
 VOCABULARY = 320
@@ -75,3 +78,45 @@ class TinyModels:
                 rows = [f'"{n}+{"1+" * (n % 3)}{size}=",{n},None,3,"4,5",{"ABCD"[n % 4]}\n' for n in range(size)]
                 (self.root / "mmlu" / split / f"{subject}_{split}.csv").write_text("".join(rows))
         return str(self.root / "mmlu")
+
+    @cached_property
+    def digits(self):
+        """A folder of 40 of the built-in digits."""
+        (folder := self.root / "digits").mkdir()
+        rows = digits()[:40]
+        for number, row in enumerate(rows):
+            Image.fromarray(np.array(row["image"], np.uint8)).save(folder / f"{number}.png")
+        (folder / "metadata.csv").write_text(
+            "file_name,text\n" + "".join(f"{n}.png,{row['text']}\n" for n, row in enumerate(rows))
+        )
+        return str(folder)
+
+    @cached_property
+    def vq(self):
+        from diffusers import VQModel
+
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            model = VQModel(block_out_channels=[8, 8], norm_num_groups=4, num_vq_embeddings=16, **blocks)
+            torch.nn.init.normal_(model.quantize.embedding.weight, std=0.3)
+        model.save_pretrained(self.root / "pipeline" / "vqvae")
+        return str(self.root / "pipeline")
+
+    @cached_property
+    def clip(self):
+        from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel, CLIPProcessor, CLIPTokenizer
+
+        tokens = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+        vocabulary = {token: at for at, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        text = {**shape, "vocab_size": 54, "max_position_embeddings": 12, "bos_token_id": 52, "eos_token_id": 53}
+        config = CLIPConfig(
+            text_config=text, vision_config={**shape, "image_size": 16, "patch_size": 4}, projection_dim=4
+        )
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            CLIPModel(config).save_pretrained(self.root / "clip")
+        images = CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+        CLIPProcessor(images, CLIPTokenizer(vocabulary, [])).save_pretrained(self.root / "clip")
+        return str(self.root / "clip")

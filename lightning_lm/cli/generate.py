@@ -3,25 +3,29 @@
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from rich.live import Live
 from rich.text import Text
 
+from lightning_lm.cli.generate_images import generate_images
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import load_module
+from lightning_lm.errors import UserError
+from lightning_lm.files import require_free_folder
 
-_DIFFUSION_OPTIONS = ("name", "steps", "threshold", "remask", "stride")
+_DIFFUSION_OPTIONS = ("name", "steps", "threshold", "remask", "stride", "guidance", "guidance_schedule")
 
 
 def main(command: str, arguments: list[str]) -> None:
     parser = command_parser(command)
     add_run_arguments(parser)
-    parser.add_argument("--prompt", default="", help="the text to continue")
+    parser.add_argument("--prompt", default="", help="the text to continue, answer or draw")
     parser.add_argument("--count", type=int, default=1, help="how many samples")
     parser.add_argument("--length", type=int, help="the most tokens to add")
-    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: 1)")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 1, and 0 for a caption)")
     parser.add_argument("--top-k", type=int)
-    parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)
     diffusion = parser.add_argument_group("masked diffusion", "Each [MASK] in the prompt is one token to fill in.")
     diffusion.add_argument("--sampler", dest="name", help="ancestral, first_hitting, confidence, remasking or analytic")
@@ -29,13 +33,32 @@ def main(command: str, arguments: list[str]) -> None:
     diffusion.add_argument("--threshold", type=float, help="confidence: reveal every token at least this likely")
     diffusion.add_argument("--remask", type=float, help="remasking: the cap on a token's chance to be masked again")
     diffusion.add_argument("--stride", type=int, help="tokens that each further window adds to a long text")
+    diffusion.add_argument("--guidance", type=float, help="how far to lean away from what it would write unprompted")
+    diffusion.add_argument("--guidance-schedule", choices=["constant", "linear"], help="linear is g(1 − t)")
+    images = parser.add_argument_group("text and images", "With neither --prompt nor --image, it draws pairs.")
+    images.add_argument("--output", type=Path, metavar="DIR", help="a new or empty folder, for the pictures")
+    images.add_argument("--image", type=Path, metavar="FILE", help="print its caption")
+    images.add_argument("--mask", type=Path, metavar="FILE", help="repaint --image where this is white")
     options = parser.parse_args(arguments)
+    if options.mask and not options.image:
+        raise UserError("--mask needs the picture to repaint. Give --image too.")
+    if options.output:
+        require_free_folder(options.output)
     given = {name: value for name in _DIFFUSION_OPTIONS if (value := getattr(options, name)) is not None}
 
     from lightning_lm.models.decoding import Sampling
 
-    sampling = Sampling(options.temperature, options.top_k, options.top_p)
-    module = load_module(options, "fill_continuations" if given else "generate")
+    chosen = {
+        name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(options, name)) is not None
+    }
+    sampling, for_images = Sampling(**chosen), options.image or options.output
+    module = load_module(options, "draw" if given or for_images else "generate")
+    if getattr(module, "images", None):
+        return generate_images(module, options, given | ({"sampling": sampling} if chosen else {}))
+    if for_images:
+        raise UserError(
+            f"{options.run!r} is a model of text alone, which prints its samples. Leave --image and --output out."
+        )
     with ExitStack() as stack:
         if hasattr(module, "sampler"):
             if replace(module.sampler, sampling=sampling, **given).changes_law:

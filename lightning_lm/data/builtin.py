@@ -1,4 +1,4 @@
-"""Texts that every machine has, so that a first run needs no download."""
+"""Data that every machine has, so that a first run needs no download."""
 
 import re
 from collections.abc import Callable
@@ -25,7 +25,16 @@ def python_docs() -> list[str]:
     return list(dict.fromkeys(filter(None, paragraphs)))
 
 
+def digits() -> list[dict[str, Any]]:
+    """scikit-learn's copy of Alpaydin and Kaynak's handwritten digits: 8 × 8 pixels, white on black."""
+    from sklearn.datasets import load_digits
+
+    found, names = load_digits(), ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    images = (found.images * (255 / 16)).round().astype(int).tolist()
+    return [{"image": image, "text": names[digit]} for image, digit in zip(images, found.target, strict=True)]
+
+
 # The name after `builtin:`, and the function that gives its documents.
 BUILTINS: dict[str, Callable[[], list[str]]] = {"python-docs": python_docs}
 # The same for those that have rows with columns.
-TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {"python-docstrings": python_docstrings}
+TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {"python-docstrings": python_docstrings, "digits": digits}

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import lightning as L
 import numpy as np
 
 from lightning_lm.console import say
-from lightning_lm.data.corpus import TextReader
 from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
@@ -20,6 +19,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SPLITS = ("train", "val", "test", "predict")
+
+
+class LearnsTokenizers(Protocol):
+    def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> PreTrainedTokenizerBase: ...
 
 
 class BaseDataModule(L.LightningDataModule):
@@ -89,7 +92,9 @@ class BaseDataModule(L.LightningDataModule):
             split: resolve_source(self.hparams[split], split) for split in splits if self.hparams[split] is not None
         }
 
-    def choose_tokenizer(self, reader: TextReader, vocab_size: int, default: str = "bpe") -> PreTrainedTokenizerBase:
+    def choose_tokenizer(
+        self, reader: LearnsTokenizers, vocab_size: int, default: str = "bpe"
+    ) -> PreTrainedTokenizerBase:
         """The tokenizer that the model's weights were trained with if there is one, else the one asked for."""
         module = self.trainer.lightning_module if self.trainer else None
         required = getattr(module, "required_tokenizer", lambda: None)()

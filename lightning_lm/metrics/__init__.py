@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_lm.lazy import lazy_exports
+from lightning_lm.metrics.cider import cider_d
 from lightning_lm.metrics.memorization import auroc, exposure, extraction_within, min_k, zlib_ratio
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "auroc",
+    "cider_d",
     "exposure",
     "extraction_within",
     "jensen_shannon",

@@ -51,7 +51,15 @@ class Passage:
     columns: Mapping[str, Sequence[Span]]
 
 
-Block = Paragraph | Plot | Table | Passage
+@dataclass(frozen=True)
+class Gallery:
+    """Each picture is a PNG file in base 64, with the text under it."""
+
+    pictures: Sequence[tuple[str, str]]
+    caption: str
+
+
+Block = Paragraph | Plot | Table | Passage | Gallery
 
 
 @dataclass(frozen=True)

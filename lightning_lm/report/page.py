@@ -14,6 +14,7 @@ from lightning_lm.report.blocks import Plot, Section, SectionBuilder
 from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
 from lightning_lm.report.mmlu import mmlu_section, mmlu_subjects_section
+from lightning_lm.report.pictures import pictures_section
 from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
 from lightning_lm.report.runs import LoadedRun, load_runs
 from lightning_lm.report.samples import samples_section
@@ -36,6 +37,7 @@ _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     membership_section,
     examples_section,
     mmlu_section,
+    pictures_section,
     loss_section,
     samples_section,
     mmlu_subjects_section,

@@ -1,11 +1,13 @@
 """`metrics.csv` as a Lightning logger, with no lost or doubled row after a resume; and tables for any logger."""
 
+import base64
 import csv
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.loggers import Logger
 
 from lightning_lm.files import write_text
@@ -13,6 +15,7 @@ from lightning_lm.training.progress import position
 from lightning_lm.training.run_folder import RunFolder
 
 _COUNTERS = ("step", "epoch")
+_MOST_PICTURES = 100
 
 
 class MetricsLog(Logger):
@@ -95,3 +98,26 @@ def log_table(trainer: L.Trainer, name: str, rows: Sequence[Mapping[str, Any]], 
             logger.folder.write_table(name, rows)
         elif not large and hasattr(logger, "log_table"):
             logger.log_table(key=name, columns=list(rows[0]), data=[list(row.values()) for row in rows])
+
+
+def log_pictures(trainer: L.Trainer, name: str, pictures: Sequence[Any], texts: Sequence[str]) -> None:
+    """Write Pillow images to the run folder, as a grid and as a table for the page, and to loggers that take images."""
+    from lightning_lm.data.images import png_bytes, write_grid
+
+    if not trainer.is_global_zero or not pictures:
+        return
+    pictures, texts = pictures[:_MOST_PICTURES], texts[:_MOST_PICTURES]
+    for logger in trainer.loggers:
+        if isinstance(logger, MetricsLog):
+            files = (base64.b64encode(png_bytes(picture)).decode() for picture in pictures)
+            logger.folder.write_table(name, ({"text": t, "png": png} for t, png in zip(texts, files, strict=True)))
+            write_grid(logger.folder.path / "images" / f"{name}.png", pictures)
+        elif hasattr(logger, "log_image"):
+            logger.log_image(key=name, images=list(pictures), caption=list(texts))
+
+
+def log_at_once(trainer: L.Trainer, metrics: Mapping[str, float]) -> None:
+    """For a hook in which Lightning forbids `log`, or would drop what falls between two of its logging steps."""
+    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(metrics), trainer.global_step)

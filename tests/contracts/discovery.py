@@ -15,13 +15,15 @@ import lightning_lm.workflows
 from lightning_lm.cli.recipes import OVERLAY_FOLDERS, shipped
 
 WORKFLOWS = [module.name for module in pkgutil.iter_modules(lightning_lm.workflows.__path__)]
+# A workflow's name stands for its quickstart. The recipe beside them has a data module of its own.
+TRAINED = [*WORKFLOWS, "masked_diffusion/digits"]
 CALLBACKS = lightning_lm.callbacks.__all__
 RECIPES = [name for name in shipped() if name.split("/")[0] not in OVERLAY_FOLDERS]
 OVERLAYS = [name for name in shipped() if name not in RECIPES]
 
 
 def tiny_of(workflow):
-    return importlib.import_module(f"tests.workflows.{workflow}.tiny")
+    return importlib.import_module(f"tests.workflows.{workflow.partition('/')[0]}.tiny")
 
 
 def tiny_config(recipe, tiny, dropout=None, **trainer):

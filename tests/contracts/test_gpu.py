@@ -10,10 +10,10 @@ import torch
 import yaml
 
 from lightning_lm import RunFolder
-from tests.contracts.discovery import WORKFLOWS, tiny_config, tiny_of
+from tests.contracts.discovery import TRAINED, tiny_config, tiny_of
 from tests.running import final_state, fit
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("workflow", WORKFLOWS)]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("workflow", TRAINED)]
 
 SETTINGS = {
     "float32": (["-c", "trainer/gpu", "--trainer.precision=32-true"], 1e-3),

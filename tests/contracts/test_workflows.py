@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lm import RunFolder
 from lightning_lm.callbacks import EMA
 from tests import running
-from tests.contracts.discovery import WORKFLOWS, instance, tiny_config, tiny_of
+from tests.contracts.discovery import TRAINED, instance, tiny_config, tiny_of
 from tests.running import assert_identical, dying_at, final_state, fit, in_processes, on_ranks, results
 
-pytestmark = pytest.mark.parametrize("workflow", WORKFLOWS)
+pytestmark = pytest.mark.parametrize("workflow", TRAINED)
 
 WITH_EMA = ("-c", "callbacks/ema")
 STRATEGIES = {

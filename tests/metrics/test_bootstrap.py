@@ -14,7 +14,10 @@ def test_weights_give_what_repeated_rows_give():
     weights = rng.integers(0, 4, (3, 200))
     for statistic, reference in (
         (bootstrap.area_under_roc(scores, positive), lambda at: metrics.roc_auc_score(positive[at], scores[at])),
-        (bootstrap.average_precision(scores, positive), lambda at: metrics.average_precision_score(positive[at], scores[at])),
+        (
+            bootstrap.average_precision(scores, positive),
+            lambda at: metrics.average_precision_score(positive[at], scores[at]),
+        ),
         (bootstrap.r_squared(scores, truth), lambda at: metrics.r2_score(truth[at], scores[at])),
         (bootstrap.spearman(scores, truth), lambda at: spearmanr(truth[at], scores[at]).statistic),
     ):

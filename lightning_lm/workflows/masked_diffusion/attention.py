@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
 
 # (row, head, query, key) → whether the query may see the key. It takes single indices or tensors of them.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -18,6 +18,21 @@ _SMALLEST_FLEX_HEAD = 16
 def same_segment(segments: Tensor) -> Rule:
     """Packed documents see only themselves. Padding is segment 0 and sees itself, so no query is left with no key."""
     return lambda row, head, query, key: segments[row, query] == segments[row, key]
+
+
+def attention_rule(
+    segments: Tensor | None, places: Tensor | None = None, isolated: Tensor | None = None
+) -> Rule | None:
+    """None if all see all. `isolated` is [rows, 2]: whether a row's text sees only text, and its images only images."""
+    if isolated is None or places is None:
+        return None if segments is None else same_segment(segments)
+    is_image = places > 0
+    sees_both = ~isolated.gather(1, is_image.long())
+
+    def by_modality(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sees_both[row, query] | (is_image[row, query] == is_image[row, key])
+
+    return by_modality if segments is None else and_masks(same_segment(segments), by_modality)
 
 
 def dense_mask(rule: Rule, rows: int, length: int, device: torch.device) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import dropout_settings, load_config, load_model, model_from_config
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
+from lightning_lm.workflows.masked_diffusion.image_tokenizers import ImageTokenizer
 from lightning_lm.workflows.masked_diffusion.mdlm_import import load_mdlm_weights
 from lightning_lm.workflows.masked_diffusion.mup_scaling import rescale_new_model
 
@@ -42,15 +43,18 @@ class Backbone:
                     f"{name}={getattr(self, name)!r} is for the DiT, and pretrained names a masked LM. Unset one."
                 )
 
-    def dit(self, tokenizer: PreTrainedTokenizerBase, imports: bool) -> tuple[Denoiser, dict[str, Any]]:
-        """The mask is the tokenizer's own, or else one more id. Also muP's shapes, if it is on."""
-        mask_id = len(tokenizer) if tokenizer.mask_token_id is None else tokenizer.mask_token_id
-        model = DiT(self._shape(max(len(tokenizer), mask_id + 1)))
+    def dit(
+        self, tokenizer: PreTrainedTokenizerBase, imports: bool, images: ImageTokenizer | None = None
+    ) -> tuple[Denoiser, dict[str, Any]]:
+        """Image codes follow the text's ids. The mask is the tokenizer's own, or else one more. Also muP's shapes."""
+        image_ids = range(len(tokenizer), len(tokenizer) + (images.codebook_size if images else 0))
+        mask_id = image_ids.stop if tokenizer.mask_token_id is None else tokenizer.mask_token_id
+        model = DiT(replace(self._shape(max(image_ids.stop, mask_id + 1)), cells=images.cells if images else 0))
         model.trained_as = {"parameterization": self.parameterization, "time_conditioning": self.time_conditioning}
         shapes = rescale_new_model(model) if self.mup_base_width else {}
         if imports and self.mdlm_checkpoint is not None:
             load_mdlm_weights(model, self.mdlm_checkpoint)
-        return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning), shapes
+        return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning, image_ids), shapes
 
     def masked_lm(self, tokenizer: PreTrainedTokenizerBase, config: str | None, trust_remote_code: bool) -> Denoiser:
         """With its pretrained weights, or with random ones from a checkpoint's `config`."""

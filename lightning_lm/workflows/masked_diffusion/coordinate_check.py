@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from lightning_lm.report import Plot
 from lightning_lm.report.style import add_legend, line_style, render_svg
+from lightning_lm.workflows.masked_diffusion.costs import masked_states
 
 WIDTHS = (64, 128, 256, 512)
 HEAD_SIZE = 16
@@ -104,5 +105,7 @@ def _activations(module: Any, data: Any) -> dict[str, list[float]]:
             blocks[-1].mlp.register_forward_hook(lambda _, __, output: record("feed-forward", output)),
             blocks[-1].register_forward_hook(lambda _, __, output: record("last block", output)),
         ):
-            record("logits", module.model.output_layer["linear"](module.masked_states(batch, batch["noise"][0])))
+            record(
+                "logits", module.model.output_layer["linear"](masked_states(module.denoiser, batch, batch["noise"][0]))
+            )
     return sizes

@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import context_length
-from lightning_lm.models.loss import Head, chunk_positions
+from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel, additive_mask
-from lightning_lm.workflows.masked_diffusion.attention import dense_mask, same_segment
+from lightning_lm.workflows.masked_diffusion.attention import attention_rule, dense_mask
 from lightning_lm.workflows.masked_diffusion.dit import DiT
 from lightning_lm.workflows.masked_diffusion.noise_schedules import sigma_of
 
@@ -26,13 +26,18 @@ class Denoiser:
         mask_id: The mask token.
         ids: How many ids there are, the mask token's included. A head may have unused rows beyond them.
         time_conditioning: Whether the network is told the time.
+        image_ids: The ids of image codes, which follow the text's. A position may predict its own modality alone.
     """
 
-    def __init__(self, model: Any, mask_id: int, ids: int, time_conditioning: bool) -> None:
+    def __init__(
+        self, model: Any, mask_id: int, ids: int, time_conditioning: bool, image_ids: range = range(0)
+    ) -> None:
         self.model = model
         self.mask_id = mask_id
         self.ids = ids
         self.real_tokens = ids - 1
+        self.image_ids = image_ids
+        self.sizes = self.real_tokens - len(image_ids), len(image_ids)
         self.time_conditioning = time_conditioning
         self.split = None if isinstance(model, DiT) else SplitModel(model)
         self._packs = True
@@ -57,13 +62,19 @@ class Denoiser:
                 self._packs = False
 
     def states(
-        self, tokens: Tensor, masked: Tensor, segments: Tensor | None = None, positions: Tensor | None = None
+        self,
+        tokens: Tensor,
+        masked: Tensor,
+        segments: Tensor | None = None,
+        positions: Tensor | None = None,
+        places: Tensor | None = None,
+        isolated: Tensor | None = None,
     ) -> Tensor:
         """[rows, positions, width], given each row's m(t). `segments` marks padding; with `positions`, packing."""
-        rule = None if segments is None else same_segment(segments)
+        rule = attention_rule(segments, places, isolated)
         if self.split is None:
             sigma = sigma_of(masked).to(tokens.device) if self.time_conditioning else None
-            return self.model.forward(tokens, sigma, rule, positions)
+            return self.model.forward(tokens, sigma, rule, positions, places)
         inputs = {"input_ids": tokens}
         if segments is not None and positions is None:  # Padding alone: the model's own mask, with any window it has.
             inputs["attention_mask"] = (segments > 0).long()
@@ -83,31 +94,67 @@ class Denoiser:
         ruled_out[self.ids :] = ruled_out[self.mask_id] = -torch.inf
         return replace(head, bias=ruled_out if head.bias is None else head.bias + ruled_out)
 
-    def logit_chunks(self, states: Tensor) -> Iterator[Tensor]:
-        """Logits over the real tokens for [positions, width] states, a bounded number at a time."""
-        head = self.head
-        return (head(part) for part in states.split(chunk_positions(self.ids, states.device)))
+    def choices(self, is_image: Tensor) -> Tensor:
+        """How many tokens each position may hold."""
+        return torch.where(is_image, self.sizes[1], self.sizes[0])
 
-    def logit_summaries(self, states: Tensor, targets: Tensor) -> Tensor:
-        """For each position: the target's logit, ln Σ exp over the real tokens, the mask's logit, and a hit as 1."""
-        head, whole = self.head, self._whole_head
-        at_mask = slice(self.mask_id, self.mask_id + 1)
-        mask_head = replace(
-            whole, weight=whole.weight[at_mask], bias=None if whole.bias is None else whole.bias[at_mask]
+    def logit_chunks(self, states: Tensor, is_image: Tensor | None = None) -> Iterator[Tensor]:
+        """Logits of [positions, width] states, a bounded number at a time: −inf for what a position may not hold."""
+        head, size = self.head, chunk_positions(self.ids, states.device)
+        if is_image is None:
+            return map(head, states.split(size))
+        is_code = torch.arange(len(head.weight), device=states.device) >= self.image_ids.start
+        chunks = zip(states.split(size), is_image.split(size), strict=True)
+        return (head(part).masked_fill(kinds[:, None] != is_code, -torch.inf) for part, kinds in chunks)
+
+    def cross_entropy(
+        self, states: Tensor, targets: Tensor, weights: Tensor, is_image: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `chunked_cross_entropy`."""
+        total, each = [], torch.empty_like(weights)
+        for own, head, first in self._heads(is_image):
+            summed, losses = chunked_cross_entropy(states[own], head, targets[own] - first, weights[own])
+            total.append(summed)
+            each[own] = losses.to(each.dtype)
+        return torch.stack(total).sum(), each
+
+    def logit_summaries(self, states: Tensor, targets: Tensor, is_image: Tensor | None = None) -> Tensor:
+        """For each position: the target's logit, ln Σ exp over what it may hold, the mask's logit, and a hit as 1."""
+        mask_head, size = (
+            _rows(self._whole_head, self.mask_id, self.mask_id + 1),
+            chunk_positions(self.ids, states.device),
         )
 
-        def summarize(states: Tensor, targets: Tensor) -> Tensor:
+        def summarize(head: Head, states: Tensor, targets: Tensor) -> Tensor:
             logits = head(states)
             target = logits.gather(1, targets[:, None])[:, 0]
             return torch.stack([target, logits.logsumexp(-1), mask_head(states)[:, 0], logits.argmax(-1) == targets])
 
-        size = chunk_positions(self.ids, states.device)
-        # The logits are computed again in the backward pass, so that only one chunk's exist at a time.
-        chunks = zip(states.split(size), targets.split(size), strict=True)
-        return torch.cat([checkpoint(summarize, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
+        summaries = torch.empty(4, len(states), device=states.device)
+        for own, head, first in self._heads(is_image):
+            # The logits are computed again in the backward pass, so that only one chunk's exist at a time.
+            chunks = zip(states[own].split(size), (targets[own] - first).split(size), strict=True)
+            summaries[:, own] = torch.cat(
+                [checkpoint(summarize, head, *chunk, use_reentrant=False) for chunk in chunks], dim=1
+            )
+        return summaries
+
+    def _heads(self, is_image: Tensor | None) -> list[tuple[Any, Head, int]]:
+        """For each modality: its positions, its rows of the head, and its first id."""
+        head, codes = self.head, self.image_ids
+        if is_image is None or not codes:
+            return [(slice(None), head, 0)]
+        return [
+            (~is_image, _rows(head, 0, codes.start), 0),
+            (is_image, _rows(head, codes.start, codes.stop), codes.start),
+        ]
 
     @property
     def _whole_head(self) -> Head:
         if self.split is not None:
             return self.split.head
         return Head(self.model.output_layer["linear"].weight, self.model.output_layer["linear"].bias)
+
+
+def _rows(head: Head, start: int, stop: int) -> Head:
+    return replace(head, weight=head.weight[start:stop], bias=None if head.bias is None else head.bias[start:stop])

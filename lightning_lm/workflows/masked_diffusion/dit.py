@@ -33,6 +33,7 @@ class DiTShape:
     condition_width: int = 128
     dropout: float = 0.0
     base_width: int | None = None  # For muP: the width at which it equals the standard parameterization.
+    cells: int = 0  # Of an image's grid.
 
     def __post_init__(self) -> None:
         require_at_least(1, layers=self.layers, width=self.width, condition_width=self.condition_width)
@@ -105,14 +106,22 @@ class DiT(nn.Module):
         self.output_layer["norm_final"] = nn.LayerNorm(width, bias=False)
         self.output_layer["linear"] = _zero_linear(width, shape.ids)
         self.output_layer["adaLN_modulation"] = _zero_linear(condition, 2 * width)
+        if shape.cells:  # A mask token alone would not say which modality it hides, nor where in an image.
+            self.place_embed = nn.Parameter(torch.empty(1 + shape.cells, width).uniform_(-bound, bound))
         self.recomputes_blocks = False
         self.trained_as: dict[str, Any] = {}  # What its outputs mean, for an export to record.
 
     def forward(
-        self, tokens: Tensor, sigma: Tensor | None = None, rule: Rule | None = None, positions: Tensor | None = None
+        self,
+        tokens: Tensor,
+        sigma: Tensor | None = None,
+        rule: Rule | None = None,
+        positions: Tensor | None = None,
+        places: Tensor | None = None,
     ) -> Tensor:
         """[B, T, E] from [B, T] tokens. With no `sigma` it is not told the time; with no `rule` all see all."""
         states = F.embedding(tokens, self.vocab_embed["embedding"])
+        states = states if places is None else states + F.embedding(places, self.place_embed)
         device, head_size = tokens.device, self.shape.head_size
         angles = (torch.zeros(1, device=device) if sigma is None else sigma)[:, None] * _frequencies(
             _TIME_FREQUENCIES, device

@@ -1,58 +1,53 @@
-"""A masked diffusion language model."""
+"""A masked diffusion model of text, or of text and images."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.models.decoding import Sampling
-from lightning_lm.models.loading import load_config, model_revision
-from lightning_lm.models.loss import chunked_cross_entropy
-from lightning_lm.models.modes import evaluating
+from lightning_lm.files import write_json
+from lightning_lm.models.loading import model_revision
 from lightning_lm.models.sharding import call_gathered
-from lightning_lm.randomness import derive_seed
 from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
+from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.run_lookup import find_checkpoint
+from lightning_lm.workflows.masked_diffusion import costs, image_page, page
 from lightning_lm.workflows.masked_diffusion import noise as keyed
-from lightning_lm.workflows.masked_diffusion import page, prompts, samplers
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
-from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.costs import Noise
+from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION
+from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.modalities import Modalities, ModalityLosses
 from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective, Parameterization, TimeSampling
-from lightning_lm.workflows.masked_diffusion.samplers import Sampler, SamplerName, Samples
+from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup
+from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _EVALUATION_SEED = 0  # The same noise for every run, so that runs differ by their models alone.
 _FEWEST_DRAWS_FOR_ONE_ROW = 16
-_SHOWN_STEPS = 64
 # A network trained with one value of these means something else under another.
 _MEANING = ("parameterization", "time_conditioning", "mup_base_width", "head_size")
 
 
-class Noise(NamedTuple):
-    levels: Levels
-    masked: Tensor
-
-
-class MaskedDiffusionModule(BaseModule):
+class MaskedDiffusionModule(Generation, BaseModule):
     """By default SUBS in continuous time, on a DiT of 4 blocks and width 128. `val/perplexity` is an upper bound.
 
     Args:
@@ -77,10 +72,17 @@ class MaskedDiffusionModule(BaseModule):
         eval_draws: Draws of noise for each row of an evaluation.
         sampler: The default sampler: "analytic" for SEDD, and otherwise "ancestral".
         sampling_steps: Its steps. By default `diffusion_steps`, or one for each position.
+        guidance: The default sampler's g: (1 + g) × the logits, less g × those with the given tokens masked.
+        guidance_schedule: g throughout, or g(1 − t), which is 0 at the start of sampling.
+        text_weight: With images: the factor on the text's part of the training loss.
+        image_weight: The same for the images' part.
+        modality_dropout: The share of training rows with their text or their images masked whole, for guidance.
+        attention_dropout: The chance that a training row's text sees only text, and likewise for its images.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"eval_draws", "sampler", "sampling_steps", "revision", "mdlm_checkpoint"}
-    report_sections = (page.bound_section, page.unmasking_section)
+    RESUMABLE |= {"guidance", "guidance_schedule"}
+    report_sections = (image_page.images_section, page.bound_section, page.unmasking_section)
 
     def __init__(
         self,
@@ -105,6 +107,12 @@ class MaskedDiffusionModule(BaseModule):
         eval_draws: int = 1,
         sampler: SamplerName | None = None,
         sampling_steps: int | None = None,
+        guidance: float = 0.0,
+        guidance_schedule: GuidanceSchedule = "constant",
+        text_weight: float = 1.0,
+        image_weight: float = 1.0,
+        modality_dropout: float = 0.0,
+        attention_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -115,10 +123,14 @@ class MaskedDiffusionModule(BaseModule):
         )
         self.backbone = Backbone(**{field.name: self.hparams[field.name] for field in fields(Backbone)})
         default = sampler or ("analytic" if parameterization == "sedd" else "ancestral")
-        self.sampler = self._suitable(Sampler(default, sampling_steps or diffusion_steps))
+        self.sampler = self._suitable(
+            Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
+        )
+        self.modalities = Modalities(text_weight, image_weight, modality_dropout, attention_dropout)
+        self.images = None
+        self.shown_for: object = None  # The Trainer whose page has the pictures of the data.
+        self.training_losses, self.evaluation_losses = ModalityLosses(), ModalityLosses()
         self.bound = BoundMetrics()
-        self.denoiser: Denoiser
-        self.window: int
         self._mup_shapes: dict[str, Any] = {}
 
     # Building.
@@ -126,9 +138,18 @@ class MaskedDiffusionModule(BaseModule):
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
         if self.backbone.pretrained is None:
             return None
-        source = self.backbone.pretrained, self.backbone.revision, self.trust_remote_code
-        load_config(*source)  # An unknown name is reported as a model's.
-        return tokenizers.load_tokenizer(*source)
+        return Pretrained(
+            self.backbone.pretrained, self.backbone.revision, trust_remote_code=self.trust_remote_code
+        ).tokenizer()
+
+    def required_images(self) -> ImageSetup | None:
+        """What existing weights were trained with. The data module asks before it fits an image tokenizer."""
+        if self.images or hasattr(self, "model"):
+            return self.images
+        record = self._adopted
+        if record is None and self.hparams["init_from"] is not None:
+            record = CheckpointRecord.read(read_outline(find_checkpoint(self.hparams["init_from"])))
+        return ImageSetup.restored(record.architecture["images"]) if record else None
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         self._start_tokens = tokenizers.start_tokens(self.tokenizer)
@@ -137,9 +158,15 @@ class MaskedDiffusionModule(BaseModule):
             if changed := differences("", {name: theirs.get(name) for name in _MEANING[2:]}, self.hparams):
                 raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same.")
         self.window = saved.architecture["window"] if saved else self.data.block_size
+        self.images = ImageSetup.restored(saved.architecture["images"]) if saved else self._images_of_data()
+        if not self.images and self.modalities != Modalities(1, 1, 0, 0):
+            raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
         if (name := self.backbone.pretrained) is None:
-            self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, imports=saved is None)
+            images = self.images and self.images.tokenizer
+            self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, saved is None, images)
             return self.denoiser.model
+        if self.images:
+            raise UserError("pretrained names a masked LM, which has no place for image codes. Unset it.")
         config = saved.architecture["config"] if saved else None
         self.denoiser = self.backbone.masked_lm(self.tokenizer, config, self.trust_remote_code)
         if saved is None:
@@ -147,13 +174,27 @@ class MaskedDiffusionModule(BaseModule):
         self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
         return self.denoiser.model
 
+    def _images_of_data(self) -> ImageSetup | None:
+        return ImageSetup(self.data.image_tokenizer, self.data.layout) if hasattr(self.data, "layout") else None
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        if self.data is not None and _identity(self.images) != _identity(self._images_of_data()):
+            raise UserError(
+                "The data's image tokenizer or caption_length is not the one that the model's weights were trained "
+                "with, or only one of the two has images. Use the run's own data settings, and leave setup to Trainer."
+            )
+
     def architecture(self) -> dict[str, Any]:
         config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
-        return {"window": self.window, "config": config}
+        return {"window": self.window, "config": config, "images": self.images and self.images.state()}
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
-        return super().changes_since(checkpoint, resuming) or differences("model.", meaning, self.hparams)
+        images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture["images"])
+        changed = differences("model.", meaning, self.hparams)
+        changed += ["the image tokenizer or caption_length differs"] * (_identity(images) != _identity(self.images))
+        return super().changes_since(checkpoint, resuming) or changed
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups, sgd = super().parameter_groups(), self.optimizer_settings.name == "sgd"
@@ -180,13 +221,19 @@ class MaskedDiffusionModule(BaseModule):
         return self.with_noise(batch, self.trainer.training)
 
     def with_noise(self, batch: dict[str, Any], training: bool) -> dict[str, Any]:
-        """A CPU batch with `maskable`, each row's `counts` of scored tokens, and `noise` for each draw."""
+        """A CPU batch with `maskable`, the `counted` tokens among them, and `noise` for each draw."""
         maskable = batch["attention_mask"].bool() & ~batch.get("fixed", torch.tensor(False))
-        for start in self._start_tokens:  # It is given, as it is to a causal model.
+        for start in () if self.images else self._start_tokens:  # It is given, as it is to a causal model.
             maskable &= (batch["position_ids"] > 0) | (batch["input_ids"] != start)
-        # Filler's cost is part of the bound, but as tokens it would dilute it.
-        counts = (maskable & ~batch.get("filler", torch.tensor(False))).sum(1)
         positions = batch["run_positions"] if len(batch["run_positions"]) else torch.zeros(1, dtype=torch.long)
+        if self.images and training:
+            dropped = self.modalities.drop(batch["places"] > 0, maskable, positions, self.seed)
+            batch, maskable = (
+                {**batch, "dropped": dropped, "isolates": bool(dropped.isolated.any())},
+                maskable & ~dropped.withheld,
+            )
+        # Filler's cost is part of the bound, but as tokens it would dilute it.
+        counted = maskable & ~batch.get("filler", torch.tensor(False))
         objective = self.objective if training else self.objective.for_evaluation()
         draws, noise = 1 if training else self.hparams["eval_draws"], []
         if self._trainer is not None and self.trainer.predicting:
@@ -202,62 +249,58 @@ class MaskedDiffusionModule(BaseModule):
             masked = objective.mask(levels, keyed.token_uniforms(positions, maskable, *key), maskable)
             # Not every device has float64.
             noise.append(Noise(Levels._make(x.float() if x.is_floating_point() else x for x in levels), masked))
-        return {**batch, "maskable": maskable, "counts": counts, "noise": noise}
-
-    def masked_states(self, batch: dict[str, Any], noise: Noise) -> Tensor:
-        """The states of the masked positions."""
-        tokens = batch["input_ids"].masked_fill(noise.masked, self.denoiser.mask_id)
-        segments = batch["segments"] if batch["needs_mask"] or batch["padded"] else None
-        positions = batch["position_ids"] if batch["needs_mask"] else None
-        return self.denoiser.states(tokens, noise.levels.masked, segments, positions)[noise.masked]
+        return {**batch, "maskable": maskable, "counted": counted, "noise": noise}
 
     def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        noise = batch["noise"][0]
+        emphasis = self.modalities.weights(costs.image_positions(batch))
+        loss, each = call_gathered(
+            self.model, partial(costs.training_costs, self.denoiser, self.objective, batch, emphasis)
+        )
+        if "dropped" in batch:
+            rows, is_image = batch["dropped"].untouched[:, None], costs.image_positions(batch)
+            self.training_losses.add(each * rows, batch["counted"] & rows, is_image)
+        return loss, batch["counted"].sum()
 
-        def loss() -> Tensor:
-            if self.objective.parameterization != "subs":
-                return self._weighted_costs(batch, noise)[0].sum()
-            weights = noise.levels.weight[:, None].expand_as(noise.masked)[noise.masked]
-            states, targets = self.masked_states(batch, noise), batch["input_ids"][noise.masked]
-            return chunked_cross_entropy(states, self.denoiser.head, targets, weights)[0]
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self.images and self._logs_step(self.global_step + 1):
+            self.log_dict(self.training_losses.take_named("train"), batch_size=1)
+        self.training_losses.reset()
 
-        prior = batch["maskable"].sum() * self.objective.prior_cost(self.denoiser.real_tokens)
-        return call_gathered(self.model, loss) + prior, batch["counts"].sum()
-
-    def _weighted_costs(self, batch: dict[str, Any], noise: Noise) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each masked position: its part of the bound, its cross-entropy, whether it was guessed, and its time."""
-        rows = noise.masked.nonzero()[:, 0]
-        levels = Levels._make(values[rows] for values in noise.levels)
-        summaries = self.denoiser.logit_summaries(self.masked_states(batch, noise), batch["input_ids"][noise.masked])
-        target, log_total, mask_logit, hits = summaries
-        costs = self.objective.costs(levels, target, log_total, mask_logit, self.denoiser.real_tokens)
-        return levels.weight * costs, log_total - target, hits, levels.time
-
-    def _row_bounds(self, batch: dict[str, Any], record: bool) -> Tensor:
-        """Each row's NELBO, summed over its tokens and averaged over the draws."""
-        prior = self.objective.for_evaluation().prior_cost(self.denoiser.real_tokens)
-        bounds = batch["maskable"].sum(1) * prior
+    def _position_bounds(self, batch: dict[str, Any], record: bool) -> Tensor:
+        """Each position's part of its row's NELBO, averaged over the draws."""
+        bounds = costs.prior_costs(self.denoiser, self.objective.for_evaluation(), batch)
         for noise in batch["noise"]:
-            costs, *by_token = call_gathered(self.model, partial(self._weighted_costs, batch, noise))
-            spread = torch.zeros_like(noise.masked, dtype=costs.dtype).masked_scatter(noise.masked, costs)
-            bounds = bounds + spread.sum(1) / len(batch["noise"])
+            found = call_gathered(self.model, partial(costs.masked_costs, self.denoiser, self.objective, batch, noise))
+            bounds = bounds + costs.spread(found.bound, noise.masked) / len(batch["noise"])
             if record:
-                self.bound.add_masked_tokens(*by_token)
+                self.bound.add_masked_tokens(found.cross_entropy, found.hits, found.time)
         return bounds
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        self.bound.add_rows(self._row_bounds(batch, record=True), batch["counts"])
+        bounds = self._position_bounds(batch, record=True)
+        self.bound.add_rows(bounds.sum(1), batch["counted"].sum(1))
+        if self.images:
+            self.evaluation_losses.add(bounds, batch["counted"], costs.image_positions(batch))
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         if not self.trainer.sanity_checking and self.trainer.loggers:
-            log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
+            if self.images:
+                image_page.log_inputs(self)
+            else:
+                log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
+        apart = self.evaluation_losses.take_named(split) if self.images else {}
         hidden = getattr(self.data, "hides_lengths", self.data.hparams.get("join"))
-        return {**self.bound.take(split), f"{split}/lengths_given": float(not hidden)}
+        return {**self.bound.take(split), **apart, f"{split}/lengths_given": float(not hidden)}
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """Each row's text with its bound for each token: an estimate from `eval_draws` draws, and 16 at least."""
-        counts = batch["counts"]
-        bounds = (self._row_bounds(batch, record=False) / counts).tolist()
+        """Each image's caption; or each text with its bound for a token, from `eval_draws` draws and 16 at least."""
+        if self.images:
+            codes = batch["input_ids"] if batch["names"] else torch.full((1, self.window), self.images.layout.text_ids)
+            captions = self._captions(codes[:, : self.images.layout.cells])
+            return [{"image": name, "caption": text} for name, text in zip(batch["names"], captions, strict=False)]
+        counts = batch["counted"].sum(1)
+        bounds = (self._position_bounds(batch, record=False).sum(1) / counts).tolist()
         texts = [
             tokenizers.decode(self.tokenizer, ids[real > 0].tolist())
             for ids, real in zip(batch["input_ids"], batch["attention_mask"], strict=True)
@@ -265,94 +308,11 @@ class MaskedDiffusionModule(BaseModule):
         columns = batch["run_positions"].tolist(), texts, counts.tolist(), bounds
         return [dict(zip(("row", "text", "tokens", "nelbo"), row, strict=True)) for row in zip(*columns, strict=False)]
 
-    # Sampling. With several ranks, all must call these with the same arguments.
+    def export(self, folder: str | Path) -> None:
+        super().export(folder)
+        if self.images:
+            write_json(Path(folder) / "images.json", {"format_version": EXPORT_FORMAT_VERSION, **self.images.state()})
 
-    def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
-        """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
-        arguments = (
-            self.denoiser,
-            self.objective.schedule,
-            template.to(self.device),
-            self._suitable(sampler or self.sampler),
-        )
-        generator = torch.Generator().manual_seed(seed)
-        with evaluating(self.model):
-            return call_gathered(
-                self.model, lambda: samplers.sample(*arguments, generator, **{"window": self.window, **options})
-            )
 
-    def generate(
-        self,
-        prompt: str = "",
-        count: int = 1,
-        length: int | None = None,
-        sampling: Sampling | None = None,
-        seed: int = 0,
-        watch: Callable[[list[str]], None] | None = None,
-        **sampler_settings: Any,
-    ) -> list[str]:
-        """`count` texts. Each [MASK] in the prompt is one token to fill in, and `length` more tokens follow it.
-
-        `sampler_settings` change fields of the default `Sampler`. `watch` gets the texts after each network call.
-        """
-        require_at_least(1, count=count, length=length)
-        mask_id = self.denoiser.mask_id
-        template = torch.tensor([prompts.template_of(self.tokenizer, prompt, length, self.window, mask_id)] * count)
-        sampler = replace(self.sampler, sampling=sampling or Sampling(), **sampler_settings)
-
-        def texts(tokens: Tensor) -> list[str]:
-            return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
-
-        shown = None if watch is None else lambda tokens: watch(texts(tokens))
-        return texts(self.sample(template, sampler, seed, watch=shown).tokens)
-
-    def sample_tokens(
-        self, count: int, length: int | None, sampling: Sampling, seed: int
-    ) -> tuple[list[list[int]], dict[str, Any]]:
-        """Unprompted samples with the sampler's settings, for `SampleQuality`."""
-        sampler, length = replace(self.sampler, sampling=sampling), length or self.window
-        blank = torch.tensor(
-            [prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]] * count
-        )
-        parts = [
-            self.sample(rows, sampler, derive_seed(seed, part))
-            for part, rows in enumerate(blank.split(max(1, 2**14 // length)))
-        ]
-        steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window)
-        settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
-        settings |= {"changes_law": sampler.changes_law, "network_calls": sum(part.network_calls for part in parts)}
-        return [row for part in parts for row in part.tokens.tolist()], settings
-
-    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
-        """For `GenerationMetrics`: each prompt's continuation, one token a pass, the most confident argmax first."""
-        rows = [
-            torch.tensor(start + [self.denoiser.mask_id] * length)
-            for start, length in zip(starts, lengths, strict=True)
-        ]
-        real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        segments = None if real.all() else real.to(self.device)
-        # An argmax of normalized scores is well defined, so this serves SEDD too.
-        arguments = self.denoiser, self.objective.schedule, pad_sequence(rows, batch_first=True).to(self.device)
-        greedy = Sampler("confidence", passes, sampling=Sampling(temperature=0))
-        filled = call_gathered(
-            self.model, lambda: samplers.sample(*arguments, greedy, torch.Generator(), segments=segments)
-        )
-        return [
-            tokens[len(start) : len(row)]
-            for tokens, start, row in zip(filled.tokens.tolist(), starts, rows, strict=True)
-        ]
-
-    def _suitable(self, sampler: Sampler) -> Sampler:
-        if (sampler.name == "analytic") != (self.objective.parameterization == "sedd"):
-            raise UserError(
-                f"sampler={sampler.name!r} does not fit parameterization={self.objective.parameterization!r}: SEDD "
-                "gives scores, which only 'analytic' reads, and the others give probabilities. Leave the sampler unset."
-            )
-        return sampler
-
-    def _one_unmasking(self) -> list[dict[str, Any]]:
-        mask_id = self.denoiser.mask_id
-        blank = torch.tensor([prompts.template_of(self.tokenizer, "", None, self.window, mask_id)])
-        sampler = replace(self.sampler, steps=min(self.sampler.steps or self.window, _SHOWN_STEPS))
-        samples = self.sample(blank, sampler, trajectory=True)
-        return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)
+def _identity(images: ImageSetup | None) -> Any:
+    return images and (images.tokenizer.fingerprint, images.layout)

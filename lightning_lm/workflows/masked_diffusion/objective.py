@@ -120,7 +120,9 @@ class Objective:
         """For each token, masked or not."""
         return 0.0 if self.time_sampling == "count" else (1 - self.schedule.ends[1]) * math.log(real_tokens)
 
-    def costs(self, levels: Levels, target: Tensor, log_total: Tensor, mask_logit: Tensor, real_tokens: int) -> Tensor:
+    def costs(
+        self, levels: Levels, target: Tensor, log_total: Tensor, mask_logit: Tensor, real_tokens: int | Tensor
+    ) -> Tensor:
         """Each masked position's cost, with `levels` given for each position.
 
         Args:
@@ -128,13 +130,13 @@ class Objective:
             target: The true token's logit.
             log_total: ln Σ exp(logit) over the real tokens.
             mask_logit: The mask token's logit, which only D3PM reads.
-            real_tokens: K.
+            real_tokens: K, or each position's own.
         """
         cross_entropy = log_total - target
         if self.parameterization == "subs":
             return cross_entropy
         if self.parameterization == "sedd":  # The score entropy over ρ. The weight has σ′ρ = m′/m.
-            log_k = math.log(real_tokens)
+            log_k = torch.as_tensor(real_tokens).to(log_total).log()
             costs = torch.exp(log_total - log_k) - (target - log_k) - 1
         else:
             costs = self._d3pm_costs(levels, cross_entropy, mask_logit - log_total)

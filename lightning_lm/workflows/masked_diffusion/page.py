@@ -50,6 +50,8 @@ def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
         ),
         _loss_by_time(conditions, split),
     ]
+    if any(f"{split}/image_loss" in run.final for run in runs):
+        return Section("The bound", blocks)
     # A run that probes memorization is about that, and the recitation's own section gives the finding.
     probes = any(name.endswith("/exact_match") for run in runs for name in run.final)
     return Section("The bound", blocks, None if probes else finding)

@@ -18,18 +18,21 @@ MASK_TEXT = "[MASK]"
 MASK_SIGN = "░"
 
 
+def tokens_with_masks(tokenizer: PreTrainedTokenizerBase, prompt: str, mask_id: int) -> list[int]:
+    # Where a token carries the space before its word, so does the mask.
+    spaced = len(tokenizer.tokenize(" the")) < len(" the")
+    *pieces, last = prompt.split(MASK_TEXT)
+    tokens = []
+    for piece in pieces:
+        tokens += [*encode_prompt(tokenizer, piece.removesuffix(" ") if spaced else piece), mask_id]
+    return tokens + encode_prompt(tokenizer, last)
+
+
 def template_of(
     tokenizer: PreTrainedTokenizerBase, prompt: str, length: int | None, window: int, mask_id: int
 ) -> list[int]:
     """Each [MASK] is one token. `length` masks follow; by default none if it has masks, else up to the window."""
-    tokens = start_tokens(tokenizer)
-    # Where a token carries the space before its word, so does the mask.
-    spaced = len(tokenizer.tokenize(" the")) < len(" the")
-    pieces = prompt.split(MASK_TEXT)
-    for piece in pieces[:-1]:
-        tokens += [*encode_prompt(tokenizer, piece.removesuffix(" ") if spaced else piece), mask_id]
-    tokens += encode_prompt(tokenizer, pieces[-1])
-    infills = len(pieces) > 1
+    tokens, infills = start_tokens(tokenizer) + tokens_with_masks(tokenizer, prompt, mask_id), MASK_TEXT in prompt
     if len(tokens) > window - (not infills):
         raise UserError(
             f"The prompt has {len(tokens)} tokens, which leave no room in the model's window of {window}. Shorten it."

@@ -5,14 +5,14 @@
 - "confidence" (Chang et al. 2022) and "remasking" (Wang et al. 2025, with its capped rate) change the law, as do a
   temperature, top-k and top-p.
 
-Whatever is not the mask token is fixed, which serves prompts and infilling alike.
+Whatever is not the mask token is fixed, which serves prompts and infilling alike. Guidance (Ho and Salimans
+2022) changes the law too.
 """
 
 import itertools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -22,15 +22,16 @@ from lightning_lm.models.decoding import Sampling
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseSchedule
 
 SamplerName = Literal["ancestral", "analytic", "first_hitting", "confidence", "remasking"]
+GuidanceSchedule = Literal["constant", "linear"]
 
 
 class Network(Protocol):
+    """With images it also has `choices`, and its methods are told each position's modality."""
+
     mask_id: int
     real_tokens: int
-
-    def states(self, tokens: Tensor, masked: Tensor, segments: Tensor | None = None) -> Tensor: ...
-
-    def logit_chunks(self, states: Tensor) -> Iterable[Tensor]: ...
+    states: Callable[..., Tensor]  # Of tokens, each row's m(t), and segments.
+    logit_chunks: Callable[..., Iterable[Tensor]]  # Of states, in which the logits are linear.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Sampler:
         remask: For "remasking": the most that the chance may be of a revealed token's being masked again in a step.
         stride: For a text longer than the window: how many tokens each further window adds.
         sampling: Temperature, top-k and top-p.
+        guidance: g. The logits are (1 + g) × the network's, less g × its logits with the given tokens masked.
+        guidance_schedule: g throughout, or g(1 − t).
     """
 
     name: SamplerName = "ancestral"
@@ -52,10 +55,14 @@ class Sampler:
     remask: float = 0.02
     stride: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    guidance: float = 0.0
+    guidance_schedule: GuidanceSchedule = "constant"
 
     def __post_init__(self) -> None:
         require_choice("sampler", self.name, get_args(SamplerName))
         require_at_least(1, steps=self.steps, stride=self.stride)
+        require_at_least(0, guidance=self.guidance)
+        require_choice("guidance_schedule", self.guidance_schedule, get_args(GuidanceSchedule))
         require_share(threshold=self.threshold, remask=self.remask)
         if self.threshold is not None and self.name != "confidence":
             raise UserError(
@@ -64,7 +71,7 @@ class Sampler:
 
     @property
     def changes_law(self) -> bool:
-        return self.name in ("confidence", "remasking") or self.sampling.changes_logits
+        return self.name in ("confidence", "remasking") or self.sampling.changes_logits or self.guidance > 0
 
 
 @dataclass
@@ -83,10 +90,17 @@ def sample(
     *,
     window: int | None = None,
     segments: Tensor | None = None,
+    places: Tensor | None = None,
+    start: Sequence[int] = (),
     trajectory: bool = False,
     watch: Callable[[Tensor], None] | None = None,
 ) -> Samples:
-    """Fill the masks of [rows, positions] tokens. A template longer than `window` is filled a stride at a time."""
+    """Fill the masks of [rows, positions] tokens. A template longer than `window` is filled a stride at a time.
+
+    `start` is the start token, which guidance leaves in place.
+    """
+    given = template != network.mask_id
+    given[:, : len(start)] &= template[:, : len(start)] != template.new_tensor(start)
     samples = Samples(template.clone(), trajectory=[template.clone()] if trajectory else None)
 
     def after_call() -> None:
@@ -103,8 +117,18 @@ def sample(
         raise UserError(f"stride={stride} is beyond the window: expected at most {window}.")
     for end in [*range(window, length, stride), length]:
         view = slice(end - window, end)
-        part = None if segments is None else segments[:, view]
-        _Filling(network, schedule, samples.tokens[:, view], part, sampler, generator, after_call).run()
+        layout = [None if whole is None else whole[:, view].to(template.device) for whole in (segments, places)]
+        _Filling(
+            network,
+            schedule,
+            samples.tokens[:, view],
+            given[:, view],
+            layout[0],
+            layout[1],
+            sampler,
+            generator,
+            after_call,
+        ).run()
     return samples
 
 
@@ -115,7 +139,9 @@ class _Filling:
     network: Network
     schedule: NoiseSchedule
     tokens: Tensor
+    given: Tensor
     segments: Tensor | None
+    places: Tensor | None
     sampler: Sampler
     generator: torch.Generator
     after_call: Callable[[], None]
@@ -161,10 +187,12 @@ class _Filling:
             return
         # (e^D − 1) S_v = share × exp(logit_v) / K. Their sum is the chance of a reveal.
         states = self._states(masked, level)
-        log_totals = torch.cat([logits.logsumexp(-1) for logits in self.network.logit_chunks(states)]).cpu().double()
-        revealed = self._uniform()[masked] < share * (log_totals - math.log(self.network.real_tokens)).exp()
+        log_totals = torch.cat([logits.logsumexp(-1) for logits in self._logits(states, masked)]).cpu().double()
+        network: Any = self.network
+        choices = network.real_tokens if self.places is None else network.choices(self.places.cpu()[masked] > 0)
+        revealed = self._uniform()[masked] < share * log_totals.exp() / choices
         chosen = masked.masked_scatter(masked, revealed)
-        self.tokens[chosen.to(self.tokens.device)] = self._draw(states[revealed.to(states.device)])[0]
+        self.tokens[chosen.to(self.tokens.device)] = self._draw(states[revealed.to(states.device)], chosen)[0]
         self.after_call()
 
     def _by_confidence(self) -> None:
@@ -176,7 +204,7 @@ class _Filling:
             if done > passes if self.sampler.threshold is None else not masked.any():
                 return
             level = (masked.sum(1).double() / total.clamp(min=1)).clamp(*self.schedule.ends)
-            tokens, probabilities = self._draw(self._states(masked, level, all_rows=True))
+            tokens, probabilities = self._draw(self._states(masked, level, all_rows=True), masked)
             confidence = torch.full(masked.shape, -1.0).masked_scatter(masked, probabilities.cpu().float())
             ranks = confidence.argsort(dim=1, descending=True, stable=True).argsort(1)
             if self.sampler.threshold is None:
@@ -189,7 +217,7 @@ class _Filling:
     def _reveal(self, chosen: Tensor, level: Tensor, remasked: Tensor | None = None) -> None:
         calls = bool(chosen.any())
         if calls:
-            self.tokens[chosen.to(self.tokens.device)] = self._draw(self._states(chosen, level))[0]
+            self.tokens[chosen.to(self.tokens.device)] = self._draw(self._states(chosen, level), chosen)[0]
         if remasked is not None:
             self.tokens[remasked.to(self.tokens.device)] = self.network.mask_id
         if calls:
@@ -197,14 +225,34 @@ class _Filling:
 
     def _states(self, wanted: Tensor, level: Tensor, all_rows: bool = False) -> Tensor:
         """The states at the wanted positions, from a pass over only the rows that have one."""
-        rows, device = wanted.any(1) | all_rows, self.tokens.device
-        segments = None if self.segments is None else self.segments[rows.to(device)]
-        return self.network.states(self.tokens[rows.to(device)], level[rows], segments)[wanted[rows].to(device)]
+        rows = wanted.any(1) | all_rows
+        index, level, wanted = (
+            rows.nonzero()[:, 0].to(self.tokens.device),
+            level[rows],
+            wanted[rows].to(self.tokens.device),
+        )
+        if not (self.sampler.guidance and self.given.any()):
+            return self._pass(self.tokens[index], level, index)[wanted]
+        unprompted = self.tokens.masked_fill(self.given, self.network.mask_id)
+        both = self._pass(torch.cat([self.tokens[index], unprompted[index]]), level.repeat(2), index.repeat(2))
+        share = 1 - self.schedule.time(level) if self.sampler.guidance_schedule == "linear" else torch.ones_like(level)
+        g = (self.sampler.guidance * share).to(both)[:, None, None]
+        # Guided as states, the logits are never −inf − (−inf).
+        return ((1 + g) * both[: len(index)] - g * both[len(index) :])[wanted]
 
-    def _draw(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _pass(self, tokens: Tensor, level: Tensor, rows: Tensor) -> Tensor:
+        places = {} if self.places is None else {"places": self.places[rows]}
+        return self.network.states(tokens, level, None if self.segments is None else self.segments[rows], **places)
+
+    def _logits(self, states: Tensor, at: Tensor) -> Iterable[Tensor]:
+        if self.places is None:
+            return self.network.logit_chunks(states)
+        return self.network.logit_chunks(states, self.places[at.to(self.places.device)] > 0)
+
+    def _draw(self, states: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
         """A token for each state, and the model's own probability of it."""
         tokens, probabilities = [], []
-        for logits in self.network.logit_chunks(states):
+        for logits in self._logits(states, at):
             tokens.append(self.sampler.sampling.draw(logits, self.generator))
             probabilities.append(logits.softmax(-1).gather(1, tokens[-1][:, None])[:, 0])
         return torch.cat(tokens), torch.cat(probabilities)

@@ -13,6 +13,8 @@ def shrink(config, tiny):
     model["sampling_steps"] = 4
     if "/" in data.get("tokenizer", ""):
         data["tokenizer"] = tiny.folder()
+    if "TextImage" in config["data"]["class_path"]:
+        return _shrink_images(config, tiny)
     # Rows of unequal lengths, in numbers that no batch divides.
     data.update(train=tiny.text, val=None, vocab_size=300, block_size=40, join=False, overlong="split", val_share=0.1)
     data.update(max_rows=21, max_eval_rows=7)
@@ -21,3 +23,14 @@ def shrink(config, tiny):
     for callback in config["trainer"]["callbacks"]:
         if callback["class_path"].endswith("SampleQuality"):
             callback["init_args"].update(count=3, judge=callback["init_args"]["judge"] and tiny.folder())
+    return None
+
+
+def _shrink_images(config, tiny):
+    data, quality = config["data"]["init_args"], config["trainer"]["callbacks"][0]["init_args"]
+    config["model"]["init_args"].update(modality_dropout=0.3, attention_dropout=0.3)
+    data.update(train=tiny.digits, column=None, class_names=None, image_size=8, max_rows=21, max_eval_rows=7)
+    data.update(val_share=0.2, caption_length=None)
+    if "/" in data["image_tokenizer"]:
+        data["image_tokenizer"] = tiny.vq
+    quality.update(count=3, every_n_steps=None, clip=quality.get("clip") and tiny.clip)

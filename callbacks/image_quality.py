@@ -1,0 +1,66 @@
+"""`SampleQuality`'s part for a model of text and images: it captions held-out images, and draws their captions."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Protocol, runtime_checkable
+
+import lightning as L
+from PIL.Image import Image
+
+from lightning_lm.errors import UserError
+from lightning_lm.metrics.cider import caption_words, cider_d
+from lightning_lm.models.clip import ClipScore
+from lightning_lm.models.decoding import Sampling
+from lightning_lm.training.metrics_log import log_pictures
+
+
+@runtime_checkable
+class HasCaptionedImages(Protocol):
+    """A data module."""
+
+    def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
+        """Up to `count` images that were not trained on, each with all its captions. The same on every rank."""
+        ...
+
+
+@runtime_checkable
+class DrawsAndCaptions(Protocol):
+    """A module. All ranks call together, and get the same."""
+
+    def caption(self, images: Sequence[Any]) -> list[str]: ...
+
+    def draw(self, prompts: Sequence[str], *, sampling: Sampling, seed: int) -> list[tuple[Image, str]]: ...
+
+
+def measure_images(
+    trainer: L.Trainer, count: int, sampling: Sampling, seed: int, clip: ClipScore | None
+) -> dict[str, float]:
+    module: Any = trainer.lightning_module
+    if not isinstance(module, DrawsAndCaptions):
+        raise UserError(f"The data has images, so SampleQuality needs {type(module).__name__} to draw and caption.")
+    held_out = trainer.datamodule.captioned_images(count)  # type: ignore[attr-defined]
+    if not held_out:
+        raise UserError("SampleQuality found no held-out image with a caption. Give val, or a higher val_share.")
+    real, references = [picture for picture, _ in held_out], [own for _, own in held_out]
+    prompts, captions = [own[0] for own in references], module.caption(real)
+    drawn = [picture for picture, _ in module.draw(prompts, sampling=sampling, seed=seed)]
+    matches = [caption_words(one) in map(caption_words, own) for one, own in zip(captions, references, strict=True)]
+    metrics = {
+        "count": float(len(real)),
+        "caption_exact_match": fmean(matches),
+        "cider": fmean(cider_d(captions, references)),
+    }
+    metrics["distinct_images"] = len({picture.tobytes() for picture in drawn}) / len(drawn)
+    if clip is not None:
+        pairs = {
+            "clip_score": (drawn, prompts),
+            "caption_clip_score": (real, captions),
+            "real_clip_score": (real, prompts),
+        }
+        metrics |= {name: clip(*pair, trainer.strategy.root_device) for name, pair in pairs.items()}
+    log_pictures(trainer, "drawn", drawn, prompts)
+    shown = [
+        one if right else f"{one} (was: {own})" for one, own, right in zip(captions, prompts, matches, strict=True)
+    ]
+    log_pictures(trainer, "captioned", real, shown)
+    return {f"samples/{name}": value for name, value in metrics.items()}

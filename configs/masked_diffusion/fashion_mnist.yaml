@@ -1,0 +1,37 @@
+# Fashion-MNIST as 49 k-means patches an image, captioned by class (has run only shrunk)
+model:
+  class_path: lightning_lm.MaskedDiffusionModule
+  init_args:
+    width: 192
+    layers: 6
+    learning_rate: 0.001
+    schedule: cosine
+    warmup_steps: 200
+    time_sampling: count
+    text_weight: 8.0
+    modality_dropout: 0.1
+    guidance: 1.5
+data:
+  class_path: lightning_lm.TextImageDataModule
+  init_args:
+    train: hf:zalando-datasets/fashion_mnist
+    column: label
+    class_names: [t-shirt, trouser, pullover, dress, coat, sandal, shirt, sneaker, bag, ankle boot]
+    image_tokenizer: kmeans
+    image_size: 28
+    patch_size: 4
+    codebook_size: 512
+    val_share: 0.02
+    batch_size: 64
+trainer:
+  devices: 1
+  gradient_clip_val: 1.0
+  max_steps: 10000
+  check_val_every_n_epoch: null
+  val_check_interval: 1000
+  callbacks:
+    - class_path: lightning_lm.callbacks.SampleQuality
+      init_args:
+        count: 200
+checkpoints:
+  every_n_steps: 1000

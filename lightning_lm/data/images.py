@@ -1,0 +1,67 @@
+"""Images as people have them, as arrays of one size; and arrays as PNG files."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from lightning_lm.errors import UserError
+
+# A file, its bytes, a Pillow image, or 8-bit values in [height, width] or [height, width, channels].
+ImageLike = Any
+
+
+def read_image(
+    image: ImageLike, size: int, channels: int, place: str = "The image", behind: str = "white"
+) -> np.ndarray:
+    """[size, size, channels] 8-bit values: upright, cropped to its middle square, with `behind` where it is clear."""
+    picture = upright(image, place)
+    if picture.mode.startswith("I"):  # Pillow's conversion would clip 16 bits, and not scale them.
+        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, behind), picture.convert("RGBA"))
+    fitted = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
+    return np.array(fitted).reshape(size, size, channels)
+
+
+def upright(image: ImageLike, place: str) -> Image.Image:
+    try:
+        if isinstance(image, list | np.ndarray):
+            return as_picture(np.asarray(image))
+        if isinstance(image, Image.Image):
+            return ImageOps.exif_transpose(image)
+        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            if math.prod(opened.size) > (Image.MAX_IMAGE_PIXELS or math.inf):  # Up to twice the limit it only warns.
+                raise Image.DecompressionBombError
+            return ImageOps.exif_transpose(opened)
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{place} is beyond Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels. Shrink it.") from error
+    except (OSError, ValueError, TypeError, SyntaxError) as error:
+        raise UserError(f"{place} cannot be read as an image ({error}). Replace it, or leave it out.") from error
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype.kind not in "iu" or pixels.min() < 0 or pixels.max() > 255:
+        raise ValueError("expected whole numbers from 0 to 255")
+    return Image.fromarray((pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).astype(np.uint8))
+
+
+def png_bytes(picture: Image.Image) -> bytes:
+    picture.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def write_grid(file: Path, pictures: Sequence[Image.Image], columns: int = 10, least_side: int = 64) -> None:
+    """Small pictures are enlarged by a whole factor."""
+    side = pictures[0].width * -(-least_side // pictures[0].width)
+    columns, step = min(columns, len(pictures)), side + 2
+    grid = Image.new("RGB", (columns * step + 2, -(-len(pictures) // columns) * step + 2), "white")
+    for index, picture in enumerate(pictures):
+        corner = 2 + index % columns * step, 2 + index // columns * step
+        grid.paste(picture.resize((side, side), Image.Resampling.NEAREST), corner)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    grid.save(file)

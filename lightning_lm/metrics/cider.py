@@ -1,0 +1,43 @@
+"""CIDEr-D (Vedantam et al. 2015), as pycocoevalcap computes it, but with no need for its Java word splitter."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+_ORDERS, _LENGTH_DEVIATION = 4, 6.0
+
+
+def caption_words(text: str) -> list[str]:
+    """In lower case, without punctuation."""
+    return re.findall(r"\w+(?:[-']\w+)*", text.lower())
+
+
+def cider_d(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """Each caption's score, from 0 to 10. An n-gram is weighted by how few of these images' references have it."""
+    if len(captions) != len(references) or not all(references):
+        raise ValueError("Expected one or more references for each caption.")
+    counted = [[_ngrams(text) for text in own] for own in references]
+    images_with = Counter(
+        gram for own in counted for gram in {gram for text in own for order in text for gram in order}
+    )
+
+    def weighted(counts: Counter[tuple[str, ...]]) -> dict[tuple[str, ...], float]:
+        return {gram: count * math.log(len(references) / max(1, images_with[gram])) for gram, count in counts.items()}
+
+    def similarity(caption: list[Counter], reference: list[Counter]) -> float:
+        total = 0.0
+        for ours, theirs in zip(map(weighted, caption), map(weighted, reference), strict=True):
+            norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+            overlap = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs)
+            total += overlap / norms if norms else 0
+        longer_by = caption[1].total() - reference[1].total()  # In bigrams, as there.
+        return 10 * total / _ORDERS * math.exp(-(longer_by**2) / (2 * _LENGTH_DEVIATION**2))
+
+    pairs = zip(map(_ngrams, captions), counted, strict=True)
+    return [math.fsum(similarity(caption, reference) for reference in own) / len(own) for caption, own in pairs]
+
+
+def _ngrams(text: str) -> list[Counter[tuple[str, ...]]]:
+    words = caption_words(text)
+    return [Counter(tuple(words[at : at + n]) for at in range(len(words) - n + 1)) for n in range(1, _ORDERS + 1)]

@@ -1,0 +1,60 @@
+"""The CLIP score (Hessel et al. 2021), through torchmetrics: 100 × the mean cosine of the embeddings, at least 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lightning_lm.errors import UserError
+from lightning_lm.models.loading import load_config, model_revision
+
+
+class _Embeddings(nn.Module):
+    """transformers' feature methods return an output object, where torchmetrics expects the embedding itself."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.config = model, model.config
+
+    def get_image_features(self, *inputs: Any) -> Tensor:
+        return self.model.get_image_features(*inputs).pooler_output
+
+    def get_text_features(self, *inputs: Any) -> Tensor:
+        return self.model.get_text_features(*inputs).pooler_output
+
+
+class ClipScore:
+    def __init__(self, name: str) -> None:
+        from torchmetrics.multimodal import CLIPScore
+        from transformers import CLIPModel, CLIPProcessor
+
+        if (config := load_config(name)).model_type != "clip":
+            raise UserError(
+                f"clip={name!r} is a {config.model_type} model: expected one like 'openai/clip-vit-base-patch32'."
+            )
+        model, processor = CLIPModel.from_pretrained(name, dtype=torch.float32), CLIPProcessor.from_pretrained(name)
+
+        def process(**inputs: Any) -> Any:
+            # Cut by the tokenizer, a long text keeps its end token, which is where CLIP reads it.
+            cut = {"truncation": True, "max_length": config.text_config.max_position_embeddings}
+            return processor(**inputs, **(cut if "text" in inputs else {"input_data_format": "channels_first"}))
+
+        self.revision = model_revision(name)
+        # Every rank scores the same pairs.
+        self._metric = CLIPScore(lambda: (_Embeddings(model), process), sync_on_compute=False).eval()  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def __call__(self, pictures: Sequence[Image.Image], texts: Sequence[str], device: torch.device) -> float:
+        self._metric.to(device).reset()
+        try:
+            with torch.autocast(device.type, enabled=False):
+                for start in range(0, len(texts), 32):
+                    arrays = [np.array(picture.convert("RGB")) for picture in pictures[start : start + 32]]
+                    images = [torch.from_numpy(array).permute(2, 0, 1).to(device) for array in arrays]
+                    self._metric.update(images, list(texts[start : start + 32]))
+            return float(self._metric.compute())
+        finally:
+            self._metric.cpu()

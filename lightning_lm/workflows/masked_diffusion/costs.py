@@ -1,0 +1,77 @@
+"""A batch with its noise, and what each of its positions then costs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective
+
+
+class Noise(NamedTuple):
+    levels: Levels
+    masked: Tensor
+
+
+class Costs(NamedTuple):
+    """For each masked position."""
+
+    bound: Tensor  # Its part of the bound.
+    cross_entropy: Tensor
+    hits: Tensor
+    time: Tensor
+
+
+def image_positions(batch: dict[str, Any]) -> Tensor:
+    return batch["places"] > 0 if "places" in batch else torch.zeros_like(batch["maskable"])
+
+
+def masked_states(denoiser: Denoiser, batch: dict[str, Any], noise: Noise) -> Tensor:
+    """The states of the masked positions."""
+    dropped = batch.get("dropped")
+    tokens = batch["input_ids"].masked_fill(
+        noise.masked | dropped.withheld if dropped else noise.masked, denoiser.mask_id
+    )
+    segments = batch["segments"] if batch["needs_mask"] or batch["padded"] else None
+    positions = batch["position_ids"] if batch["needs_mask"] else None
+    isolated = dropped.isolated if dropped and batch["isolates"] else None
+    return denoiser.states(tokens, noise.levels.masked, segments, positions, batch.get("places"), isolated)[
+        noise.masked
+    ]
+
+
+def masked_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any], noise: Noise) -> Costs:
+    rows, is_image = noise.masked.nonzero()[:, 0], image_positions(batch)[noise.masked]
+    levels = Levels._make(values[rows] for values in noise.levels)
+    states, targets = masked_states(denoiser, batch, noise), batch["input_ids"][noise.masked]
+    target, log_total, mask_logit, hits = denoiser.logit_summaries(states, targets, is_image)
+    costs = objective.costs(levels, target, log_total, mask_logit, denoiser.choices(is_image))
+    return Costs(levels.weight * costs, log_total - target, hits, levels.time)
+
+
+def training_costs(
+    denoiser: Denoiser, objective: Objective, batch: dict[str, Any], emphasis: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss, in which each position counts `emphasis` times; and [rows, positions] costs with no such weight."""
+    noise = batch["noise"][0]
+    if objective.parameterization == "subs":
+        weights = noise.levels.weight[:, None].expand_as(noise.masked)[noise.masked]
+        states, targets = masked_states(denoiser, batch, noise), batch["input_ids"][noise.masked]
+        is_image = image_positions(batch)[noise.masked]
+        loss, each = denoiser.cross_entropy(states, targets, weights * emphasis[noise.masked], is_image)
+        each = each * weights
+    else:
+        each = masked_costs(denoiser, objective, batch, noise).bound
+        loss = (each * emphasis[noise.masked]).sum()
+    prior = prior_costs(denoiser, objective, batch)
+    return loss + (prior * emphasis).sum(), prior + spread(each.detach(), noise.masked)
+
+
+def prior_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any]) -> Tensor:
+    text, image = (objective.prior_cost(max(size, 1)) for size in denoiser.sizes)
+    return batch["maskable"] * torch.where(image_positions(batch), image, text)
+
+
+def spread(values: Tensor, masked: Tensor) -> Tensor:
+    return torch.zeros_like(masked, dtype=values.dtype).masked_scatter(masked, values)

@@ -1,0 +1,201 @@
+"""What a trained diffusion model can make: texts, continuations, and with images, pictures and captions.
+
+With several ranks, all must call these with the same arguments.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.images import ImageLike
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.modes import device_of, evaluating
+from lightning_lm.models.sharding import call_gathered
+from lightning_lm.randomness import derive_seed
+from lightning_lm.workflows.masked_diffusion import prompts, samplers
+from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.objective import Objective
+from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup, Picture
+from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
+
+_SHOWN_STEPS = 64
+_TOKENS_AT_ONCE = 2**14
+_GREEDY = Sampling(temperature=0)
+
+
+class Generation:
+    """A part of `MaskedDiffusionModule`, which has these attributes."""
+
+    denoiser: Denoiser
+    objective: Objective
+    sampler: Sampler
+    tokenizer: Any
+    window: int
+    images: ImageSetup | None
+
+    def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
+        """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
+        model, generator = self.denoiser.model, torch.Generator().manual_seed(seed)
+        if self.images and "places" not in options:
+            raise UserError("This model is of text and images. Use draw, caption or inpaint.")
+        template, sampler = template.to(device_of(model)), self._suitable(sampler or self.sampler)
+        options = {"window": self.window, "start": tokenizers.start_tokens(self.tokenizer), **options}
+        arguments = self.denoiser, self.objective.schedule, template, sampler, generator
+        with evaluating(model):
+            return call_gathered(model, lambda: samplers.sample(*arguments, **options))
+
+    def _suitable(self, sampler: Sampler) -> Sampler:
+        if (sampler.name == "analytic") != (self.objective.parameterization == "sedd"):
+            raise UserError(
+                f"sampler={sampler.name!r} does not fit parameterization={self.objective.parameterization!r}: SEDD "
+                "gives scores, which only 'analytic' reads, and the others give probabilities. Leave the sampler unset."
+            )
+        return sampler
+
+    def _greedily(self, template: Tensor, passes: int, **options: Any) -> Tensor:
+        """The most confident argmax first. An argmax of normalized scores is well defined, so this serves SEDD too."""
+        model, greedy = self.denoiser.model, Sampler("confidence", passes, sampling=_GREEDY)
+        arguments = self.denoiser, self.objective.schedule, template.to(device_of(model)), greedy, torch.Generator()
+        with evaluating(model):
+            return call_gathered(model, lambda: samplers.sample(*arguments, **options)).tokens
+
+    # Text.
+
+    def generate(
+        self,
+        prompt: str = "",
+        count: int = 1,
+        length: int | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        watch: Callable[[list[str]], None] | None = None,
+        **sampler_settings: Any,
+    ) -> list[str]:
+        """`count` texts. Each [MASK] in the prompt is one token to fill in, and `length` more tokens follow it.
+
+        `sampler_settings` change fields of the default `Sampler`. `watch` gets the texts after each network call.
+        """
+        require_at_least(1, count=count, length=length)
+        mask_id = self.denoiser.mask_id
+        template = torch.tensor([prompts.template_of(self.tokenizer, prompt, length, self.window, mask_id)] * count)
+        sampler = replace(self.sampler, sampling=sampling or Sampling(), **sampler_settings)
+
+        def texts(tokens: Tensor) -> list[str]:
+            return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
+
+        shown = None if watch is None else lambda tokens: watch(texts(tokens))
+        return texts(self.sample(template, sampler, seed, watch=shown).tokens)
+
+    def sample_tokens(
+        self, count: int, length: int | None, sampling: Sampling, seed: int
+    ) -> tuple[list[list[int]], dict[str, Any]]:
+        """Unprompted samples with the sampler's settings, for `SampleQuality`."""
+        sampler, length = replace(self.sampler, sampling=sampling), length or self.window
+        blank = torch.tensor(
+            [prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]] * count
+        )
+        parts = [
+            self.sample(rows, sampler, derive_seed(seed, part))
+            for part, rows in enumerate(blank.split(max(1, _TOKENS_AT_ONCE // length)))
+        ]
+        steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window)
+        settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
+        settings |= {"changes_law": sampler.changes_law, "network_calls": sum(part.network_calls for part in parts)}
+        return [row for part in parts for row in part.tokens.tolist()], settings
+
+    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
+        """For `GenerationMetrics`: each prompt's continuation, one token a pass."""
+        if self.images:
+            raise UserError("GenerationMetrics probes text, and this model is of text and images. Remove it.")
+        masks = [[self.denoiser.mask_id] * length for length in lengths]
+        rows = [torch.tensor(start + blank) for start, blank in zip(starts, masks, strict=True)]
+        real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        filled = self._greedily(pad_sequence(rows, batch_first=True), passes, segments=None if real.all() else real)
+        return [tokens[len(start) : len(row)] for tokens, start, row in zip(filled.tolist(), starts, rows, strict=True)]
+
+    def _one_unmasking(self) -> list[dict[str, Any]]:
+        mask_id = self.denoiser.mask_id
+        blank = torch.tensor([prompts.template_of(self.tokenizer, "", None, self.window, mask_id)])
+        sampler = replace(self.sampler, steps=min(self.sampler.steps or self.window, _SHOWN_STEPS))
+        samples = self.sample(blank, sampler, trajectory=True)
+        return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)
+
+    # Text and images.
+
+    def draw(
+        self,
+        prompts: str | Sequence[str] = "",
+        count: int = 1,
+        *,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> list[Picture]:
+        """`count` pictures for each prompt. An empty one draws the caption too. `settings` change the `Sampler`."""
+        require_at_least(1, count=count)
+        texts = [text for text in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(count)]
+        blank = torch.full((len(texts), self._image_setup.layout.cells), self.denoiser.mask_id)
+        return self._paint(blank, texts, replace(self.sampler, sampling=sampling or Sampling(), **settings), seed)
+
+    def inpaint(
+        self,
+        image: ImageLike,
+        mask: ImageLike,
+        prompt: str = "",
+        count: int = 1,
+        *,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> list[Picture]:
+        """Draw anew each cell in which `mask` has something white. The others keep their codes."""
+        require_at_least(1, count=count)
+        codes = self._image_setup.codes([image]).masked_fill(
+            self._image_setup.repainted(image, mask), self.denoiser.mask_id
+        )
+        sampler = replace(self.sampler, sampling=sampling or Sampling(), **settings)
+        return self._paint(codes.expand(count, -1), [prompt] * count, sampler, seed)
+
+    def caption(
+        self, images: Sequence[ImageLike], *, sampling: Sampling | None = None, seed: int = 0, **settings: Any
+    ) -> list[str]:
+        """A caption for each image: the greedy one, unless `sampling` or `settings` of the `Sampler` are given."""
+        if not isinstance(images, list | tuple) or not images:
+            raise UserError("images: expected a list of one or more files, Pillow images or arrays.")
+        sampler = None
+        if sampling or settings:
+            sampler = replace(self.sampler, sampling=sampling or Sampling(), **{"guidance": 0.0, **settings})
+        return self._captions(self._image_setup.codes(images), sampler, seed)
+
+    def _captions(self, codes: Tensor, sampler: Sampler | None = None, seed: int = 0) -> list[str]:
+        rows = self._fill_pairs(codes, [""] * len(codes), sampler, seed)
+        return [self._image_setup.caption_of(self.tokenizer, row) for row in rows]
+
+    def _paint(self, codes: Tensor, texts: Sequence[str], sampler: Sampler, seed: int) -> list[Picture]:
+        return self._image_setup.pictures(self.tokenizer, self._fill_pairs(codes, texts, sampler, seed))
+
+    def _fill_pairs(self, codes: Tensor, texts: Sequence[str], sampler: Sampler | None, seed: int) -> Tensor:
+        setup, filled = self._image_setup, []
+        captions = torch.tensor([setup.caption_template(self.tokenizer, text, self.denoiser.mask_id) for text in texts])
+        template = torch.cat([codes.cpu(), captions], dim=1)
+        for part, rows in enumerate(template.split(max(1, _TOKENS_AT_ONCE // template.shape[1]))):
+            places = torch.tensor(setup.layout.pair_places).expand_as(rows)
+            if sampler is None:
+                filled.append(self._greedily(rows, setup.layout.caption_length, places=places))
+            else:
+                filled.append(
+                    self.sample(rows, sampler, derive_seed(seed, part), places=places, window=None, start=()).tokens
+                )
+        return torch.cat(filled).cpu()
+
+    @property
+    def _image_setup(self) -> ImageSetup:
+        if self.images is None:
+            raise UserError("This model is of text alone. To draw and caption, train one on a TextImageDataModule.")
+        return self.images

@@ -1,0 +1,154 @@
+"""What a source of text and images holds. Images are known by a hash of their bytes, and are decoded only on demand."""
+
+import hashlib
+import json
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lm.data.cache import digest
+from lightning_lm.data.images import read_image
+from lightning_lm.data.reader import read_rows
+from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.errors import UserError, suggest
+
+IMAGE_MARK = "<image>"
+_IMAGE_COLUMNS = ("file_name", "file_names", "image", "images")
+_TEXT_COLUMNS = ("text", "caption", "captions")
+
+# In order: a text, or the number of an image. A pair is its image and then its caption.
+Sample = tuple[str | int, ...]
+
+
+def resolve_images(spec: str, argument: str) -> Source:
+    """A folder stands for its metadata file."""
+    if not Path(spec).is_dir():
+        return resolve_source(spec, argument)
+    files = sorted(Path(spec).iterdir())
+    described = [file for file in files if file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")]
+    if len(described) > 1:
+        raise UserError(f"{spec} has both {described[0].name} and {described[1].name}. Name the one to read.")
+    if not described and not any(file.suffix.lower() == ".parquet" for file in files):
+        raise UserError(
+            f"{argument}={spec!r} has no metadata.csv or metadata.jsonl: expected one with the columns file_name and "
+            "text, beside the images. For a folder of splits, name each split's own folder."
+        )
+    return resolve_source(described[0] if described else spec, argument)
+
+
+@dataclass(frozen=True)
+class Columns:
+    image: str | None
+    text: str | None
+    class_names: Sequence[str] | None
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return (self.image.casefold(),) if self.image else _IMAGE_COLUMNS
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.text.casefold(),) if self.text else _TEXT_COLUMNS
+
+
+class Catalog:
+    def __init__(self, source: Source, columns: Columns) -> None:
+        self.source, self.columns = source, columns
+        self.samples: list[Sample] = []
+        self.names: list[str] = []  # Of each image: its file, or else its row.
+        self.skipped: Counter[str] = Counter()
+        numbers: dict[str, int] = {}
+        seen: set[str] = set()
+        for place, row in self._rows(self.skipped):
+            seen.update(row)
+            images = []
+            for name, content in self._images(place, row):
+                images.append(numbers.setdefault(_hash(content), len(numbers)))
+                self.names += [name] * (len(numbers) > len(self.names))
+            samples = self._samples(place, row, images)
+            self.samples += samples
+            self.skipped.update(["empty row"] * (not samples))
+        self.hashes = list(numbers)
+        self.fingerprint = digest(self.hashes, self.samples)
+        for wanted, argument in ((columns.images, "image_column"), (columns.texts, "column")):
+            others = sorted(seen - {*columns.images, *columns.texts})
+            if not seen & set(wanted) and (others or getattr(columns, "image" if argument != "column" else "text")):
+                raise UserError(
+                    f"{source} has no column {' or '.join(map(repr, wanted))}.{suggest(wanted[0], others)} "
+                    f"Set {argument} to one of {sorted(seen)}."
+                )
+        if not self.samples:
+            raise UserError(f"{source} has no row with a text or an image. Fill it, or name another.")
+
+    def pixels(self, size: int, channels: int, wanted: Collection[int] | None = None) -> Iterator[np.ndarray]:
+        """The wanted images, or all, in the order of their numbers."""
+        waiting = iter(range(len(self.hashes)) if wanted is None else sorted(wanted))
+        number = next(waiting, None)
+        for place, row in self._rows(Counter()) if number is not None else ():
+            for name, content in self._images(place, row):
+                if number is not None and _hash(content) == self.hashes[number]:
+                    yield read_image(content, size, channels, place if name == place else f"{place}: {name}")
+                    number = next(waiting, None)
+            if number is None:
+                return
+        if number is not None:
+            raise UserError(f"{self.names[number]} changed while it was being read. Run again.")
+
+    def _rows(self, skipped: Counter[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        return read_rows(self.source, [*self.columns.images, *self.columns.texts], skipped)
+
+    def _images(self, place: str, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        value = next((row[name] for name in self.columns.images if row.get(name)), [])
+        if isinstance(value, str) and value.startswith("["):  # A table holds a list as JSON text.
+            value = _list_in(value) or value
+        is_pixels = isinstance(value, list) and value and isinstance(value[0], list)
+        for one in value if isinstance(value, list) and not is_pixels else [value]:
+            one = (one.get("bytes") or one.get("path")) if isinstance(one, dict) else one
+            if not isinstance(one, str):
+                yield place, one
+            elif name := one.strip():
+                folder = next((file.path.parent for file in self.source.files if place.startswith(f"{file}, ")), Path())
+                file = folder / name.replace("\\", "/")
+                try:
+                    yield name, file.read_bytes()
+                except (OSError, ValueError) as error:
+                    hint = suggest(file.name, (other.name for other in file.parent.glob("*")))
+                    raise UserError(f"{place}: the image {name!r} is missing or cannot be opened.{hint}") from error
+
+    def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
+        value = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
+        value = (_list_in(value) or value) if isinstance(value, str) and value.startswith('["') else value
+        texts = [text for one in (value if isinstance(value, list) else [value]) if (text := self._text(place, one))]
+        if len(images) < 2 and not any(name.endswith("s") and row.get(name) for name in self.columns.images):
+            return [(*images, text) for text in texts] or ([tuple(images)] if images else [])
+        if len(texts) > 1 or (texts and texts[0].count(IMAGE_MARK) not in (0, len(images))):
+            raise UserError(f"{place} has {len(images)} images: expected one text, with an {IMAGE_MARK} for each.")
+        pieces = texts[0].split(IMAGE_MARK) if texts else [""]
+        pieces = [""] * (len(images) + 1 - len(pieces)) + pieces
+        parts = [part for piece, image in zip(pieces, [*images, ""], strict=True) for part in (piece.strip(), image)]
+        return [tuple(part for part in parts if part != "")]  # type: ignore[misc]
+
+    def _text(self, place: str, value: Any) -> str:
+        names = self.columns.class_names
+        if names and str(value).strip().isdecimal() and int(value) < len(names):
+            return names[int(value)]
+        if names or not isinstance(value, str | None):
+            expected = f"a class from 0 to {len(names) - 1}" if names else "text, or class_names for numbers"
+            raise UserError(f"{place} has {reprlib.repr(value)} as its caption: expected {expected}.")
+        return (value or "").strip()
+
+
+def _list_in(text: str) -> list[Any] | None:
+    try:
+        return list(json.loads(text))
+    except ValueError:
+        return None
+
+
+def _hash(content: Any) -> str:
+    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:24]

@@ -1,0 +1,255 @@
+"""Images with captions, texts alone, images alone and interleaved samples, in rows for one diffusion model."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from tqdm.auto import tqdm
+
+from lightning_lm.console import say
+from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import cached_folder, digest
+from lightning_lm.data.datamodule import SPLITS, BaseDataModule
+from lightning_lm.data.images import as_picture
+from lightning_lm.data.packing import row_bounds
+from lightning_lm.data.sampler import Rows
+from lightning_lm.data.sources import Source
+from lightning_lm.data.store import TokenStore, write_store
+from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.files import write_json
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.masked_diffusion import image_tokenizers
+from lightning_lm.workflows.masked_diffusion.image_catalog import Catalog, Columns, Sample, resolve_images
+from lightning_lm.workflows.masked_diffusion.image_rows import ImageRows, SampleLayout
+from lightning_lm.workflows.masked_diffusion.image_tokenizers import (
+    ImageTokenizer,
+    KMeansPatches,
+    PixelLevels,
+    PretrainedVQ,
+)
+
+_LONGEST_DEFAULT_CAPTION = 64
+_MOST_PIXEL_CODES = 2**16
+
+
+class TextImageDataModule(BaseDataModule):
+    """An image is never on both sides of the split, however many captions or copies it has.
+
+    Args:
+        train: A folder of images with `metadata.csv` or `metadata.jsonl`, a table or `hf:` data set with an image and
+            a text column, or `builtin:digits`.
+        column: The column of captions, each a text or a list of texts. By default "text", "caption" or "captions".
+        image_column: By default "file_name" or "image", or for interleaved samples "file_names" or "images".
+        class_names: The captions, if `column` holds the numbers of classes.
+        image_tokenizer: "pixels", "kmeans", or the Hugging Face name or folder of a VQ model.
+        image_size: The side of the square that each image is scaled and cropped to.
+        channels: 1 for grey, 3 for colour.
+        levels: For "pixels": the values of each channel.
+        patch_size: For "kmeans": the side of a patch.
+        codebook_size: For "kmeans": the most codes.
+        caption_length: The positions of each text. By default the longest training text's and one, up to 64.
+        block_size: Pack whole samples into rows of up to this many tokens. By default a row is one sample.
+        vocab_size: Of a BPE that is learned from `train`.
+        max_rows: The most samples to keep of `train`: a seeded sample.
+        max_eval_rows: The same for `val` and for `test`.
+    """
+
+    image_tokenizer: ImageTokenizer
+    layout: SampleLayout
+    block_size: int
+    hides_lengths = True
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:digits",
+        *,
+        column: str | None = None,
+        image_column: str | None = None,
+        class_names: list[str] | None = None,
+        image_tokenizer: str | Path = "pixels",
+        image_size: int = 8,
+        channels: int = 1,
+        levels: int = 5,
+        patch_size: int = 4,
+        codebook_size: int = 512,
+        caption_length: int | None = None,
+        block_size: int | None = None,
+        vocab_size: int = 1024,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train, **kwargs)
+        require_choice("channels", channels, (1, 3))
+        require_at_least(2, levels=levels, codebook_size=codebook_size, block_size=block_size)
+        require_at_least(1, image_size=image_size, patch_size=patch_size, caption_length=caption_length)
+        require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        if image_tokenizer == "kmeans" and image_size % patch_size:
+            raise UserError(f"patch_size={patch_size} must divide image_size={image_size}.")
+        if image_tokenizer == "pixels" and (levels > 256 or levels**channels > _MOST_PIXEL_CODES):
+            raise UserError(
+                f"levels={levels} with {channels} channels: expected at most 256 in grey, and 40 in colour."
+            )
+        self.columns = Columns(image_column, column, class_names)
+        self._catalogs: dict[str, Catalog] = {}
+        self._samples: dict[str, list[Sample]] = {}
+
+    def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
+        return {
+            split: resolve_images(self.hparams[split], split) for split in splits if self.hparams[split] is not None
+        }
+
+    def content_hash(self, split: str) -> str | None:
+        return self._catalogs[split].fingerprint if split in self.sources else None
+
+    def prepare(self) -> dict[str, Rows]:
+        self._catalogs = {split: Catalog(source, self.columns) for split, source in self.sources.items()}
+        notes = [
+            f"Skipped {n:,} × {kind} of {one.source}."
+            for one in self._catalogs.values()
+            for kind, n in one.skipped.items()
+        ]
+        self._samples = {split: catalog.samples for split, catalog in self._catalogs.items()}
+        if "val" not in self._samples and self.val_share:
+            self._catalogs["val"] = self._catalogs["train"]
+            self._samples["train"], self._samples["val"] = self._hold_out(self._samples["train"])
+        self.tokenizer = self.choose_tokenizer(self, self.hparams["vocab_size"])
+        module = self.trainer.lightning_module if self.trainer else None
+        required = getattr(module, "required_images", lambda: None)()
+        self.image_tokenizer = self._fit_image_tokenizer() if required is None else required.tokenizer
+        if (end := tokenizers.end_token(self.tokenizer)) is None:
+            raise UserError("The tokenizer has no end token to close a caption with. Name another.")
+        encoded = {split: self._encoded(split) for split in self._samples if split != "predict"}
+        longest = max(
+            (len(part) for sample in encoded["train"] for part in sample if not isinstance(part, int)), default=0
+        )
+        length = self.hparams["caption_length"] or (required and required.layout.caption_length)
+        length = length or min(longest + 1, _LONGEST_DEFAULT_CAPTION)
+        self.layout = SampleLayout(len(self.tokenizer), self.image_tokenizer.cells, length, end)
+        self.block_size = self.hparams["block_size"] or self.layout.cells + length
+        rows: dict[str, Rows] = {split: self._rows(split, samples, notes) for split, samples in encoded.items()}
+        say(*notes, "Data: " + ", ".join(f"{len(part):,} rows of {split}" for split, part in rows.items()) + ".")
+        return {**rows, "predict": self._rows_to_caption()}
+
+    def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> Any:
+        texts = [part for sample in self._catalogs["train"].samples for part in sample if isinstance(part, str)]
+        return tokenizers.learn_bpe(texts, vocab_size) if kind == "bpe" else tokenizers.learn_characters(texts)
+
+    def _hold_out(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+        """By image, and a text alone by its words. A sample is held out with all its images, or with none."""
+        units = [[part for part in sample if isinstance(part, int)] or [sample[0]] for sample in samples]
+        distinct = list(dict.fromkeys(unit[0] for unit in units))
+        order = numpy_rng(self.seed, "hold out").permutation(len(distinct))
+        held = {distinct[index] for index in order[: max(1, round(self.val_share * len(distinct)))]}
+        while spread := {part for unit in units if not held.isdisjoint(unit) for part in unit} - held:
+            held |= spread
+        kept = [sample for sample, unit in zip(samples, units, strict=True) if unit[0] not in held]
+        if not kept:
+            raise UserError(
+                f"val_share={self.val_share} leaves nothing to train on. Give more images, or a val source."
+            )
+        return kept, [sample for sample, unit in zip(samples, units, strict=True) if unit[0] in held]
+
+    def _images_of(self, split: str) -> list[int]:
+        return sorted({part for sample in self._samples[split] for part in sample if isinstance(part, int)})
+
+    def _fit_image_tokenizer(self) -> ImageTokenizer:
+        name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
+        catalog, images = self._catalogs["train"], self._images_of("train")
+        if not images:
+            raise UserError(f"{catalog.source} leaves no image to train on. For text, use MaskedDiffusionDataModule.")
+        if name == "pixels":
+            return PixelLevels(size, channels, self.hparams["levels"])
+        fitted_on = numpy_rng("images").permutation(images)[: image_tokenizers.images_to_fit(size, channels)].tolist()
+        pixels = catalog.pixels(size, channels, fitted_on)
+        if name != "kmeans":
+            return PretrainedVQ.fit(name, size, channels, pixels)
+        settings = self.hparams["patch_size"], self.hparams["codebook_size"]
+
+        def build(folder: Path) -> None:
+            write_json(folder / "patches.json", KMeansPatches.fit(pixels, *settings).state())
+
+        folder = cached_folder("patches", [[catalog.hashes[at] for at in fitted_on], size, channels, settings], build)
+        return image_tokenizers.restore_image_tokenizer(json.loads((folder / "patches.json").read_bytes()))
+
+    def _codes(self, catalog: Catalog) -> Path:
+        tokenizer = self.image_tokenizer
+
+        def codes() -> Iterator[np.ndarray]:
+            pixels = catalog.pixels(tokenizer.size, tokenizer.channels)
+            images = iter(tqdm(pixels, f"Encoding {catalog.source}", len(catalog.hashes), leave=False, delay=2))
+            while batch := list(islice(images, 64)):
+                yield from tokenizer.encode(np.stack(batch))
+
+        key = [digest(catalog.hashes), tokenizer.fingerprint]
+        return cached_folder("image_codes", key, lambda folder: write_store(folder, codes()))
+
+    def _encoded(self, split: str) -> list[list[np.ndarray | int]]:
+        limit = self.hparams["max_rows" if split == "train" else "max_eval_rows"]
+        kept = np.sort(numpy_rng(self.seed, split, "rows").permutation(len(self._samples[split]))[:limit])
+        samples = [self._samples[split][index] for index in kept]
+        texts = iter(
+            tokenizers.encode(self.tokenizer, [part for one in samples for part in one if isinstance(part, str)])
+        )
+        return [[part if isinstance(part, int) else np.array(next(texts), np.int32) for part in one] for one in samples]
+
+    def _rows(self, split: str, samples: list[list[np.ndarray | int]], notes: list[str]) -> ImageRows:
+        layout, packs = self.layout, self.hparams["block_size"] is not None
+        if cut := sum(
+            len(part) > layout.caption_length for one in samples for part in one if not isinstance(part, int)
+        ):
+            notes.append(
+                f"{cut:,} texts of {split} are longer than caption_length={layout.caption_length}, and were cut."
+            )
+        lengths = np.array(
+            [sum(layout.cells if isinstance(p, int) else layout.caption_length for p in one) for one in samples]
+        )
+        if packs and lengths.max() > self.block_size:
+            raise UserError(
+                f"block_size={self.block_size} is too small: a sample of {split} has {lengths.max()} tokens."
+            )
+        return ImageRows(
+            layout,
+            self._codes(self._catalogs[split]),
+            samples,
+            row_bounds(lengths, "fit_max" if packs else 1, self.block_size),
+        )
+
+    def _rows_to_caption(self) -> ImageRows:
+        split = next(split for split in ("predict", "test", "train") if split in self._samples)
+        catalog, images = self._catalogs[split], self._images_of(split)
+        samples: Any = [[image, np.zeros(0, int)] for image in images]
+        return ImageRows(
+            self.layout, self._codes(catalog), samples, np.arange(len(images) + 1), [catalog.names[at] for at in images]
+        )
+
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | {"image tokenizer (content hash)": self.image_tokenizer.fingerprint}
+
+    def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
+        """For `SampleQuality`: a seeded sample of the validation images, each with all its captions."""
+        captions = defaultdict(list)
+        for image, *rest in self._samples.get("val", ()):
+            if isinstance(image, int) and len(rest) == 1 and isinstance(rest[0], str):
+                captions[image].append(rest[0])
+        chosen = sorted(numpy_rng(self.seed, "captioned").permutation(list(captions))[:count].tolist())
+        pixels = (
+            self._catalogs["val"].pixels(self.image_tokenizer.size, self.image_tokenizer.channels, chosen)
+            if chosen
+            else ()
+        )
+        return [(as_picture(image), captions[number]) for number, image in zip(chosen, pixels, strict=True)]
+
+    def reconstructions(self, count: int) -> list[tuple[Image, Image]]:
+        """Images beside what their codes decode to. They are held out if any are, since a codebook fits its own."""
+        split = "val" if "val" in self._samples and self._images_of("val") else "train"
+        catalog, tokenizer, chosen = self._catalogs[split], self.image_tokenizer, self._images_of(split)[:count]
+        store = TokenStore(self._codes(catalog))
+        decoded = tokenizer.decode(np.stack([store[number] for number in chosen])) if chosen else ()
+        pairs = zip(catalog.pixels(tokenizer.size, tokenizer.channels, chosen), decoded, strict=True)
+        return [(as_picture(original), as_picture(again)) for original, again in pairs]

@@ -1,0 +1,66 @@
+"""What training adds for rows of text and images: loss weights, and two kinds of dropout.
+
+After Swerdlow et al. (2025), "Unified Multimodal Discrete Diffusion". Tensors with a last dimension of 2 hold the
+text's entry and then the images'.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lm.errors import require_at_least, require_share
+from lightning_lm.metrics.ratio import Ratio
+from lightning_lm.randomness import numpy_rng
+
+
+class Dropped(NamedTuple):
+    withheld: Tensor  # [rows, positions]: masked in the input whatever the noise, and in no loss.
+    isolated: Tensor  # [rows, 2]: whether that modality sees only itself.
+
+    @property
+    def untouched(self) -> Tensor:
+        return ~(self.withheld.any(1) | self.isolated.any(1))
+
+
+@dataclass(frozen=True)
+class Modalities:
+    """See `MaskedDiffusionModule` for the settings."""
+
+    text_weight: float
+    image_weight: float
+    modality_dropout: float
+    attention_dropout: float
+
+    def __post_init__(self) -> None:
+        require_at_least(0, text_weight=self.text_weight, image_weight=self.image_weight)
+        require_share(modality_dropout=self.modality_dropout, attention_dropout=self.attention_dropout)
+
+    def weights(self, is_image: Tensor) -> Tensor:
+        return torch.where(is_image, self.image_weight, self.text_weight)
+
+    def drop(self, is_image: Tensor, real: Tensor, positions: Tensor, seed: int) -> Dropped:
+        """Keyed by each row's position in the run. A row of one modality has none to spare."""
+        draws = torch.from_numpy(np.stack([numpy_rng(seed, "modalities", at).random(4) for at in positions.tolist()]))
+        has_both = (is_image & real).any(1, keepdim=True) & (~is_image & real).any(1, keepdim=True)
+        withheld = has_both & (draws[:, :1] < self.modality_dropout) & (is_image == (draws[:, 1:2] < 0.5)) & real
+        return Dropped(withheld, has_both & (draws[:, 2:] < self.attention_dropout))
+
+
+class ModalityLosses(Ratio):
+    """Each modality's part of the bound for one of its own tokens, with no weight on it."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def add(self, costs: Tensor, counted: Tensor, is_image: Tensor) -> None:
+        """All are [rows, positions]."""
+        kinds = torch.stack([~is_image, is_image])
+        self.update((costs * kinds).sum((1, 2)), (counted & kinds).sum((1, 2)))
+
+    def take_named(self, split: str) -> dict[str, float]:
+        losses = zip(("text", "image"), self.take().tolist(), strict=True)
+        return {f"{split}/{name}_loss": loss for name, loss in losses if not math.isnan(loss)}
