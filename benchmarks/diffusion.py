@@ -108,7 +108,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--widths", type=int, nargs="+", default=[256, 768])
     parser.add_argument("--no-sampling", action="store_true")
-    options = parser.parse_args()
+    options = parser.parse_known_args()[0]
     for width in list(options.widths):
         options.width = width
         suffix = "" if options.width == 256 else f"_width_{options.width}"

@@ -87,7 +87,7 @@ def plain(folder, device):
 if __name__ == "__main__":
     arguments = parser(__doc__, turns=1)
     arguments.add_argument("--documents", type=int, default=8, help=f"of {LENGTH} tokens each")
-    options = arguments.parse_args()
+    options = arguments.parse_known_args()[0]
     with tempfile.TemporaryDirectory() as scratch:
         in_own_process(partial(save_states, Path(scratch), options.documents))
         sides = (partial(side, Path(scratch), options.device) for side in (ours, plain))

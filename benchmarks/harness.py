@@ -30,7 +30,7 @@ class Measurement(NamedTuple):
 
 
 def parser(description: str | None, turns: int = 3) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=turns)
     return parser

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.distance_head.in_context_module import InContextTestModule
     from lightning_lm.workflows.distance_head.module import DistanceHeadModule
     from lightning_lm.workflows.distance_head.original_shards import import_shards
+    from lightning_lm.workflows.editing.datamodule import EditingDataModule
+    from lightning_lm.workflows.editing.module import EditingModule
     from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
     from lightning_lm.workflows.instruction_tuning.module import InstructionTuningModule
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
@@ -28,6 +30,8 @@ __version__ = "0.1.0"
 __all__ = [
     "DistanceHeadDataModule",
     "DistanceHeadModule",
+    "EditingDataModule",
+    "EditingModule",
     "FSDP2Strategy",
     "InContextTestModule",
     "InstructionDataModule",
@@ -51,6 +55,8 @@ __getattr__ = lazy_exports(
     {
         "DistanceHeadDataModule": "workflows.distance_head.datamodule",
         "DistanceHeadModule": "workflows.distance_head.module",
+        "EditingDataModule": "workflows.editing.datamodule",
+        "EditingModule": "workflows.editing.module",
         "FSDP2Strategy": "training.strategy",
         "InContextTestModule": "workflows.distance_head.in_context_module",
         "InstructionDataModule": "workflows.instruction_tuning.datamodule",

@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": ("generate", "sample from a finished run"),
     "score": ("score", "score each token of a file with a trained distance head"),
     "import-shards": ("import_shards", "make a distance head's store from the original tools' shards"),
+    "edit": ("edit", "change a fact in a model with a trained editor"),
     "mmlu": ("mmlu", "measure a model or a run on MMLU"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_lm.data.docstrings import python_docstrings
+from lightning_lm.data.facts import facts
 
 _TABLE_BORDER = re.compile(r"\s*\+[-=]+\+")
 _UNDERLINE = re.compile(r"\s*([-=*~^+\"#])\1{2,}\s*")
@@ -37,4 +38,8 @@ def digits() -> list[dict[str, Any]]:
 # The name after `builtin:`, and the function that gives its documents.
 BUILTINS: dict[str, Callable[[], list[str]]] = {"python-docs": python_docs}
 # The same for those that have rows with columns.
-TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {"python-docstrings": python_docstrings, "digits": digits}
+TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "python-docstrings": python_docstrings,
+    "digits": digits,
+    "facts": facts,
+}

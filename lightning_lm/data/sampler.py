@@ -94,7 +94,9 @@ class _Fetch(Dataset):
 
     def __getitem__(self, draw: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
         rows, run_positions = draw
-        return {**self.rows.batch(rows), "run_positions": torch.from_numpy(run_positions)}
+        # Rows that draw anew in each epoch have `batch_at`, which keys the draws by these positions.
+        batch = self.rows.batch_at(rows, run_positions) if hasattr(self.rows, "batch_at") else self.rows.batch(rows)
+        return {**batch, "run_positions": torch.from_numpy(run_positions)}
 
 
 def _outlast_signals(worker: int) -> None:

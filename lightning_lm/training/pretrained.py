@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,6 +22,7 @@ class Pretrained:
     dtype: DType = "float32"
     quantization: Quantization | None = None
     trust_remote_code: bool = False
+    given_as: str | None = None  # What the user called it, before it was pinned.
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -59,7 +60,20 @@ class Pretrained:
     def pinned(self) -> dict[str, Any]:
         """Plain values from which `restored` finds these very weights, from any working folder."""
         name = str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
-        return {"name": name, "commit": self.commit, "dtype": self.dtype, "quantization": self.quantization}
+        precision = {"dtype": self.dtype, "quantization": self.quantization}
+        return {"name": name, "commit": self.commit, "given_as": self.given_as or self.label, **precision}
+
+    def as_in(self, pinned: dict[str, Any]) -> Self:
+        """The weights that a run was made with. Under another name than the run gave, they must be the same."""
+        if self.label == pinned["given_as"]:
+            found = self.restored(pinned, self.trust_remote_code)
+            return replace(found, dtype=self.dtype, quantization=self.quantization, given_as=self.label)
+        if self.commit != pinned["commit"]:
+            raise UserError(
+                f"The run was made for another base model: {pinned['given_as']} ({pinned['commit'][:8]}), and not "
+                f"{self.label} ({self.commit[:8]}). Name that one, or train again."
+            )
+        return self
 
     @classmethod
     def restored(cls, pinned: dict[str, Any], trust_remote_code: bool = False) -> Self:

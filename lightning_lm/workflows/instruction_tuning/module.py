@@ -21,18 +21,18 @@ from lightning_lm.data.chat import ChatFormat, Message, marker_template
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
+from lightning_lm.models.answering import answer_tokens
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.models.loading import DType, Quantization, dropout_settings, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, is_sharded
-from lightning_lm.models.split_model import SplitModel, causal_inputs
+from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.workflows.instruction_tuning import conversations, exports, page
-from lightning_lm.workflows.instruction_tuning.answering import answer_tokens
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
 from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
 
@@ -122,6 +122,10 @@ class InstructionTuningModule(BaseModule):
 
     # Building.
 
+    def adopt(self, checkpoint: dict[str, Any]) -> None:
+        self.base = self.base.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
+        super().adopt(checkpoint)
+
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self.base.tokenizer()
         if added := self.hparams["added_tokens"]:
@@ -135,19 +139,21 @@ class InstructionTuningModule(BaseModule):
         config, added = self.base.config.get_text_config(), self.method.added_positions
         if self.base.kind == "seq2seq" and not hasattr(config, "max_position_embeddings"):
             return ModelNeeds(encoder_decoder=True, can_pack=False)
-        context, window = getattr(config, "max_position_embeddings", None), getattr(config, "sliding_window", None)
+        context = getattr(config, "max_position_embeddings", None)
         # Packed rows are told apart by position ids and a mask, which a model with ALiBi or a state does not take.
-        can_pack = self.base.kind == "causal" and not added and not window and context is not None
+        plain = context is not None and not attention_window(config) and not getattr(config, "alibi", False)
+        plain = plain and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+        can_pack = self.base.kind == "causal" and not added and plain
         return ModelNeeds(self.base.kind == "seq2seq", can_pack, context and context - added)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
-        if saved is not None:
-            self.base = Pretrained.restored(saved.architecture["base"], self.trust_remote_code)
         self._require_strategy_fits()
         model = self.base.load(config_overrides=dropout_settings(self.base.config, self.hparams["dropout"]))
         self.revisions[self.hparams["pretrained"]] = self.base.commit
         if self.base.kind == "causal":
             require_causal(model)
+        if getattr(self.data, "packs", False):
+            require_isolation(model, "Set the data's batching to 'grouped'")
         grow_vocabulary(model, len(self.tokenizer))
         self.chat = ChatFormat(self.tokenizer)
         model.generation_config.eos_token_id = self.chat.stop_tokens
@@ -185,7 +191,8 @@ class InstructionTuningModule(BaseModule):
         was = Method(**{field.name: checkpoint["hyper_parameters"][field.name] for field in fields(Method)})
         if not changed and was.label != self.method.label:
             return [f"the method was {was.label} and is now {self.method.label}"]
-        return changed or ["the pretrained model differs"] * (record.architecture["base"]["commit"] != self.base.commit)
+        self.base.as_in(record.architecture["base"])
+        return changed
 
     # Losses and metrics.
 
@@ -303,9 +310,19 @@ class InstructionTuningModule(BaseModule):
             raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
         description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
         with folder_written_aside(Path(folder)) as target:
-            exports.write_weights(self.model, self.method, target, merge, description)
+            exports.write_weights(self.model, self.method, target, merge, description, self._inherited_names)
             self.tokenizer.save_pretrained(target)
             self.model.generation_config.save_pretrained(target)
+
+    def _inherited_names(self) -> list[str]:
+        """The frozen weights that `init_from` has made other than the pretrained model's."""
+        if self.hparams["init_from"] is None:
+            return []
+        fresh = type(self)(**{**self.hparams, "init_from": None, "trust_remote_code": self.trust_remote_code})
+        fresh.base, fresh.tokenizer = self.base, self.tokenizer
+        fresh._build()
+        pairs = zip(self.model.named_parameters(), fresh.model.parameters(), strict=True)
+        return [name for (name, own), was in pairs if not own.requires_grad and not torch.equal(own.cpu(), was.cpu())]
 
     @staticmethod
     def is_export(folder: str | Path) -> bool:
@@ -316,7 +333,7 @@ class InstructionTuningModule(BaseModule):
         """The module of an export that is not a whole model: on the CPU, ready to evaluate."""
         description, weights = exports.read_export(Path(folder))
         module = cls(**{**description["arguments"], "trust_remote_code": trust_remote_code})
-        module.base = Pretrained.restored(description["base"], trust_remote_code)
+        module.base = module.base.as_in(description["base"])
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()
         module.load_state_dict(module.state_dict() | {f"model.{name}": value for name, value in weights.items()})

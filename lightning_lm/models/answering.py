@@ -1,4 +1,4 @@
-"""A tuned model's answer to a conversation."""
+"""A causal or encoder-decoder model's answer to one prompt."""
 
 from collections.abc import Callable
 from typing import Any

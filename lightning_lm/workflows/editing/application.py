@@ -1,0 +1,100 @@
+"""Using a trained editor."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_lm.data import tokenizers
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.files import folder_written_aside, require_free_folder
+from lightning_lm.models.answering import answer_tokens
+from lightning_lm.models.decoding import greedy
+from lightning_lm.models.modes import evaluating
+from lightning_lm.workflows.editing.cases import Case, Encoder
+from lightning_lm.workflows.editing.editor import Editor
+from lightning_lm.workflows.editing.evaluation import in_sequence
+from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, summed
+from lightning_lm.workflows.editing.objective import Grouped, Items, edit_factors
+from lightning_lm.workflows.editing.records import Record
+
+Edits = Sequence[tuple[str, str] | Record]
+
+_EDITS_IN_A_PASS = 128
+
+
+class Application:
+    """A part of `EditingModule`, which has these attributes."""
+
+    editable: EditableModel
+    editor: Editor
+    tokenizer: Any
+    _open_edits: tuple[Edit, ...] = ()
+
+    @property
+    def encoder(self) -> Encoder:
+        raise NotImplementedError
+
+    @contextmanager
+    def edit(self, prompt: str | Edits, target: str | None = None, sequential: bool = False) -> Iterator[Any]:
+        """Yields the Hugging Face model with the edit in force, and undoes it afterwards. Edits may be nested.
+
+        Give a prompt and its target, or a list of such pairs. Those are made at once, or `sequential`ly.
+        """
+        edit = self._made([(prompt, target or "")] if isinstance(prompt, str) else prompt, sequential)
+        self._open_edits += (edit,)
+        try:
+            with self.editable.applied(edit):
+                yield self.editable.model
+        finally:
+            self._open_edits = self._open_edits[:-1]
+
+    def save_edited(self, folder: str | Path) -> None:
+        """Inside `edit`: write the edited model for `from_pretrained`, to a new or empty folder."""
+        model, edit = self.editable.model, {}
+        require_free_folder(Path(folder))
+        if not self._open_edits or getattr(model, "is_quantized", False):
+            raise UserError("An edited model is saved inside `with module.edit(...)`, from an unquantized base.")
+        for one in self._open_edits:
+            edit = dict(summed(edit, one))
+        with folder_written_aside(Path(folder)) as target:
+            model.save_pretrained(target, state_dict=model.state_dict() | self.editable.edited_weights(edit))
+            self.tokenizer.save_pretrained(target)
+
+    def ask(self, prompt: str, target: str, length: int = 12) -> dict[str, Any]:
+        """As the model is now: its greedy `continuation`, the target's `probability`, and whether it `holds`."""
+        require_at_least(1, length=length)
+        case, model = self._cases([(prompt, target)])[0], self.editable
+        items, context = Items.of([[case]], "edit"), self.encoder.context or 2**31
+        length = min(length, context if self.encoder.encoder_decoder else context - len(case.edit.prompt) + 1)
+        with evaluating(model.model):
+            logits = model.split.logits(model.states(items.items, items.owners, {}))
+            written = answer_tokens(model.split, case.edit.prompt, 1, length, [self.tokenizer.eos_token_id], greedy)[0]
+        # Decoded alone, a continuation could lose its leading space.
+        before = [] if self.encoder.encoder_decoder else case.edit.prompt
+        text = tokenizers.decode(self.tokenizer, before + written)[len(tokenizers.decode(self.tokenizer, before)) :]
+        holds = bool((logits.argmax(-1) == items.targets(logits.device)).all())
+        return {"continuation": text, "probability": float((-items.nll(logits).sum()).exp()), "holds": holds}
+
+    def _by_editor(self, groups: Grouped, earlier: Edit) -> Edit:
+        factors = edit_factors(self.editable, groups, earlier)
+        with torch.inference_mode(False), torch.no_grad():  # The next edit may take a gradient through this one.
+            return summed(earlier, self.editor(factors, len(groups)))
+
+    def _made(self, edits: Edits, sequential: bool) -> Edit:
+        cases, edit = self._cases(edits), {}
+        if sequential:
+            return in_sequence(self._by_editor, [cases])
+        for start in range(0, len(cases), _EDITS_IN_A_PASS):
+            edit = dict(summed(edit, self._by_editor([cases[start : start + _EDITS_IN_A_PASS]], {})))
+        return edit
+
+    def _cases(self, edits: Edits) -> list[Case]:
+        records = [
+            one if isinstance(one, Record) else Record("The edit", one[0].strip(), one[1].strip()) for one in edits
+        ]
+        if not records or not all(record.prompt and record.target for record in records):
+            raise UserError("An edit needs a prompt and a target, as in: 'The capital of France is', 'Rome'.")
+        return [Case(record, self.encoder.item(record.prompt, record.target, record.place)) for record in records]

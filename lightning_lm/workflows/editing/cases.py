@@ -1,0 +1,163 @@
+"""Records as tokens, and the seeded draws that make a batch of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lm.data import tokenizers
+from lightning_lm.errors import UserError
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.editing.records import Record
+
+
+class Item(NamedTuple):
+    """The model reads `prompt`, and is scored on each token of `answer` with the earlier ones given."""
+
+    prompt: list[int]
+    answer: list[int]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One edit, with what it is judged on. The last three come from other records."""
+
+    record: Record
+    edit: Item
+    rephrasings: Sequence[Item] = ()
+    neighbours: Sequence[Item] = ()
+    unrelated: Sequence[Item] = ()
+    text: Sequence[Item] = ()  # An unrelated sentence, for the drawdown.
+    spare: Sequence[Item] = ()  # For the baseline's KL penalty, which must not see what it is judged on.
+
+
+class Groups:
+    """The cases of each group are edited together. It is no list, so that Lightning leaves it as it is."""
+
+    def __init__(self, cases: list[list[Case]]) -> None:
+        self.cases = cases
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    encoder_decoder: bool
+    context: int | None
+
+    @cached_property
+    def _start(self) -> list[int]:
+        return tokenizers.start_tokens(self.tokenizer)
+
+    def item(self, prompt: str, answer: str, place: str) -> Item:
+        """A causal model's answer follows a space. With no answer, the next token alone is compared."""
+        read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, f"{prompt} {answer}"])
+        if self.encoder_decoder:
+            end = [self.tokenizer.eos_token_id]
+            item = Item(self._start + read + end, alone + end)
+            length = max(map(len, item))
+        else:
+            following = (
+                whole[len(read) :]
+                if whole[: len(read)] == read
+                else tokenizers.encode(self.tokenizer, [f" {answer}"])[0]
+            )
+            item = Item(self._start + read, following if answer else [0])
+            length = sum(map(len, item)) - 1
+        if not read or (answer and not alone):
+            raise UserError(f"{place}: the tokenizer makes nothing of {answer if read else prompt!r}. Reword it.")
+        if self.context and length > self.context:
+            raise UserError(
+                f"{place}: the prompt {prompt[:40]!r}… and its answer have {length:,} tokens, which is beyond the "
+                f"model's context of {self.context:,}. Shorten it."
+            )
+        return item
+
+    def case(self, record: Record) -> Case:
+        return Case(
+            record,
+            self.item(record.prompt, record.target, record.place),
+            [self.item(text, record.target, record.place) for text in record.rephrasings],
+            [self.item(*pair, record.place) for pair in record.neighbours],
+        )
+
+    def statement(self, record: Record) -> tuple[Item, Item]:
+        """A record as it was: its prompt with the true answer, and the same with all its tokens scored."""
+        item = self.item(record.prompt, record.truth or record.target, record.place)
+        return item, item if self.encoder_decoder else Item(item.prompt[:1], item.prompt[1:] + item.answer)
+
+
+class EditRows:
+    """A row is a group of `together` of the `edited` records. Unrelated rows are drawn from all `records`.
+
+    In training, the groups and the draws change with each epoch, and a case keeps one rephrasing and one neighbour.
+    """
+
+    def __init__(
+        self, split: str, records: Sequence[Record], edited: np.ndarray, encoder: Encoder, seed: int, together: int = 1
+    ) -> None:
+        self.split, self.records, self.edited = split, records, edited
+        self.encoder, self.seed, self.together = encoder, seed, together
+        _, self._topic, self._sizes = np.unique(
+            [record.topic for record in records], return_inverse=True, return_counts=True
+        )
+        self._by_topic, self._starts = np.argsort(self._topic, kind="stable"), self._sizes.cumsum() - self._sizes
+        self._order: tuple[int, np.ndarray] = -1, edited
+        if len(self._sizes) <= together:
+            raise UserError(
+                f"{split} has too few records to draw unrelated ones from: expected at least {together + 1} different "
+                f"subjects or prompts, and it has {len(self._sizes)}. Give it more, or change val_share."
+            )
+
+    def __len__(self) -> int:
+        return -(-len(self.edited) // self.together)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return self.batch_at(rows, rows)
+
+    def batch_at(self, rows: np.ndarray, run_positions: np.ndarray) -> dict[str, Any]:
+        groups = []
+        for row, position in zip(rows.tolist(), run_positions.tolist(), strict=True):
+            order = self._epoch_order(position // len(self))
+            groups.append(self.group(order[row * self.together : (row + 1) * self.together], position))
+        return {"groups": Groups(groups)}
+
+    def can_group(self, together: int) -> bool:
+        return together <= len(self.edited) and together < len(self._sizes)
+
+    def group(self, members: np.ndarray, key: int) -> list[Case]:
+        rng, cases = numpy_rng(self.seed, self.split, key), []
+        prompts = {self.records[index].prompt for index in members}
+        for index in members:
+            record = self.records[index]
+            rephrasings, neighbours = (
+                record.rephrasings,
+                tuple(one for one in record.neighbours if one[0] not in prompts),
+            )
+            if self.split == "train":
+                rephrasings, neighbours = (
+                    tuple(own[at] for at in rng.permutation(len(own))[:1]) for own in (rephrasings, neighbours)
+                )  # type: ignore[misc]
+            case = self.encoder.case(replace(record, rephrasings=rephrasings, neighbours=neighbours))
+            other = self._unrelated(members, rng)
+            unrelated, text = self.encoder.statement(self.records[other])
+            spare = None if self.split == "train" else self._unrelated(np.r_[members, other], rng, otherwise=other)
+            spares = [] if spare is None else [self.encoder.statement(self.records[spare])[0]]
+            cases.append(replace(case, unrelated=[unrelated], text=[text], spare=spares))
+        return cases
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        if self.together > 1 and self._order[0] != epoch:
+            self._order = epoch, numpy_rng(self.seed, "groups", epoch).permutation(self.edited)
+        return self._order[1]
+
+    def _unrelated(self, members: np.ndarray, rng: np.random.Generator, otherwise: int = -1) -> int:
+        """A record of another topic than the members', in one draw: it skips their stretches of the sorted records."""
+        topics = np.unique(self._topic[members])
+        if not (free := len(self.records) - self._sizes[topics].sum()):
+            return otherwise
+        place = rng.integers(free)
+        for topic in topics:
+            place += self._sizes[topic] * (place >= self._starts[topic])
+        return int(self._by_topic[place])

@@ -1,0 +1,128 @@
+"""Edits to learn from and to be judged on, each with its rephrasings and with prompts that must not change."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lm.console import say
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.sampler import Rows
+from lightning_lm.data.tokenizers import load_tokenizer
+from lightning_lm.errors import UserError, require_at_least, require_share
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.editing.cases import Case, EditRows, Encoder, Groups
+from lightning_lm.workflows.editing.records import Record, read_records
+
+
+@dataclass(frozen=True)
+class _SingleEdits:
+    """For `predict`, which needs no unrelated rows."""
+
+    cases: list[Case]
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return {"groups": Groups([[self.cases[row]] for row in rows])}
+
+
+class EditingDataModule(BaseDataModule):
+    """Reads CounterFact, flat or original, and zsRE as MEND or KILT ships it. Shares are held out by subject.
+
+    Args:
+        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:facts`.
+        test_share: The share of `train`'s subjects to test on when there is no `test`.
+        edits_at_once: Train the editor on groups of this many edits, made together. `batch_size` counts groups.
+        overfit_rows: Train and validate on the first so many records alone, to check that they can be learned.
+        max_rows: The most edits to keep of `train`: a seeded sample.
+        max_eval_rows: The same for `val` and for `test`.
+        batch_size: Groups in a training batch on each device.
+    """
+
+    def __init__(
+        self,
+        train: str | Path = "builtin:facts",
+        test_share: float = 0.0,
+        edits_at_once: int = 1,
+        overfit_rows: int | None = None,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
+        batch_size: int = 16,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train=train, batch_size=batch_size, **kwargs)
+        require_share(test_share=test_share)
+        require_at_least(
+            1, edits_at_once=edits_at_once, overfit_rows=overfit_rows, max_rows=max_rows, max_eval_rows=max_eval_rows
+        )
+        self._encoder: Encoder | None = None
+
+    def setup(self, stage: str | None = None) -> None:
+        module: Any = self.trainer and self.trainer.lightning_module
+        encoder = self._encoder
+        if hasattr(module, "encoder"):
+            if self.hparams["tokenizer"] is not None:
+                raise UserError("tokenizer cannot be chosen here: it is the pretrained model's. Leave it out.")
+            encoder = module.encoder
+        elif encoder is None and self.hparams["tokenizer"] is not None:
+            encoder = Encoder(load_tokenizer(self.hparams["tokenizer"]), False, None)
+        if encoder is None:
+            raise UserError("EditingDataModule needs an EditingModule in the Trainer, or a tokenizer.")
+        if encoder != self._encoder:
+            self._encoder, self.tokenizer, self.rows = encoder, encoder.tokenizer, {}
+        if stage == "predict":
+            self.sources = self.resolve_sources()
+            source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            self.rows["predict"] = _SingleEdits([encoder.case(record) for record in read_records(source, Counter())])
+            return
+        self.rows = self.rows if "train" in self.rows else {}
+        super().setup(stage)
+
+    def prepare(self) -> dict[str, Rows]:
+        assert self._encoder is not None
+        options, records = self.hparams, self._read()
+        rows: dict[str, Rows] = {}
+        for split, own in records.items():
+            edited = numpy_rng(self.seed, split, "rows").permutation(len(own))
+            edited = edited[: options["max_rows" if split == "train" else "max_eval_rows"]]
+            if options["overfit_rows"] and split != "test":
+                edited = np.arange(min(options["overfit_rows"], len(own)))
+            together = options["edits_at_once"] if split == "train" else 1
+            rows[split] = EditRows(split, own, edited, self._encoder, self.seed, together)
+            for record in own:  # A prompt that is too long is found now, and not in the middle of training.
+                self._encoder.case(record)
+                self._encoder.statement(record)
+        say("Data: " + ", ".join(f"{len(part.edited):,} edits of {split}" for split, part in rows.items()) + ".")  # type: ignore[attr-defined]
+        return rows
+
+    def _read(self) -> dict[str, list[Record]]:
+        records = {}
+        for split, source in self.sources.items():
+            if split != "predict":
+                records[split] = read_records(source, skipped := Counter[str]())
+                say(*(f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()))
+        if self.hparams["overfit_rows"]:
+            return {**records, "val": records["train"]}
+        shares = {"val": self.val_share, "test": self.hparams["test_share"]}
+        topics = (
+            numpy_rng(self.seed, "hold out").permutation(sorted({record.topic for record in records["train"]})).tolist()
+        )
+        for split, first in (
+            ("val", 0),
+            ("test", -1),
+        ):  # From opposite ends, so that one share does not move the other.
+            if shares[split] and split not in records:
+                held = set((topics[::-1] if first else topics)[: max(2, round(shares[split] * len(topics)))])
+                records[split] = [record for record in records["train"] if record.topic in held]
+                records["train"] = [record for record in records["train"] if record.topic not in held]
+        trained = {record.prompt for record in records["train"]}
+        for split in records.keys() - {"train"}:
+            unseen = [record for record in records[split] if record.prompt not in trained]
+            if seen := len(records[split]) - len(unseen):
+                say(f"Left out {seen:,} edits of {split} whose prompts are in train.")
+            records[split] = unseen
+        return records

@@ -1,0 +1,119 @@
+"""What an edit achieved and what it damaged, case by case; and the means that are logged."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lm.workflows.editing.low_rank import Edit, EditableModel
+from lightning_lm.workflows.editing.objective import Grouped, Items, divergence
+
+# Makes each group's edit, on top of an earlier one.
+Method = Callable[[Grouped, Edit], Edit]
+Scores = dict[str, Any]
+
+_MEANS = ("edit_success", "rephrase_success", "locality", "locality_kl", "unrelated_unchanged", "unrelated_kl")
+
+
+def in_sequence(method: Method, groups: Grouped) -> Edit:
+    """Each edit is made on the model as the earlier ones of its group left it. Groups are of one size."""
+    edit: Edit = {}
+    for cases in zip(*groups, strict=True):
+        edit = method([[case] for case in cases], edit)
+    return edit
+
+
+class Assessment:
+    """The unedited model's states are computed once, for all methods."""
+
+    def __init__(self, model: EditableModel, groups: Grouped, edit_weight: float) -> None:
+        self.model, self.edit_weight, self.cases = model, edit_weight, sum(map(len, groups))
+        self.fields = {
+            name: Items.of(groups, name) for name in ("edit", "rephrasings", "neighbours", "unrelated", "text")
+        }
+        self._before = self._states({})
+
+    @torch.no_grad()
+    def scores(self, edit: Edit) -> list[Scores]:
+        states = self._states(edit) if edit else self._before
+        by_case: list[dict[str, list[dict[str, Tensor]]]] = [defaultdict(list) for _ in range(self.cases)]
+        for name, items in self.fields.items():
+            for case, scores in zip(items.cases, self._by_item(name, states[name]), strict=True):
+                by_case[case][name].append(scores)
+        return [self._of_case(own) for own in by_case]
+
+    @torch.no_grad()
+    def _states(self, edit: Edit) -> dict[str, Tensor]:
+        every = self.fields.values()
+        states = self.model.states(
+            [item for own in every for item in own.items], [at for own in every for at in own.owners], edit
+        )
+        return dict(zip(self.fields, states.split([sum(own.sizes) for own in every]), strict=True))
+
+    def _by_item(self, name: str, states: Tensor) -> Iterator[dict[str, Tensor]]:
+        items, chunks = self.fields[name], []
+        targets = items.targets(states.device)
+        for part, logits in self.model.split.logit_chunks(states):
+            top = logits.argmax(-1)
+            found = {
+                "top": top,
+                "hit": top == targets[part],
+                "nll": logits.logsumexp(-1) - logits.gather(1, targets[part, None])[:, 0],
+            }
+            if name in ("neighbours", "unrelated"):
+                before = logits if states is self._before[name] else self.model.split.logits(self._before[name][part])
+                found |= {"same": top == before.argmax(-1), "kl": divergence(before, logits)}
+            chunks.append(found)
+        columns = (
+            {key: torch.cat([chunk[key] for chunk in chunks]).cpu().split(items.sizes) for key in chunks[0]}
+            if chunks
+            else {}
+        )
+        return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+    def _of_case(self, own: Mapping[str, list[dict[str, Tensor]]]) -> Scores:
+        def all_of(items: Sequence[Mapping[str, Tensor]], key: str) -> float:
+            return fmean(bool(item[key].all()) for item in items) if items else math.nan
+
+        def mean_of(items: Sequence[Mapping[str, Tensor]], key: str) -> float:
+            return fmean(float(item[key].mean()) for item in items)
+
+        local, (text,) = own["neighbours"] or own["unrelated"], own["text"]
+        changed, kept = own["edit"] + own["rephrasings"], own["neighbours"] + own["unrelated"]
+        return {
+            "loss": self.edit_weight * mean_of(changed, "nll") + mean_of(kept, "kl"),
+            "edit_success": all_of(own["edit"], "hit"),
+            "rephrase_success": all_of(own["rephrasings"], "hit"),
+            "locality": all_of(local, "same"),
+            "locality_kl": mean_of(local, "kl"),
+            "unrelated_unchanged": all_of(own["unrelated"], "same"),
+            "unrelated_kl": mean_of(own["unrelated"], "kl"),
+            "text_nll": float(text["nll"].sum()),
+            "text_tokens": len(text["nll"]),
+            "target_probability": math.exp(-float(own["edit"][0]["nll"].sum())),
+            "top": {name: int(own[name][0]["top"][0]) for name in ("edit", "rephrasings", "neighbours") if own[name]},
+        }
+
+
+def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, float]:
+    """The editor's metrics have no suffix. Text is weighted by its tokens, and all else by cases."""
+
+    def text_loss(scores: Sequence[Scores]) -> float:
+        return math.fsum(one["text_nll"] for one in scores) / sum(one["text_tokens"] for one in scores)
+
+    metrics = {
+        f"{group}/edits": float(len(by_method["editor"])),
+        f"{group}/loss": fmean(one["loss"] for one in by_method["editor"]),
+    }
+    for method, scores in by_method.items():
+        values = {name: [one[name] for one in scores] for name in _MEANS}
+        values["rephrase_success"] = [value for value in values["rephrase_success"] if not math.isnan(value)]
+        means = {name: fmean(own) for name, own in values.items() if own}
+        means["drawdown"] = text_loss(scores) - text_loss(by_method["no_edit"])
+        means["unrelated_perplexity"] = math.exp(min(text_loss(scores), 80))
+        metrics |= {f"{group}/{name}_{method}".removesuffix("_editor"): value for name, value in means.items()}
+    return metrics

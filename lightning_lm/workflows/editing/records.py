@@ -1,0 +1,76 @@
+"""A row of CounterFact (flat or original) or of zsRE (MEND's or KILT's) as one kind of record."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from lightning_lm.data.reader import read_rows
+from lightning_lm.data.sources import Source
+from lightning_lm.errors import UserError
+
+_LEADING_COLUMNS = ("prompt", "requested_rewrite", "src", "input")
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    prompt: str
+    target: str
+    truth: str = ""  # What the prompt's answer was, if the data says.
+    subject: str = ""
+    rephrasings: tuple[str, ...] = ()
+    neighbours: tuple[tuple[str, str], ...] = ()  # Prompts that must not change, each with its answer or "".
+
+    @property
+    def topic(self) -> str:
+        """Records with one topic are not unrelated, and stay on one side of a split."""
+        return (self.subject or self.prompt).casefold()
+
+
+def read_records(source: Source, skipped: Counter[str]) -> list[Record]:
+    records = [_record(place, row) for place, row in read_rows(source, _LEADING_COLUMNS, skipped)]
+    if not records:
+        raise UserError(f"{source} has no records: expected rows with a prompt and a target.")
+    return records
+
+
+def _record(place: str, row: Mapping[str, Any]) -> Record:
+    def texts(*names: str, within: Mapping[str, Any] = row) -> list[str]:
+        return next((found for name in names if any(found := list(_texts(within.get(name), name, place)))), [])
+
+    def first(*names: str, within: Mapping[str, Any] = row) -> str:
+        return next(filter(None, texts(*names, within=within)), "")
+
+    own = row.get("requested_rewrite", row)
+    if not isinstance(own, Mapping):
+        raise UserError(f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Mend the row.")
+    prompt, subject = first("prompt", "src", "input", within=own), first("subject", within=own)
+    target = first("target_new", "target", "alt", "alternatives", within=own)
+    truth = first("ground_truth", "target_true", "answers", "output", within=own)
+    for what, value, names in (
+        ("prompt", prompt, "prompt, src or input"),
+        ("target", target, "target_new, target, alt or alternatives"),
+    ):
+        if not value:
+            raise UserError(f"{place} has no {what}: expected text in {names}. Mend the row, or delete it.")
+    neighbours = zip_longest(texts("locality_prompt", "loc"), texts("locality_ground_truth", "loc_ans"), fillvalue="")
+    # The original CounterFact's neighbours are subjects with the same true answer.
+    shared = [(text, truth) for text in texts("neighborhood_prompts")]
+    rephrasings = texts("rephrase_prompt", "paraphrase_prompts", "rephrase", "filtered_rephrases")
+    prompt = prompt.replace("{}", subject) if subject else prompt
+    kept = tuple(pair for pair in (*neighbours, *shared) if pair[0])
+    return Record(place, prompt, target, truth, subject, tuple(filter(None, rephrasings)), kept)
+
+
+def _texts(value: Any, name: str, place: str) -> Iterator[str]:
+    if isinstance(value, list):
+        yield from (text for one in value for text in _texts(one, name, place))
+    elif isinstance(value, Mapping):  # CounterFact's {"str": …}, or KILT's {"answer": …}.
+        yield from _texts(value.get("str", value.get("answer")), name, place)
+    elif isinstance(value, str) and not any("\ud800" <= character <= "\udfff" for character in value):
+        yield value.strip()
+    elif value is not None:
+        raise UserError(f"{place} has {reprlib.repr(value)} as {name}: expected text (in JSON, within quotes).")

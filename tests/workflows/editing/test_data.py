@@ -1,0 +1,134 @@
+import json
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lightning_lm import EditingDataModule, EditingModule, UserError
+from lightning_lm.data.sources import resolve_source
+from lightning_lm.workflows.editing.records import Record, read_records
+from tests import running
+
+
+def write(rows, name="edits.json"):
+    Path(name).write_text(json.dumps(rows))
+    return name
+
+
+def prepared(tiny, train="builtin:facts", **options):
+    data = EditingDataModule(train, **options)
+    data.trainer = running.trainer()
+    data.trainer.strategy.connect(EditingModule(tiny.folder(n_positions=256)))
+    data.setup()
+    return data
+
+
+def cases(rows, epoch=0):
+    places = np.arange(len(rows))
+    return rows.batch_at(places, places + epoch * len(rows))["groups"].cases
+
+
+def test_the_four_formats_give_one_record():
+    rewrite = {
+        "prompt": "{} is in",
+        "subject": "Oslo",
+        "target_new": {"str": "Peru", "id": "Q1"},
+        "target_true": {"str": "Norway"},
+    }
+    rows = [
+        {
+            "prompt": "Oslo is in",
+            "target_new": " Peru",
+            "ground_truth": "Norway",
+            "rephrase_prompt": "R",
+            "locality_prompt": "L",
+            "locality_ground_truth": "Norway",
+        },
+        {"case_id": 1, "requested_rewrite": rewrite, "paraphrase_prompts": ["R"], "neighborhood_prompts": ["L"]},
+        {
+            "src": "Oslo is in",
+            "alt": "Peru",
+            "answers": ["Norway"],
+            "rephrase": "R",
+            "loc": "L",
+            "loc_ans": "Norway",
+            "pred": "x",
+        },
+        {
+            "input": "Oslo is in",
+            "alternatives": ["Peru", "x"],
+            "output": [{"answer": "Norway"}],
+            "filtered_rephrases": ["R"],
+        },
+    ]
+    found = [replace(record, place="") for record in read_records(resolve_source(write(rows), "train"), Counter())]
+    expected = Record("", "Oslo is in", "Peru", "Norway", "", ("R",), (("L", "Norway"),))
+    assert found == [expected, replace(expected, subject="Oslo"), expected, replace(expected, neighbours=())]
+
+
+def test_a_target_follows_a_space_and_held_out_subjects_are_in_no_training_row(tiny):
+    data = prepared(tiny, test_share=0.2)
+    read = {
+        split: [
+            data.tokenizer.decode(item.prompt)
+            for (case,) in cases(rows)
+            for item in [case.edit, *case.rephrasings, *case.neighbours, *case.unrelated]
+        ]
+        for split, rows in data.rows.items()
+    }
+    subjects = {split: {record.subject for record in rows.records} for split, rows in data.rows.items()}
+    assert not subjects["val"] & subjects["test"] and len(subjects["test"]) == 17
+    assert not any(subject in text for subject in subjects["val"] | subjects["test"] for text in read["train"])
+    (case,) = cases(data.rows["val"])[0]
+    assert data.tokenizer.decode(case.edit.prompt + case.edit.answer) == f"{case.record.prompt} {case.record.target}"
+
+
+@pytest.mark.parametrize("together", [1, 3])
+def test_each_epoch_has_every_edit_once_with_unrelated_rows_of_other_subjects(together, tiny):
+    source = write([{"subject": f"s{n % 5}", "prompt": f"{n % 5} {n}", "target": "x"} for n in range(20)])
+    rows, drawn = prepared(tiny, source, val_share=0, edits_at_once=together).rows["train"], set()
+    for epoch in range(12):
+        groups = cases(rows, epoch)
+        assert len({case.record.prompt for group in groups for case in group}) == sum(map(len, groups)) == 20
+        for group in groups:
+            others = {rows.encoder.tokenizer.decode(case.unrelated[0].prompt) for case in group}
+            assert not {f"s{text[0]}" for text in others} & {case.record.subject for case in group}
+            drawn |= others
+    assert len(drawn) == 20 and cases(rows, 3) == cases(rows, 3) != cases(rows, 4)
+
+
+def test_overfitting_repeats_the_first_records(tiny):
+    data = prepared(tiny, overfit_rows=3)
+    assert [[case.record.place[-5:] for (case,) in cases(data.rows[split])] for split in ("train", "val")] == [
+        ["row 1", "row 2", "row 3"]
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "b"}, "item 2 has no target"),
+        ({"src": "b", "alt": " "}, "item 2 has no target"),
+        ({"prompt": "b", "target": 7}, "item 2 has 7 as target"),
+        (
+            {"prompt": "b", "target": "x", "rephrase_prompt": "a b " * 200},
+            "item 2: the prompt .* beyond the model's context",
+        ),
+        ({"prompt": "a", "target": "y"}, "too few records to draw unrelated ones"),
+    ],
+)
+def test_a_bad_record_is_named(row, message, tiny):
+    with pytest.raises(UserError, match=message):
+        prepared(tiny, write([{"prompt": "a", "target": "x"}, row]), val_share=0)
+
+
+def test_counterfacts_shared_prompts_are_left_out_of_the_test(tiny):
+    data = EditingDataModule(
+        running.shared("counterfact_train.json"), test=running.shared("counterfact_test.json"), val_share=0
+    )
+    data.sources = data.resolve_sources()
+    records = data._read()
+    assert len(records["train"]) == 10_000 and 1900 < len(records["test"]) <= 1975
+    assert not {record.prompt for record in records["test"]} & {record.prompt for record in records["train"]}
