@@ -120,8 +120,7 @@ class MMLU(L.Callback):
             pl_module.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
     def on_test_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if pl_module is not self._fitted or trainer.ckpt_path:  # Otherwise the end of `fit` measured these weights.
-            self.on_validation_epoch_end(trainer, pl_module)
+        self.on_validation_epoch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._measure_outside_validation(trainer)

@@ -61,7 +61,7 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
 
     is_export = InstructionTuningModule.is_export(options.run)
     if not is_export and not names_a_run(options.run):
-        dtype = options.dtype or "float32"
+        dtype: Any = options.dtype or "float32"
         named = Pretrained(options.run, options.revision, dtype, options.quantization, options.trust_remote_code)
         tokenizer = named.tokenizer()
         return named.load(device_map="auto" if torch.cuda.is_available() else None), tokenizer

@@ -78,6 +78,11 @@ class ChatFormat:
         learned = [any(start < high and end > low for low, high in spans) for _, start, end in placed]
         return Encoded([token for token, _, _ in placed], learned)
 
+    def text(self, text: str) -> list[int]:
+        """The tokens of a text with no turn round it."""
+        escape = _Escape(self._special, text)
+        return [token for token, _, _ in self._tokens(escape(text), escape)]
+
     def _span(self, text: str, messages: Sequence[Message], tools: Any, turn: int, mark: str) -> tuple[int, int]:
         before = self._render(messages[:turn], tools, opens_answer=True)
         if not text.startswith(before):  # Some templates write a turn otherwise once another follows it.
@@ -107,7 +112,10 @@ class ChatFormat:
         at = 0
         for number, piece in enumerate(text.split(escape.mark)):
             if number % 2:
-                spelled = tokenizers.encode(self.tokenizer, [escape.typed[int(piece)]])[0]
+                name = escape.typed[int(piece)]
+                whole, first, rest = tokenizers.encode(self.tokenizer, [name, name[:1], name[1:]])
+                # T5's vocabulary has its special tokens as ordinary pieces too.
+                spelled = first + rest if self.tokenizer.convert_tokens_to_ids(name) in whole else whole
                 yield from ((token, at, at + len(piece)) for token in spelled)
             elif piece:
                 options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}

@@ -23,7 +23,8 @@ def answer_tokens(
     if config.is_encoder_decoder:
         fixed, name = {"input_ids": read, "attention_mask": torch.ones_like(read)}, "decoder_input_ids"
         read = read.new_full((count, 1), config.decoder_start_token_id)
-    written, cache, ends = read.shape[1], {}, read.new_tensor(stops)
+    written, ends = read.shape[1], read.new_tensor(stops)
+    cache: dict[str, Any] = {}
     for _ in range(length):
         states, output = model.states(**{name: read[:, -1:] if cache else read}, **fixed, **cache, use_cache=True)
         cache = cache_argument(output)

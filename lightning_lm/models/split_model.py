@@ -94,13 +94,46 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
 
 
+def attention_window(config: Any) -> int | None:
+    """How far back some layers look, where that is limited by a mask that one of ours would replace."""
+    config = config.get_text_config()
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+
+
+def require_isolation(model: Any, way_out: str) -> None:
+    """Under `causal_inputs`, a sequence must get the logits that it gets alone. For a model that is not yet sharded.
+
+    A convolution or a state ignores the mask, and some models ignore position ids, without a word.
+    """
+    device, middle = device_of(model), model.config.get_text_config().vocab_size // 2
+
+    def logits(tokens: list[int], segments: list[int], positions: list[int]) -> Tensor:
+        rows = {"input_ids": [middle + token for token in tokens], "segments": segments, "position_ids": positions}
+        batch = {name: torch.tensor([row], device=device) for name, row in rows.items()}
+        found = model.forward(**causal_inputs(model, {**batch, "needs_mask": True})).logits[0].float()
+        return found[batch["segments"][0] == 1]
+
+    with evaluating(model), torch.autocast(device.type, enabled=False):
+        try:  # The same tokens in both rows, so that quantized layers choose the same scales.
+            first = logits([0, 1, 2, 3], [1, 1, 2, 2], [0, 1, 0, 1])
+            second = logits([2, 3, 0, 1], [2, 2, 1, 1], [0, 1, 0, 1])
+            isolates = (first - second).norm() <= max(1e-3, 4 * torch.finfo(model.dtype).eps) * first.norm()
+        except (TypeError, ValueError, RuntimeError, IndexError):  # It takes no such mask.
+            isolates = torch.tensor(False)
+    if not isolates:
+        raise UserError(
+            f"This {model.config.model_type} model cannot keep the sequences of one row apart, so its loss would be "
+            f"wrong. {way_out}."
+        )
+
+
 def causal_inputs(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a causal model's forward pass for a batch from `data.packing.collate`."""
     inputs = {"input_ids": batch["input_ids"], "use_cache": False}
     if not batch["needs_mask"]:
         return inputs
     width = batch["input_ids"].shape[1]
-    window = getattr(model.config, "sliding_window", None)
+    window = attention_window(model.config)
     if window and window < width:
         raise UserError(
             f"Rows of {width} tokens with isolate or left padding would override this model's sliding window of "

@@ -177,6 +177,16 @@ def test_it_measures_the_start_every_n_steps_and_the_end_and_resumes(tiny):
     )
 
 
+def test_a_test_after_fit_has_the_accuracy(tiny):
+    module, trainer = (
+        ForeignModule(tiny.tokenizer),
+        running.trainer(max_steps=1, callbacks=[MMLU(**tiny_arguments(tiny))]),
+    )
+    module.test_step = module.validation_step
+    trainer.fit(module, loader(), loader())
+    assert {"mmlu/accuracy", "mmlu/change"} <= trainer.test(module, loader(), verbose=False)[0].keys()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_ranks_share_the_questions_and_agree(strategy, tiny):
     fit(tiny, "alone", 1, every_n_steps=None)

@@ -18,6 +18,8 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_lm.models.modes import device_of
+
 
 class Bottleneck(nn.Module):
     """scale · up(activation(down(x))), times a learned gate of x if `gated`."""
@@ -69,7 +71,7 @@ def compacter(width: int, size: int, rule: Callable[[], Tensor], rank: int) -> B
 
 def attach(part: nn.Module, adapter: nn.Module, beside: bool) -> None:
     """Add to the part's output what the adapter makes of that output, or with `beside` of the part's input."""
-    part.add_module("adapter", adapter)
+    part.add_module("adapter", adapter.to(device_of(part)))  # A quantized base is loaded straight onto the GPU.
     part.register_forward_hook(_add_beside if beside else _add_after)
 
 

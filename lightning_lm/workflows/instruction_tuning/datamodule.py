@@ -78,6 +78,7 @@ class InstructionDataModule(BaseDataModule):
         require_at_least(2, max_length=max_length)
         require_at_least(1, group_size=group_size, max_rows=max_rows, max_eval_rows=max_eval_rows)
         self._prepared_for: Any = None
+        self.packs = False
 
     def setup(self, stage: str | None = None) -> None:
         module: Any = self.trainer and self.trainer.lightning_module
@@ -112,10 +113,10 @@ class InstructionDataModule(BaseDataModule):
         batching, needs = self.hparams["batching"], self._needs
         if batching == "packed" and not needs.can_pack:
             raise UserError(
-                "batching='packed' does not fit an encoder-decoder, a sliding window, or prompt or prefix tuning. "
-                "Use 'grouped'."
+                "batching='packed' does not fit an encoder-decoder, a sliding window, ALiBi, layers with a state, or "
+                "prompt or prefix tuning. Use 'grouped'."
             )
-        self._packs = batching != "grouped" and needs.can_pack
+        self.packs = batching != "grouped" and needs.can_pack
         examples = {
             split: self._encoder.examples(source) for split, source in self.sources.items() if split != "predict"
         }
@@ -130,7 +131,7 @@ class InstructionDataModule(BaseDataModule):
             order = np.sort(numpy_rng(self.seed, "sample", split).permutation(members[split])[:limit])
             if split != "train":  # Their order changes no number, so they go by length.
                 order = order[np.argsort(-own.store.lengths[order], kind="stable")]
-            rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self._packs)
+            rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self.packs, needs.room)
         say(
             ", ".join(f"{len(own):,} examples to {split}" for split, own in rows.items()).replace(
                 "to val", "to validate"
@@ -163,6 +164,6 @@ class InstructionDataModule(BaseDataModule):
 
     def _plan(self, split: str) -> BatchPlan:
         plan, rows = super()._plan(split), self.rows[split]
-        if split == "train" and isinstance(rows, ExampleRows) and not self._packs:
+        if split == "train" and isinstance(rows, ExampleRows) and not self.packs:
             return replace(plan, lengths=rows.lengths, group_size=self.hparams["group_size"])
         return plan

@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +53,17 @@ class Encoder:
             skipped: Counter[str] = Counter()
             fates: Counter[str] = Counter()
             hashes: list[int] = []
+            unknown, unspelled = self.chat.tokenizer.unk_token_id, 0
+            unknown = None if unknown in self.chat.stop_tokens else unknown
 
             def sequences() -> Iterator[np.ndarray]:
+                nonlocal unspelled
                 for conversation in tqdm(
                     read_conversations(source, skipped), f"Encoding {source}", leave=False, delay=2
                 ):
                     for sequence, fate in self._encoded(conversation):
                         fates[fate] += 1
+                        unspelled += unknown is not None and bool((sequence == ~unknown).any())
                         if (sequence < 0).any():
                             hashes.append(int(digest(conversation.messages)[:15], 16))
                             yield sequence
@@ -66,6 +71,8 @@ class Encoder:
             write_store(folder, sequences())
             notes = [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()]
             notes += [f"{n:,} of {fates.total():,} examples of {source} {fate}." for fate, n in fates.items() if fate]
+            if unspelled:
+                notes.append(f"{unspelled:,} examples of {source} learn the unknown token in place of a character.")
             if not hashes:
                 raise UserError(
                     f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise max_length."
@@ -102,7 +109,7 @@ class Encoder:
                 raise UserError("an encoder-decoder cannot learn tool calls")
             if message["role"] == "assistant":
                 source = self.chat.prompt(messages[:turn], tools=conversation.tools)
-                target = tokenizers.encode(tokenizer, [message["content"]])[0]
+                target = self.chat.text(message["content"])
                 yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]
 
 
@@ -118,6 +125,7 @@ class ExampleRows:
     order: np.ndarray
     encoder_decoder: bool
     packed: bool
+    widest: int | None = None  # Some models keep a causal mask of their context's size.
 
     def __len__(self) -> int:
         return len(self.order)
@@ -133,7 +141,7 @@ class ExampleRows:
             targets = [(~sequence[sequence < 0]).tolist() for sequence in sequences] or [[IGNORED]]
             batch = {"input_ids": tokens, "attention_mask": real.long(), "labels": right_padded(targets, IGNORED)[0]}
         else:
-            lines = _packed(sequences) if self.packed else [[sequence] for sequence in sequences]
+            lines = _packed(sequences, self.widest) if self.packed else [[sequence] for sequence in sequences]
             batch = collate(lines or [[]], "right", isolate=True)
             marked = batch["input_ids"]
             batch |= {
@@ -143,7 +151,7 @@ class ExampleRows:
         return batch
 
 
-def _packed(sequences: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+def _packed(sequences: Sequence[np.ndarray], widest: int | None) -> list[list[np.ndarray]]:
     """The same sequences in the number of rows that costs least. Which rows a step learns from stays random."""
     longest_first = sorted(sequences, key=len, reverse=True)
 
@@ -158,4 +166,6 @@ def _packed(sequences: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
     if not sequences:
         return []
     most = min(len(sequences), sum(map(len, sequences)) // len(longest_first[0]) + 1)
-    return min(map(spread, range(max(1, most - 3), most + 1)), key=lambda option: option[0])[1]
+    options = map(spread, range(max(1, most - 3), len(sequences) + 1))
+    fitting = (option for option in options if not widest or all(sum(map(len, line)) <= widest for line in option[1]))
+    return min(islice(fitting, 4), key=lambda option: option[0])[1]

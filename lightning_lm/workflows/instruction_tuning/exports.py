@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,15 @@ DESCRIPTION, _WEIGHTS = "tuning.json", "tuning.safetensors"
 _MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
 
 
-def write_weights(model: Any, method: Method, folder: Path, merge: bool, description: dict[str, Any]) -> None:
-    """`description` lets this package rebuild the model, wherever transformers alone cannot."""
+def write_weights(
+    model: Any,
+    method: Method,
+    folder: Path,
+    merge: bool,
+    description: dict[str, Any],
+    inherited: Callable[[], list[str]],
+) -> None:
+    """`description` lets this package rebuild the model. `inherited` names frozen weights that are not the base's."""
     name = method.method
     if merge and (name not in _MERGEABLE or getattr(model, "is_quantized", False)):
         raise UserError(
@@ -28,10 +36,16 @@ def write_weights(model: Any, method: Method, folder: Path, merge: bool, descrip
     if merge or name in ("full", "none"):
         (copy.deepcopy(model).merge_and_unload() if name in PEFT_METHODS else model).save_pretrained(folder)
         return
+    kept = {*inherited()}
     if name in PEFT_METHODS:
+        if kept:
+            raise UserError(
+                "The base has the weights of init_from and not those of pretrained, which peft's layout cannot say. "
+                "Merge the export, or train with the pretrained model of that run."
+            )
         model.save_pretrained(folder)
-    trained = {key: value.detach().cpu().contiguous() for key, value in model.named_parameters() if value.requires_grad}
-    save_file(trained, folder / _WEIGHTS)
+    own = {key: value for key, value in model.named_parameters() if value.requires_grad or key in kept}
+    save_file({key: value.detach().cpu().contiguous() for key, value in own.items()}, folder / _WEIGHTS)
     write_json(folder / DESCRIPTION, {"format_version": EXPORT_FORMAT_VERSION, **description})
 
 

@@ -36,7 +36,7 @@ def add_prefixes(model: Any, attentions: Mapping[str, nn.Module], length: int) -
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     for attention in attentions.values():
-        attention.prefix = GatedPrefix(config.hidden_size, heads, head_size, length)
+        attention.prefix = GatedPrefix(config.hidden_size, heads, head_size, length).to(model.device)
         attention.register_forward_pre_hook(_open_gate, with_kwargs=True)
     for part in model.modules():  # T5's encoder and decoder have configs of their own.
         if hasattr(part, "config"):

@@ -66,7 +66,7 @@ class Method:
     @property
     def label(self) -> str:
         """Such as "lora-r8-a16"."""
-        words = [self.method]
+        words: list[str] = [self.method]
         for name, short in SETTINGS.get(self.method, {}).items():
             if (value := getattr(self, name)) and not (name == "reduction_factor" and self.adapter_size):
                 words.append(short + (f"_{'+'.join(value)}" if name == "targets" else f"{value:g}"))
@@ -115,10 +115,11 @@ class Method:
                 num_virtual_tokens=self.virtual_tokens, prompt_tuning_init=init, num_transformer_submodules=1, **common
             )
         if self.method == "prefix_tuning":
-            size = self.prefix_bottleneck
-            return peft.PrefixTuningConfig(
-                num_virtual_tokens=self.virtual_tokens, prefix_projection=bool(size), encoder_hidden_size=size, **common
-            )
+            size, config = self.prefix_bottleneck, model.config
+            if hasattr(config, "d_kv"):  # peft takes the model's width, and flan-t5-small's heads add up to less.
+                common |= {"token_dim": config.num_heads * config.d_kv, "num_layers": config.num_decoder_layers}
+            common |= {"prefix_projection": bool(size), "encoder_hidden_size": size}
+            return peft.PrefixTuningConfig(num_virtual_tokens=self.virtual_tokens, **common)
         if self.method == "ia3" and self.targets is None:
             from peft.utils import TRANSFORMERS_MODELS_TO_IA3_TARGET_MODULES_MAPPING as KNOWN
 
@@ -134,9 +135,15 @@ class Method:
             tables = {
                 id(table.weight): table for table in (model.get_output_embeddings(), model.get_input_embeddings())
             }
+            if len(tables) > 1 and getattr(model.config, "tie_word_embeddings", False):  # As Flan-T5's does.
+                raise UserError(
+                    "This model's config says wrongly that its head is tied, so peft would put the embeddings of "
+                    "added_tokens into the head. Leave added_tokens out, or use an adapter or method='full'."
+                )
             names = [name for name, part in model.named_modules() if any(part is table for table in tables.values())]
             common["trainable_token_indices"] = dict.fromkeys(names, new_tokens)
-        return peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, lora_dropout=self.lora_dropout, **common)
+        common |= {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.lora_dropout}
+        return peft.LoraConfig(**common)
 
     def _linear_targets(self, model: Any) -> dict[str, nn.Module]:
         if self.targets is None:
@@ -181,7 +188,8 @@ class Method:
             raise UserError(
                 f"kronecker_dimension={dimension} must divide the model's width, {width}, and the adapter's, {size}."
             )
-        model.kronecker_rule = nn.Parameter(torch.randn(dimension, dimension, dimension) / dimension**0.5)
+        rule = torch.randn(dimension, dimension, dimension) / dimension**0.5
+        model.kronecker_rule = nn.Parameter(rule.to(model.device))
         return partial(adapters.compacter, width, size, partial(getattr, model, "kronecker_rule"), self.kronecker_rank)
 
     def _parts(self, model: Any, role: Role) -> dict[str, nn.Module]:

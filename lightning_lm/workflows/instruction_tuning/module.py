@@ -159,7 +159,7 @@ class InstructionTuningModule(BaseModule):
         model.generation_config.eos_token_id = self.chat.stop_tokens
         if self.hparams["gradient_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        added = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
+        added: Any = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
         model = self.method.apply(model, added)
         self.split = SplitModel(model)
         return model
@@ -318,7 +318,8 @@ class InstructionTuningModule(BaseModule):
         """The frozen weights that `init_from` has made other than the pretrained model's."""
         if self.hparams["init_from"] is None:
             return []
-        fresh = type(self)(**{**self.hparams, "init_from": None, "trust_remote_code": self.trust_remote_code})
+        arguments: dict[str, Any] = {**self.hparams, "init_from": None, "trust_remote_code": self.trust_remote_code}
+        fresh = type(self)(**arguments)
         fresh.base, fresh.tokenizer = self.base, self.tokenizer
         fresh._build()
         pairs = zip(self.model.named_parameters(), fresh.model.parameters(), strict=True)

@@ -50,6 +50,12 @@ def _cost(condition: Condition, name: str) -> float | None:
     return sum(values) / len(values) if values else None
 
 
+def _sampling_margin(condition: Condition, metric: str) -> float | None:
+    """Without it, the axis would blow a few questions' difference up to the plot's height."""
+    error = condition.runs[0].final.get(f"{metric}_standard_error")
+    return error and 1.96 * error
+
+
 def _table(conditions: Sequence[Condition], metric: str) -> Table:
     rows = [
         [one.label, one.text(f"{metric}_before"), one.text(metric)]
@@ -73,7 +79,8 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> 
             for index, (one, estimate) in enumerate(measured):
                 if cost := _cost(one, name):
                     style = {"linestyle": "none", "capsize": 3, **marker_style(index)}
-                    handles[one.label] = axes.errorbar(cost, estimate.mean, estimate.margin, **style)[0]
+                    margin = estimate.margin or _sampling_margin(one, metric)
+                    handles[one.label] = axes.errorbar(cost, estimate.mean, margin, **style)[0]
                 elif one.runs[0].is_audit:
                     handles[one.label] = axes.axhline(estimate.mean, color=GREY, linestyle="--")
             axes.set_xlabel(name)
@@ -82,4 +89,7 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> 
         panels[0].xaxis.set_minor_formatter(NullFormatter())
         add_legend(figure, list(handles.values()), list(handles))
 
-    return Plot(f"{metric}_by_cost", f"{label}, against what it cost.", draw, (8.0, 2.8)) if trained else None
+    caption = f"{label}, against what it cost."
+    if any(_sampling_margin(one, metric) for one, _ in measured):
+        caption += " Bars are 95% intervals: over seeds, or for a single run over questions."
+    return Plot(f"{metric}_by_cost", caption, draw, (8.0, 2.8)) if trained else None

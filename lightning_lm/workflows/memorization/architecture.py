@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
-from lightning_lm.models.loading import DType, dropout_settings, load_config, load_model, model_from_config
+from lightning_lm.models.loading import (
+    DType,
+    Quantization,
+    dropout_settings,
+    load_config,
+    load_model,
+    model_from_config,
+)
 from lightning_lm.models.shapes import BudgetCounts, gpt_config, width_for_budget
 
 if TYPE_CHECKING:
@@ -34,6 +41,7 @@ class Architecture:
     pretrained: str | None
     revision: str | None
     dtype: DType
+    quantization: Quantization | None
 
     def __post_init__(self) -> None:
         require_at_least(1, **{name: getattr(self, name) for name in _SHAPE})
@@ -54,6 +62,8 @@ class Architecture:
                     )
         if self.config_overrides and not (self.config or self.pretrained):
             raise UserError("config_overrides changes a config, and none is named. Set config or pretrained.")
+        if self.quantization and not self.pretrained:
+            raise UserError("quantization is for pretrained weights, and none are named. Set pretrained.")
 
     def load(self, trust_remote_code: bool) -> PreTrainedModel:
         name = str(self.pretrained)
@@ -64,6 +74,7 @@ class Architecture:
             name,
             revision=self.revision,
             dtype=self.dtype,
+            quantization=self.quantization,
             trust_remote_code=trust_remote_code,
             config_overrides=overrides,
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
-from lightning_lm.data.packing import IGNORED
+from lightning_lm.data.packing import IGNORED, PackedRows
 from lightning_lm.data.probe_sequences import sequence_id
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
@@ -20,6 +20,7 @@ from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, continue_prompts
 from lightning_lm.models.loading import (
     DType,
+    Quantization,
     context_length,
     load_config,
     load_model,
@@ -30,7 +31,7 @@ from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.shapes import BudgetCounts
 from lightning_lm.models.sharding import call_gathered
-from lightning_lm.models.split_model import SplitModel, causal_inputs
+from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.ranks import gathered, map_in_batches
@@ -63,6 +64,7 @@ class MemorizationModule(BaseModule):
         pretrained: A Hugging Face name or folder, for a model with its weights and tokenizer.
         revision: The branch, tag or commit of `pretrained` or `config`.
         dtype: The type of the weights.
+        quantization: Load `pretrained` in "8bit" or "4bit", for an audit. Such a model cannot be trained.
         freeze_embeddings: Leave the token and position embeddings untrained. By default only with `pca_from`.
         pca_from: A pretrained model whose embeddings, reduced by PCA, become this one's. Its tokenizer is used.
         pca_std: The deviation to rescale those to. Raw components have 0.2 to 0.4, against the usual 0.02.
@@ -89,6 +91,7 @@ class MemorizationModule(BaseModule):
         pretrained: str | Path | None = None,
         revision: str | None = None,
         dtype: DType = "float32",
+        quantization: Quantization | None = None,
         freeze_embeddings: bool | None = None,
         pca_from: str | Path | None = None,
         pca_std: float | None = None,
@@ -103,11 +106,22 @@ class MemorizationModule(BaseModule):
         require_at_least(1e-8, pca_std=pca_std)
         if pca_from is not None and pretrained is not None:
             raise UserError("pca_from would replace the embeddings of the pretrained model. Set one of them to null.")
+        if quantization and self.hparams["init_from"] is not None:
+            raise UserError("quantization cannot take init_from's weights. Export that run and name it as pretrained.")
         self.design = Architecture(**{field.name: self.hparams[field.name] for field in fields(Architecture)})
         self.freeze_embeddings = pca_from is not None if freeze_embeddings is None else freeze_embeddings
         self.split: SplitModel
 
     # Building.
+
+    def setup(self, stage: str) -> None:
+        if self.design.quantization and stage == "fit":
+            raise UserError(
+                f"A model with quantization={self.design.quantization!r} cannot be trained. Use `validate` or `test`, "
+                "or set quantization to null."
+            )
+        if self.design.quantization and hasattr(self.trainer.strategy, "shard"):
+            raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
         name, revision = (
@@ -122,6 +136,10 @@ class MemorizationModule(BaseModule):
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         design = self.design
+        if saved is not None and design.quantization:
+            raise UserError(
+                "quantization cannot take a checkpoint's weights. Export its run and name it as pretrained."
+            )
         if saved is not None and not saved.omitted:
             model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
         elif design.pretrained is not None:
@@ -136,6 +154,9 @@ class MemorizationModule(BaseModule):
         for table in embedding_tables(model).values() if self.freeze_embeddings else ():
             table.requires_grad_(False)
         require_causal(model)
+        packed = [rows for rows in getattr(self.data, "rows", {}).values() if isinstance(rows, PackedRows)]
+        if any(rows.padding_side == "left" or (rows.isolate and len(rows) < len(rows.order)) for rows in packed):
+            require_isolation(model, "Use padding_side='right' and isolate=False")
         self.split = SplitModel(model)
         return model
 

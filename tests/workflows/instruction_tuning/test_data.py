@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import T5Tokenizer
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
 from lightning_lm.data.chat import ChatFormat
 from lightning_lm.data.sampler import BatchPlan
+from lightning_lm.data.sources import resolve_source
+from lightning_lm.workflows.instruction_tuning.examples import Encoder
 from tests import running
 
 CHATML = (
@@ -97,6 +100,15 @@ def test_typed_markers_stay_text_and_move_no_mask(chatml, tiny):
         ]
 
 
+def test_t5s_end_token_stays_text_and_what_it_cannot_spell_is_counted():
+    pieces = ["<pad>", "</s>", "<unk>", *"▁<>/sab"]
+    chat = ChatFormat(T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0))
+    rows = [{"messages": turns("a </s> b", answer)} for answer in ("b </s> a", "a { b")]
+    examples = Encoder(chat, 99, True).examples(resolve_source(write(rows), "train"))
+    assert [(examples.store[0] == end).sum() for end in (1, ~1)] == [1, 1]
+    assert examples.notes == ["1 examples of train='rows.jsonl' learn the unknown token in place of a character."]
+
+
 def test_an_encoder_never_reads_the_answer_that_is_learned(tiny):
     batch = (
         prepared(write([{"messages": turns("a", "First", "b", "Second")}]), tiny, "t5")
@@ -157,6 +169,7 @@ def test_packing_and_grouping_lose_no_token_and_spare_padding(seed, tiny):
         data = prepared(source, tiny, batching=batching, batch_size=16, group_size=16, seed=seed)
         batches = list(data.train_dataloader())
         assert sum(int((batch["labels"] >= 0).sum()) for batch in batches) == (sizes + 1).sum()
+        assert max(batch["input_ids"].shape[1] for batch in batches) <= 128
         fills[batching] = data.rows["train"].lengths.sum() / sum(batch["input_ids"].numel() for batch in batches)
     assert min(fills.values()) > 0.85
     plan = BatchPlan(300, 4, shuffle_seed=seed, lengths=sizes, group_size=16)

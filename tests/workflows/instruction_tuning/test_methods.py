@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from peft import PeftModel
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError, load_model
 from lightning_lm.callbacks import Checkpointer
@@ -19,6 +19,7 @@ from lightning_lm.workflows.instruction_tuning.adapters import KroneckerLinear
 from lightning_lm.workflows.instruction_tuning.methods import PEFT_METHODS, MethodName
 from tests import running
 from tests.contracts.discovery import tiny_config
+from tests.tiny_models import tiny_model
 
 METHODS = [name for name in get_args(MethodName) if name != "none"]
 # What the name of each trained parameter has in it.
@@ -179,6 +180,13 @@ def test_added_tokens_are_trained_and_survive_an_export(method, kind, tiny):
     assert not torch.equal(*model.get_input_embeddings().weight[320:]) and model.generation_config.eos_token_id == [0]
 
 
+def test_lora_refuses_added_tokens_where_the_config_wrongly_ties_the_head():
+    model = tiny_model("t5")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    with pytest.raises(UserError, match="says wrongly that its head is tied"):
+        InstructionTuningModule().method.apply(model, [319])
+
+
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
 def test_lora_trains_on_a_quantized_base(quantization, tiny):
     pytest.importorskip("bitsandbytes")
@@ -192,6 +200,51 @@ def test_lora_trains_on_a_quantized_base(quantization, tiny):
         any(not p.is_floating_point() for p in module.parameters()) and metrics["val/loss"] < metrics["val/loss_before"]
     )
     torch.testing.assert_close(logits(module.from_run("saved").model), logits(module.model), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("method", ["houlsby", "parallel_adapter", "compacter", "unipelt", "bitfit"])
+def test_what_is_added_is_on_the_device_of_the_base(method):
+    model = InstructionTuningModule(method=method).method.apply(tiny_model("llama").to("meta"), [])
+    assert all(p.is_meta for p in model.parameters())
+
+
+def test_a_prefix_fits_a_t5_whose_heads_are_narrower_than_it(tiny):
+    folder, data = tiny.folder("t5", d_kv=4, num_heads=3, num_decoder_layers=3), few_rows()
+    module = InstructionTuningModule(folder, "prefix_tuning", virtual_tokens=3)
+    assert fitted(module, data, 1)["val/loss"] == pytest.approx(plain_loss(module.model, data), rel=1e-5)
+    assert module.generate("Say it", length=5, sampling=Sampling(0)) == [plain_answer(module, "Say it", 5)]
+    module.export("exported")
+    reloaded = PeftModel.from_pretrained(load_model(folder, kind="seq2seq"), "exported")
+    torch.testing.assert_close(logits(reloaded), logits(module.model))
+
+
+def test_a_model_that_cannot_keep_packed_examples_apart_is_grouped_or_refused(tiny):
+    def saved(kind, **shape):
+        config = AutoConfig.for_model(kind, vocab_size=320, hidden_size=32, num_attention_heads=2, **shape)
+        AutoModelForCausalLM.from_config(config).save_pretrained(kind)
+        tiny.tokenizer.save_pretrained(kind)
+        return InstructionTuningModule(kind, "none")
+
+    module = saved("lfm2", num_hidden_layers=2, num_key_value_heads=2, layer_types=["conv", "full_attention"])
+    loss = running.trainer().validate(module, data := few_rows(), verbose=False)[0]["val/loss"]
+    assert not data.packs and loss == pytest.approx(plain_loss(module.model.eval(), data), rel=1e-5)
+    with pytest.raises(UserError, match="batching to 'grouped'"):  # It ignores position ids.
+        running.trainer().validate(saved("bart", decoder_layers=1, is_encoder_decoder=False), few_rows())
+
+
+def test_an_export_keeps_the_frozen_weights_that_init_from_brought(tiny):
+    def continued(first, method, folder):
+        fitted(first, few_rows(), 1)
+        start = shutil.move("saved", f"before-{method}")
+        fitted(module := InstructionTuningModule(folder, method, init_from=start), few_rows(), 1)
+        shutil.rmtree("saved")
+        return module
+
+    module = continued(InstructionTuningModule(tiny.folder(), "full", learning_rate=0.01), "bitfit", tiny.folder())
+    module.export("exported")
+    torch.testing.assert_close(logits(module.from_export("exported").model), logits(module.model))
+    with pytest.raises(UserError, match="peft's layout cannot say"):
+        continued(InstructionTuningModule(tiny.folder(seed=1)), "lora", tiny.folder()).export("adapter")
 
 
 def test_mistakes_are_named(tiny):
@@ -223,6 +276,8 @@ def test_each_method_has_an_overlay():
 
 def test_the_commands(tiny, capsys):
     config = tiny_config("instruction_tuning", tiny, accumulate_grad_batches=2)
+    exam = {"data": tiny.mmlu, "shots": 0, "before_training": False}
+    config["trainer"]["callbacks"] = [{"class_path": "lightning_lm.callbacks.MMLU", "init_args": exam}]
     running.command("fit", config=config)
     running.command("fit", "-c", "method/pfeiffer", config=config)
     said = capsys.readouterr().out
@@ -235,6 +290,7 @@ def test_the_commands(tiny, capsys):
     assert (
         "Peak memory" in Path("comparison.html").read_text() and Path("comparison_plots/val-loss_by_cost.svg").exists()
     )
+    assert "for a single run over questions" in Path("comparison.html").read_text()
     capsys.readouterr()
     running.command("generate", "lora", "--prompt", "Hello", "--temperature", "0", "--length", "6")
     assert capsys.readouterr().out.strip() == plain_answer(InstructionTuningModule.from_run("lora"), "Hello", 6)

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import BartConfig
 
 from lightning_lm import MemorizationDataModule, MemorizationModule, UserError
 from lightning_lm.callbacks import GenerationMetrics
@@ -142,6 +143,31 @@ def test_a_bidirectional_model_is_refused(tiny):
         running.trainer().validate(
             MemorizationModule(pretrained=tiny.folder("bert")), MemorizationDataModule(tiny.text)
         )
+
+
+def test_a_model_that_ignores_position_ids_is_refused_packed_rows(tiny):
+    BartConfig(d_model=16, decoder_layers=1, decoder_ffn_dim=16, is_encoder_decoder=False).save_pretrained("bart")
+    Path("lines.txt").write_text("\n".join(f"line {n}" for n in range(20)))
+    data = MemorizationDataModule("lines.txt", tokenizer="characters", block_size=40, grouping=2)
+    with pytest.raises(UserError, match="isolate=False"):
+        running.trainer().validate(MemorizationModule(config="bart"), data)
+
+
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_a_quantized_model_is_audited_and_not_trained(quantization, tiny):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny.folder("llama", hidden_size=64, intermediate_size=64, initializer_range=0.1)
+    data = MemorizationDataModule(tiny.text, audit=True, block_size=40, max_rows=8, max_eval_rows=8)
+    plain, quantized = (
+        running.trainer().validate(MemorizationModule(pretrained=folder, quantization=kind), data)[0]["val/loss"]
+        for kind in (None, quantization)
+    )
+    assert 0 < abs(plain - quantized) < 0.1
+    data = MemorizationDataModule(tiny.text, block_size=40)
+    with pytest.raises(UserError, match="cannot be trained"):
+        running.trainer().fit(MemorizationModule(pretrained=folder, quantization=quantization), data)
+    with pytest.raises(UserError, match="Set pretrained"):
+        MemorizationModule(quantization=quantization)
 
 
 def test_an_audit_logs_how_much_text_there_is(tiny):
