@@ -13,6 +13,7 @@ data:
     val_share: 0.02
     test_share: 0.05
     batch_size: 64
+    eval_batch_size: 16
 trainer:
   accelerator: gpu
   max_steps: 50000

@@ -11,7 +11,7 @@ data:
   class_path: lightning_lm.EditingDataModule
   init_args:
     train: zsre_mend_train.json
-    val_share: 0.001
+    val_share: 0.02
     max_eval_rows: 500
     batch_size: 16
     eval_batch_size: 32

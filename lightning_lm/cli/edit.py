@@ -32,7 +32,7 @@ def main(command: str, arguments: list[str]) -> None:
     records = (
         read_records(resolve_source(options.edits, "--edits"), Counter())
         if options.edits
-        else [Record("The edit", *single)]
+        else [Record("The edit", single[0], single[1])]
     )
     if options.to:
         require_free_folder(options.to)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,11 @@ class Application:
 
     def save_edited(self, folder: str | Path) -> None:
         """Inside `edit`: write the edited model for `from_pretrained`, to a new or empty folder."""
-        model, edit = self.editable.model, {}
+        model = self.editable.model
         require_free_folder(Path(folder))
         if not self._open_edits or getattr(model, "is_quantized", False):
             raise UserError("An edited model is saved inside `with module.edit(...)`, from an unquantized base.")
-        for one in self._open_edits:
-            edit = dict(summed(edit, one))
+        edit = reduce(summed, self._open_edits)
         with folder_written_aside(Path(folder)) as target:
             model.save_pretrained(target, state_dict=model.state_dict() | self.editable.edited_weights(edit))
             self.tokenizer.save_pretrained(target)
@@ -84,11 +84,12 @@ class Application:
             return summed(earlier, self.editor(factors, len(groups)))
 
     def _made(self, edits: Edits, sequential: bool) -> Edit:
-        cases, edit = self._cases(edits), {}
+        cases = self._cases(edits)
         if sequential:
             return in_sequence(self._by_editor, [cases])
+        edit: Edit = {}
         for start in range(0, len(cases), _EDITS_IN_A_PASS):
-            edit = dict(summed(edit, self._by_editor([cases[start : start + _EDITS_IN_A_PASS]], {})))
+            edit = summed(edit, self._by_editor([cases[start : start + _EDITS_IN_A_PASS]], {}))
         return edit
 
     def _cases(self, edits: Edits) -> list[Case]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,14 @@ class Encoder:
         return item, item if self.encoder_decoder else Item(item.prompt[:1], item.prompt[1:] + item.answer)
 
 
+def _with_unjudged_spares(cases: list[Case]) -> list[Case]:
+    """One case's spare prompt may be what judges another. It then gives way to a spare that judges none."""
+    judged = {tuple(item.prompt) for case in cases for item in (*case.neighbours, *case.unrelated)}
+    free = [[item for item in case.spare if tuple(item.prompt) not in judged] for case in cases]
+    others = cycle(filter(None, free))
+    return [replace(case, spare=own or next(others, [])) for case, own in zip(cases, free, strict=True)]
+
+
 class EditRows:
     """A row is a group of `together` of the `edited` records. Unrelated rows are drawn from all `records`.
 
@@ -123,29 +132,34 @@ class EditRows:
             groups.append(self.group(order[row * self.together : (row + 1) * self.together], position))
         return {"groups": Groups(groups)}
 
+    @cached_property
+    def compatible(self) -> np.ndarray:
+        """The first edit of each fact. Two edits of one fact cannot both hold."""
+        first: dict[tuple[str, str], int] = {}
+        for index in self.edited:
+            first.setdefault((self.records[index].topic, self.records[index].truth), index)
+        return np.array(list(first.values()))
+
     def can_group(self, together: int) -> bool:
-        return together <= len(self.edited) and together < len(self._sizes)
+        return together <= len(self.compatible) and together < len(self._sizes)
 
     def group(self, members: np.ndarray, key: int) -> list[Case]:
         rng, cases = numpy_rng(self.seed, self.split, key), []
         prompts = {self.records[index].prompt for index in members}
         for index in members:
             record = self.records[index]
-            rephrasings, neighbours = (
-                record.rephrasings,
-                tuple(one for one in record.neighbours if one[0] not in prompts),
-            )
+            rephrasings = record.rephrasings
+            neighbours = tuple(one for one in record.neighbours if one[0] not in prompts)
             if self.split == "train":
-                rephrasings, neighbours = (
-                    tuple(own[at] for at in rng.permutation(len(own))[:1]) for own in (rephrasings, neighbours)
-                )  # type: ignore[misc]
+                rephrasings = tuple(rephrasings[at] for at in rng.permutation(len(rephrasings))[:1])
+                neighbours = tuple(neighbours[at] for at in rng.permutation(len(neighbours))[:1])
             case = self.encoder.case(replace(record, rephrasings=rephrasings, neighbours=neighbours))
             other = self._unrelated(members, rng)
             unrelated, text = self.encoder.statement(self.records[other])
             spare = None if self.split == "train" else self._unrelated(np.r_[members, other], rng, otherwise=other)
             spares = [] if spare is None else [self.encoder.statement(self.records[spare])[0]]
             cases.append(replace(case, unrelated=[unrelated], text=[text], spare=spares))
-        return cases
+        return _with_unjudged_spares(cases)
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
         if self.together > 1 and self._order[0] != epoch:

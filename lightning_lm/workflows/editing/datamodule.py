@@ -82,6 +82,10 @@ class EditingDataModule(BaseDataModule):
         self.rows = self.rows if "train" in self.rows else {}
         super().setup(stage)
 
+    def fingerprint(self) -> dict[str, Any]:
+        """With a `test` source, the subjects of `test_share` are trained on."""
+        return super().fingerprint() | ({"test_share": 0.0} if "test" in self.sources else {})
+
     def prepare(self) -> dict[str, Rows]:
         assert self._encoder is not None
         options, records = self.hparams, self._read()
@@ -111,15 +115,13 @@ class EditingDataModule(BaseDataModule):
         topics = (
             numpy_rng(self.seed, "hold out").permutation(sorted({record.topic for record in records["train"]})).tolist()
         )
-        for split, first in (
-            ("val", 0),
-            ("test", -1),
-        ):  # From opposite ends, so that one share does not move the other.
+        # From opposite ends, so that one share does not move the other.
+        for split, order in (("val", topics), ("test", topics[::-1])):
             if shares[split] and split not in records:
-                held = set((topics[::-1] if first else topics)[: max(2, round(shares[split] * len(topics)))])
+                held = set(order[: max(2, round(shares[split] * len(topics)))])
                 records[split] = [record for record in records["train"] if record.topic in held]
                 records["train"] = [record for record in records["train"] if record.topic not in held]
-        trained = {record.prompt for record in records["train"]}
+        trained = {text for record in records["train"] for text in (record.prompt, *record.rephrasings)}
         for split in records.keys() - {"train"}:
             unseen = [record for record in records[split] if record.prompt not in trained]
             if seen := len(records[split]) - len(unseen):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_lm.models.modes import device_of
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Term, summed
 from lightning_lm.workflows.editing.objective import Grouped, Items, divergence
 
@@ -24,7 +25,8 @@ class FineTuning:
         """`edit`, and on top of it each group's own. A group stops as soon as all its edits hold."""
         spares = Items.of(groups, "spare")
         with torch.no_grad():
-            read = self.model.states(spares.items, spares.owners, edit).split(spares.sizes) if self.kl_weight else ()
+            penalized = self.kl_weight and spares.items
+            read = self.model.states(spares.items, spares.owners, edit).split(spares.sizes) if penalized else ()
         unfinished = set(range(len(groups)))
         for _ in range(self.steps):
             before = [states for states, owner in zip(read, spares.owners, strict=False) if owner in unfinished]
@@ -53,7 +55,8 @@ class FineTuning:
             return edits.summed_means(nll) + self.kl_weight * penalty
 
         factors = self.model.factors(edits.items + spares.items, edits.owners + spares.owners, edit, loss)
-        gradient = {name: own.term(len(groups)).compact() for name, own in factors.items()}
-        squared_norm = torch.stack([((u @ u.mT) * (d @ d.mT)).sum((1, 2)) for u, d in gradient.values()]).sum(0)
+        with torch.autocast(device_of(self.model.model).type, enabled=False):  # Squares overflow float16.
+            gradient = {name: own.term(len(groups)).compact() for name, own in factors.items()}
+            squared_norm = torch.stack([((u @ u.mT) * (d @ d.mT)).sum((1, 2)) for u, d in gradient.values()]).sum(0)
         rate = (wanted.to(squared_norm.device) / squared_norm.clamp(min=1e-20))[:, None, None]
         return {name: Term(u, -rate * d) for name, (u, d) in gradient.items()}, wanted

@@ -126,7 +126,8 @@ class EditableModel:
     ) -> Tensor:
         """What the head reads for each token of each item's answer, in order."""
         self.model.eval()
-        device, found = device_of(self.model), {}
+        device = device_of(self.model)
+        found: dict[int, Tensor] = {}
         lengths = [len(item.prompt) + len(item.answer) for item in items]
         for members in length_batches(lengths, rows_per_pass(self.model, 1), least_fill=0.6):
             inputs, firsts = self._inputs([items[index] for index in members])

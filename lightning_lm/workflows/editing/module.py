@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
+from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside, write_json
@@ -20,6 +21,7 @@ from lightning_lm.models.causality import require_causal
 from lightning_lm.models.loading import DType, Quantization
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
@@ -122,6 +124,11 @@ class EditingModule(Application, BaseModule):
                 "FSDP2 cannot serve editing: each step takes a gradient inside the forward pass, and ranks run unequal "
                 "numbers of passes. Use DDP, with dtype or quantization to shrink the frozen model."
             )
+        if (precision := self.trainer.precision) in ("16-true", "bf16-true", "64-true"):
+            raise UserError(
+                f"precision={precision!r} does not go with editing, whose editor is kept in float32. Use 'bf16-mixed', "
+                "or dtype to shrink the frozen model."
+            )
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         if saved is None and (run := self.hparams["init_from"]) is not None:
@@ -192,6 +199,18 @@ class EditingModule(Application, BaseModule):
 
     # Evaluation.
 
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if self.trainer.state.fn != "fit" and not self.editor.has_statistics:
+            say("Warning: the editor is untrained. To measure a run, name it with --ckpt_path RUN.")
+
+    on_predict_start = on_validation_start
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+        if "test" not in self.data.sources:  # `test_share` is held out of `train`, as `val_share` is.
+            check_split(self._trained_on, self.data, "validate")
+
     def _methods(self, together: int) -> dict[str, Method]:
         options = self.hparams
         tuned = partial(FineTuning, self.editable, options["finetune_nats"], options["finetune_steps"])
@@ -235,14 +254,16 @@ class EditingModule(Application, BaseModule):
         log_table(
             self.trainer, f"{split}_edits", [page.example_row(row, decode) for row in results], large=len(results) > 200
         )
-        return metrics if self.trainer.state.fn == "fit" else metrics | self._many_edits(split)
+        with self.trainer.precision_plugin.forward_context():  # Lightning enters it for steps alone.
+            return metrics if self.trainer.state.fn == "fit" else metrics | self._many_edits(split)
 
     def _many_edits(self, split: str) -> dict[str, float]:
         """Every size is scored on the same edits: as many as the largest takes."""
-        rows, metrics = self.data.rows[split], {}
+        rows = self.data.rows[split]
+        metrics: dict[str, float] = {}
         sizes = sorted({size for size in self.hparams["many_edits"] if rows.can_group(size)})
         for size in sizes:
-            groups = [rows.group(rows.edited[at : at + size], at) for at in range(0, sizes[-1] - size + 1, size)]
+            groups = [rows.group(rows.compatible[at : at + size], at) for at in range(0, sizes[-1] - size + 1, size)]
             for manner in ("at_once", "in_sequence"):
                 score = partial(self._scored, methods=self._methods(size), sequential=manner == "in_sequence")
                 parts = [groups[at : at + -(-64 // size)] for at in range(0, len(groups), -(-64 // size))]

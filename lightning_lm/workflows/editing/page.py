@@ -87,7 +87,8 @@ def many_edits_section(runs: Sequence[LoadedRun]) -> Section | None:
 
     edits = final[f"{split}_at_once_{sizes[-1]}/edits"]
     caption = (
-        f"Every edit of a group is scored once the whole group is made. Groups are of the same {edits:,.0f} edits."
+        f"Every edit of a group is scored once the whole group is made. Groups are taken from {edits:,.0f} edits, "
+        f"and single edits are all {final[f'{split}/edits']:,.0f}."
     )
     return Section("Many edits", [Plot("many_edits", caption, draw, (8.0, 4.2))])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from lightning_lm.console import say
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
@@ -31,7 +32,14 @@ class Record:
 
 
 def read_records(source: Source, skipped: Counter[str]) -> list[Record]:
-    records = [_record(place, row) for place, row in read_rows(source, _LEADING_COLUMNS, skipped)]
+    records, empty = [], []
+    for place, row in read_rows(source, _LEADING_COLUMNS, skipped):
+        if row.get("alt") == "" or row.get("alternatives") == []:  # Both zsRE files are published with such rows.
+            empty.append(place)
+        else:
+            records.append(_record(place, row))
+    if empty:
+        say(f"Left out {len(empty):,} records with an empty alt or alternatives, first {empty[0]}.")
     if not records:
         raise UserError(f"{source} has no records: expected rows with a prompt and a target.")
     return records
@@ -59,7 +67,9 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
     neighbours = zip_longest(texts("locality_prompt", "loc"), texts("locality_ground_truth", "loc_ans"), fillvalue="")
     # The original CounterFact's neighbours are subjects with the same true answer.
     shared = [(text, truth) for text in texts("neighborhood_prompts")]
-    rephrasings = texts("rephrase_prompt", "paraphrase_prompts", "rephrase", "filtered_rephrases")
+    # KILT lists a prompt among its own rephrasings.
+    reworded = [text for text in texts("filtered_rephrases") if text != prompt]
+    rephrasings = texts("rephrase_prompt", "paraphrase_prompts", "rephrase") or reworded
     prompt = prompt.replace("{}", subject) if subject else prompt
     kept = tuple(pair for pair in (*neighbours, *shared) if pair[0])
     return Record(place, prompt, target, truth, subject, tuple(filter(None, rephrasings)), kept)

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +61,7 @@ def test_the_four_formats_give_one_record():
             "input": "Oslo is in",
             "alternatives": ["Peru", "x"],
             "output": [{"answer": "Norway"}],
-            "filtered_rephrases": ["R"],
+            "filtered_rephrases": ["Oslo is in", "R"],
         },
     ]
     found = [replace(record, place="") for record in read_records(resolve_source(write(rows), "train"), Counter())]
@@ -97,6 +98,24 @@ def test_each_epoch_has_every_edit_once_with_unrelated_rows_of_other_subjects(to
             assert not {f"s{text[0]}" for text in others} & {case.record.subject for case in group}
             drawn |= others
     assert len(drawn) == 20 and cases(rows, 3) == cases(rows, 3) != cases(rows, 4)
+
+
+def test_zsres_empty_targets_and_tests_that_rephrase_training_are_left_out(tiny, capsys):
+    rows = [{"src": f"q{n}", "subject": f"s{n}", "alt": "x", "rephrase": f"r{n}"} for n in range(5)]
+    train = write([*rows[:2], {"src": "a", "alt": ""}, {"input": "b", "alternatives": []}])
+    data = prepared(tiny, train, test=write([*rows[2:], {"src": "r0", "alt": "x"}], "test.json"), val_share=0)
+    assert [len(data.rows[split]) for split in ("train", "test")] == [2, 3]
+    assert re.search("Left out 2 records with an empty alt.*item 3", capsys.readouterr().out)
+
+
+def test_a_group_has_no_two_edits_of_one_fact_and_its_baseline_sees_nothing_that_judges_it(tiny):
+    rows = prepared(tiny, test_share=0.2).rows["test"]
+    facts = [(rows.records[index].subject, rows.records[index].truth) for index in rows.compatible]
+    assert len(facts) == len(set(facts)) == 17 * 3
+    group = rows.group(rows.compatible[:15], 0)
+    judged = [item.prompt for case in group for item in (*case.neighbours, *case.unrelated)]
+    spares = [item.prompt for case in group for item in case.spare]
+    assert len(spares) == 15 and not any(prompt in judged for prompt in spares)
 
 
 def test_overfitting_repeats_the_first_records(tiny):

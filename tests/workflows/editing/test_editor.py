@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests import running
 from tests.contracts.discovery import tiny_config
 from tests.tiny_models import tiny_model
 from tests.workflows.editing import plain
+from tests.workflows.editing.test_data import prepared
 
 KINDS = ["gpt2", "llama", "t5", "opt"]
 
@@ -188,7 +190,7 @@ def test_the_metrics_are_those_of_really_edited_weights(kind, tiny):
             ),
         }
 
-    singles, one_group = first_groups(data, "val", 6), [rows.group(rows.edited[:3], 0)]
+    singles, one_group = first_groups(data, "val", 6), [rows.group(rows.compatible[:3], 0)]
     for pattern, groups, edit in (
         ("val/{}", singles, module._by_editor(singles, {})),
         ("val/{}_finetune", singles, module._methods(1)["finetune"](singles, {})),
@@ -277,6 +279,38 @@ def test_mistakes_are_named(tiny):
             running.trainer(devices=2, strategy=FSDP2Strategy()).fit(EditingModule(other), few())
 
     running.on_ranks(sharded)
+
+
+def test_a_test_on_subjects_that_were_trained_on_is_refused(tiny):
+    Path("other.csv").write_text("prompt,target\na,b\nc,d\n")
+    for ran, tested in (({}, {"test_share": 0.5}), ({}, {"seed": 7}), ({"test": "other.csv"}, {})):
+        module, _ = trained(tiny, steps=1, data=few(test_share=0.1, **ran), callbacks=[Checkpointer(dirpath="saved")])
+        with pytest.raises(UserError, match="may have been trained on"):
+            running.trainer().test(module, few(**{"test_share": 0.1, **tested}), next(Path("saved").iterdir()))
+        shutil.rmtree("saved")
+
+
+def test_an_untrained_editor_is_named_and_groups_are_scored_in_the_trainers_precision(tiny, capsys):
+    module, types = EditingModule(base(tiny, "gpt2"), rank=4, many_edits=(2,), finetune_steps=1), set()
+    with pytest.raises(UserError, match="precision='bf16-true'"):
+        running.trainer(precision="bf16-true").validate(module, few())
+    module.build_for(data := prepared(tiny, max_eval_rows=2))
+    module.model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda _, __, output: types.add(output.dtype))
+    found = running.trainer(precision="bf16-mixed").validate(module, data, verbose=False)[0]
+    assert types == {torch.bfloat16} and found["val_at_once_2/edits"] == 2
+    assert "the editor is untrained" in capsys.readouterr().out
+
+
+def test_the_baseline_steps_alike_in_float16_and_without_a_spare_prompt(tiny):
+    module, data = trained(tiny, steps=1, weights=["h.1.mlp.c_fc"])
+    block = module.model.transformer.h[1]
+    block.ln_2.weight.mul_(100)  # The square of the layer's input is now beyond float16.
+    block.mlp.c_fc.weight.div_(100)
+    groups = [[replace(case, spare=[])] for (case,) in first_groups(data, "val", 1)]
+    (expected,) = FineTuning(module.editable, 1.0, 1, 0)(groups, {}).values()
+    with torch.autocast("cpu", torch.float16):
+        (found,) = FineTuning(module.editable, 1.0, 1, 10)(groups, {}).values()
+    assert (found.change() - expected.change()).norm() < 0.05 * expected.change().norm()
 
 
 def test_the_commands(tiny, capsys):
