@@ -29,21 +29,24 @@ class DrawsAndCaptions(Protocol):
 
     def caption(self, images: Sequence[Any]) -> list[str]: ...
 
-    def draw(self, prompts: Sequence[str], *, sampling: Sampling, seed: int) -> list[tuple[Image, str]]: ...
+    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]: ...
+
+
+def require_images_to_measure(trainer: L.Trainer) -> None:
+    if not isinstance(module := trainer.lightning_module, DrawsAndCaptions):
+        raise UserError(f"The data has images, so SampleQuality needs {type(module).__name__} to draw and caption.")
+    if not trainer.datamodule.captioned_images(1):  # type: ignore[attr-defined]
+        raise UserError("SampleQuality found no held-out image with a caption. Give val, or a higher val_share.")
 
 
 def measure_images(
     trainer: L.Trainer, count: int, sampling: Sampling, seed: int, clip: ClipScore | None
 ) -> dict[str, float]:
     module: Any = trainer.lightning_module
-    if not isinstance(module, DrawsAndCaptions):
-        raise UserError(f"The data has images, so SampleQuality needs {type(module).__name__} to draw and caption.")
     held_out = trainer.datamodule.captioned_images(count)  # type: ignore[attr-defined]
-    if not held_out:
-        raise UserError("SampleQuality found no held-out image with a caption. Give val, or a higher val_share.")
     real, references = [picture for picture, _ in held_out], [own for _, own in held_out]
     prompts, captions = [own[0] for own in references], module.caption(real)
-    drawn = [picture for picture, _ in module.draw(prompts, sampling=sampling, seed=seed)]
+    drawn = [picture for picture, _ in module.draw_for(prompts, sampling, seed)]
     matches = [caption_words(one) in map(caption_words, own) for one, own in zip(captions, references, strict=True)]
     metrics = {
         "count": float(len(real)),

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
-from lightning_lm.callbacks.image_quality import HasCaptionedImages, measure_images
+from lightning_lm.callbacks.image_quality import HasCaptionedImages, measure_images, require_images_to_measure
 from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
 from lightning_lm.console import say
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
@@ -180,6 +180,8 @@ class SampleQuality(L.Callback):
     # The samples and the real text.
 
     def _prepare(self, trainer: L.Trainer) -> None:
+        if self._has_images:
+            require_images_to_measure(trainer)
         if self._real_rows or self._has_images:
             return
         self._tokenizer = tokenizer = find_tokenizer(trainer, self.tokenizer)

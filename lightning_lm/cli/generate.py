@@ -23,7 +23,9 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--prompt", default="", help="the text to continue, answer or draw")
     parser.add_argument("--count", type=int, default=1, help="how many samples")
     parser.add_argument("--length", type=int, help="the most tokens to add")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: 1, and 0 for a caption)")
+    parser.add_argument(
+        "--temperature", type=float, help="0 is greedy (default: 1; a caption with no sampling option is greedy)"
+    )
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)

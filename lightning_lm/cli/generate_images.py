@@ -1,6 +1,7 @@
 """`lightning-lm generate` for a model of text and images."""
 
 import argparse
+import sys
 from typing import Any
 
 from lightning_lm.errors import UserError, require_at_least
@@ -11,8 +12,10 @@ from lightning_lm.training.run_folder import write_json_lines
 def generate_images(module: Any, options: argparse.Namespace, settings: dict[str, Any]) -> None:
     """`settings` has the sampling options and sampler settings that were given."""
     require_at_least(1, count=options.count)
-    if options.length is not None:
-        raise UserError("--length is for a model of text. This one's captions and images have fixed sizes.")
+    if options.length is not None or options.stride is not None:
+        raise UserError(
+            "--length and --stride are for a model of text. This one's captions and images have fixed sizes."
+        )
     if options.image and not options.mask:
         if options.prompt or options.output:
             raise UserError(
@@ -22,6 +25,12 @@ def generate_images(module: Any, options: argparse.Namespace, settings: dict[str
         return
     if options.output is None:
         raise UserError("This model draws pictures. Name a new folder for them, as in: --output pictures")
+    if unfamiliar := module.unfamiliar(options.prompt):
+        print(
+            f"Warning: the model has seen little or nothing of {', '.join(map(repr, unfamiliar))} in captions. "
+            "Use the words and the letter case that it was trained on.",
+            file=sys.stderr,
+        )
     if options.image:
         pictures = module.inpaint(
             options.image, options.mask, options.prompt, options.count, seed=options.seed, **settings

@@ -20,6 +20,8 @@ def read_image(
 ) -> np.ndarray:
     """[size, size, channels] 8-bit values: upright, cropped to its middle square, with `behind` where it is clear."""
     picture = upright(image, place)
+    if picture.mode in ("F", "LAB"):  # Pillow would clip the first, whose scale is unknown, and garble the second.
+        raise UserError(f"{place} has pixels of Pillow's mode {picture.mode}. Save it as grey or RGB, in 8 or 16 bits.")
     if picture.mode.startswith("I"):  # Pillow's conversion would clip 16 bits, and not scale them.
         picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
@@ -45,6 +47,7 @@ def upright(image: ImageLike, place: str) -> Image.Image:
 
 
 def as_picture(pixels: np.ndarray) -> Image.Image:
+    pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
     if pixels.dtype.kind not in "iu" or pixels.min() < 0 or pixels.max() > 255:
         raise ValueError("expected whole numbers from 0 to 255")
     return Image.fromarray((pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).astype(np.uint8))

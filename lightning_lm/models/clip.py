@@ -43,8 +43,8 @@ class ClipScore:
             return processor(**inputs, **(cut if "text" in inputs else {"input_data_format": "channels_first"}))
 
         self.revision = model_revision(name)
-        # Every rank scores the same pairs.
-        self._metric = CLIPScore(lambda: (_Embeddings(model), process), sync_on_compute=False).eval()  # type: ignore[arg-type]
+        parts: Any = _Embeddings(model), process
+        self._metric = CLIPScore(lambda: parts, sync_on_compute=False).eval()  # Every rank scores the same pairs.
 
     @torch.no_grad()
     def __call__(self, pictures: Sequence[Image.Image], texts: Sequence[str], device: torch.device) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.modalities import for_each_modality
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective
 
 
@@ -70,7 +71,7 @@ def training_costs(
 
 def prior_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any]) -> Tensor:
     text, image = (objective.prior_cost(max(size, 1)) for size in denoiser.sizes)
-    return batch["maskable"] * torch.where(image_positions(batch), image, text)
+    return batch["maskable"] * for_each_modality(image_positions(batch), text, image)
 
 
 def spread(values: Tensor, masked: Tensor) -> Tensor:

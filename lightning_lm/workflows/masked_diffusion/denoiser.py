@@ -130,7 +130,7 @@ class Denoiser:
             target = logits.gather(1, targets[:, None])[:, 0]
             return torch.stack([target, logits.logsumexp(-1), mask_head(states)[:, 0], logits.argmax(-1) == targets])
 
-        summaries = torch.empty(4, len(states), device=states.device)
+        summaries = states.new_empty(4, len(states), dtype=torch.float32)
         for own, head, first in self._heads(is_image):
             # The logits are computed again in the backward pass, so that only one chunk's exist at a time.
             chunks = zip(states[own].split(size), (targets[own] - first).split(size), strict=True)

@@ -26,6 +26,7 @@ from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
 
 _SHOWN_STEPS = 64
 _TOKENS_AT_ONCE = 2**14
+_UNFAMILIAR = 0.01  # Of the chance that a uniform guess gives a token.
 _GREEDY = Sampling(temperature=0)
 
 
@@ -140,8 +141,33 @@ class Generation:
         """`count` pictures for each prompt. An empty one draws the caption too. `settings` change the `Sampler`."""
         require_at_least(1, count=count)
         texts = [text for text in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(count)]
-        blank = torch.full((len(texts), self._image_setup.layout.cells), self.denoiser.mask_id)
-        return self._paint(blank, texts, replace(self.sampler, sampling=sampling or Sampling(), **settings), seed)
+        sampler = replace(self.sampler, sampling=sampling or Sampling(), **settings)
+        return self._paint(self._blank(len(texts)), self._templates(texts), sampler, seed)
+
+    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[Picture]:
+        """For `SampleQuality`: each caption is read as in training, where a long one is cut and none is refused."""
+        texts = [self._image_setup.layout.text(tokens) for tokens in tokenizers.encode(self.tokenizer, captions)]
+        return self._paint(self._blank(len(texts)), torch.tensor(texts), replace(self.sampler, sampling=sampling), seed)
+
+    def unfamiliar(self, prompt: str) -> list[str]:
+        """The prompt's tokens that the model all but never puts in a caption, and so probably never saw."""
+        layout, denoiser, device = self._image_setup.layout, self.denoiser, device_of(self.denoiser.model)
+        blank = torch.cat([self._blank(1), self._templates([""])], dim=1).to(device)
+        places, level = (
+            torch.tensor([layout.pair_places], device=device),
+            torch.tensor(self.objective.schedule.ends[1:]),
+        )
+
+        def chances() -> Tensor:
+            states = denoiser.states(blank, level, places=places)[0, layout.cells :]
+            return denoiser.head(states)[:, : layout.text_ids].softmax(-1).amax(0)
+
+        with evaluating(denoiser.model):
+            rare = (call_gathered(denoiser.model, chances) < _UNFAMILIAR / layout.text_ids).tolist()
+        tokens = [
+            token for token in self._templates([prompt])[0].tolist() if token not in (denoiser.mask_id, layout.end)
+        ]
+        return [tokenizers.decode(self.tokenizer, [token]) for token in tokens if rare[token]]
 
     def inpaint(
         self,
@@ -160,7 +186,7 @@ class Generation:
             self._image_setup.repainted(image, mask), self.denoiser.mask_id
         )
         sampler = replace(self.sampler, sampling=sampling or Sampling(), **settings)
-        return self._paint(codes.expand(count, -1), [prompt] * count, sampler, seed)
+        return self._paint(codes.expand(count, -1), self._templates([prompt] * count), sampler, seed)
 
     def caption(
         self, images: Sequence[ImageLike], *, sampling: Sampling | None = None, seed: int = 0, **settings: Any
@@ -174,15 +200,21 @@ class Generation:
         return self._captions(self._image_setup.codes(images), sampler, seed)
 
     def _captions(self, codes: Tensor, sampler: Sampler | None = None, seed: int = 0) -> list[str]:
-        rows = self._fill_pairs(codes, [""] * len(codes), sampler, seed)
+        rows = self._fill_pairs(codes, self._templates([""] * len(codes)), sampler, seed)
         return [self._image_setup.caption_of(self.tokenizer, row) for row in rows]
 
-    def _paint(self, codes: Tensor, texts: Sequence[str], sampler: Sampler, seed: int) -> list[Picture]:
-        return self._image_setup.pictures(self.tokenizer, self._fill_pairs(codes, texts, sampler, seed))
+    def _blank(self, count: int) -> Tensor:
+        return torch.full((count, self._image_setup.layout.cells), self.denoiser.mask_id)
 
-    def _fill_pairs(self, codes: Tensor, texts: Sequence[str], sampler: Sampler | None, seed: int) -> Tensor:
+    def _templates(self, texts: Sequence[str]) -> Tensor:
+        template = self._image_setup.caption_template
+        return torch.tensor([template(self.tokenizer, text, self.denoiser.mask_id) for text in texts])
+
+    def _paint(self, codes: Tensor, captions: Tensor, sampler: Sampler, seed: int) -> list[Picture]:
+        return self._image_setup.pictures(self.tokenizer, self._fill_pairs(codes, captions, sampler, seed))
+
+    def _fill_pairs(self, codes: Tensor, captions: Tensor, sampler: Sampler | None, seed: int) -> Tensor:
         setup, filled = self._image_setup, []
-        captions = torch.tensor([setup.caption_template(self.tokenizer, text, self.denoiser.mask_id) for text in texts])
         template = torch.cat([codes.cpu(), captions], dim=1)
         for part, rows in enumerate(template.split(max(1, _TOKENS_AT_ONCE // template.shape[1]))):
             places = torch.tensor(setup.layout.pair_places).expand_as(rows)

@@ -1,10 +1,14 @@
 """What a source of text and images holds. Images are known by a hash of their bytes, and are decoded only on demand."""
 
+import ast
 import hashlib
 import json
+import os
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +24,9 @@ from lightning_lm.errors import UserError, suggest
 IMAGE_MARK = "<image>"
 _IMAGE_COLUMNS = ("file_name", "file_names", "image", "images")
 _TEXT_COLUMNS = ("text", "caption", "captions")
+# A list of texts, of rows of pixels, or of nothing.
+_LIST = re.compile(r"""\[\s*(["'\[].*)?\]\s*""", re.DOTALL)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 # In order: a text, or the number of an image. A pair is its image and then its caption.
 Sample = tuple[str | int, ...]
@@ -27,9 +34,9 @@ Sample = tuple[str | int, ...]
 
 def resolve_images(spec: str, argument: str) -> Source:
     """A folder stands for its metadata file."""
-    if not Path(spec).is_dir():
+    if not spec or not (folder := Path(os.path.expanduser(spec))).is_dir():  # noqa: PTH111 - as in resolve_source.
         return resolve_source(spec, argument)
-    files = sorted(Path(spec).iterdir())
+    files = sorted(folder.iterdir())
     described = [file for file in files if file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")]
     if len(described) > 1:
         raise UserError(f"{spec} has both {described[0].name} and {described[1].name}. Name the one to read.")
@@ -60,8 +67,9 @@ class Catalog:
     def __init__(self, source: Source, columns: Columns) -> None:
         self.source, self.columns = source, columns
         self.samples: list[Sample] = []
-        self.names: list[str] = []  # Of each image: its file, or else its row.
+        named: list[tuple[str, int]] = []
         self.skipped: Counter[str] = Counter()
+        reads_texts = source.argument != "predict"
         numbers: dict[str, int] = {}
         seen: set[str] = set()
         for place, row in self._rows(self.skipped):
@@ -69,15 +77,17 @@ class Catalog:
             images = []
             for name, content in self._images(place, row):
                 images.append(numbers.setdefault(_hash(content), len(numbers)))
-                self.names += [name] * (len(numbers) > len(self.names))
-            samples = self._samples(place, row, images)
+                named.append((name, images[-1]))
+            samples = self._samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
             self.samples += samples
             self.skipped.update(["empty row"] * (not samples))
         self.hashes = list(numbers)
+        self.named = list(dict.fromkeys(named))  # Each file, or else row, with its image's number. Copies share one.
         self.fingerprint = digest(self.hashes, self.samples)
-        for wanted, argument in ((columns.images, "image_column"), (columns.texts, "column")):
-            others = sorted(seen - {*columns.images, *columns.texts})
-            if not seen & set(wanted) and (others or getattr(columns, "image" if argument != "column" else "text")):
+        others = sorted(seen - {*columns.images, *columns.texts})
+        needed = [(columns.images, "image_column", columns.image)]
+        for wanted, argument, given in needed + [(columns.texts, "column", columns.text)] * reads_texts:
+            if not seen & set(wanted) and (others or given or not reads_texts):
                 raise UserError(
                     f"{source} has no column {' or '.join(map(repr, wanted))}.{suggest(wanted[0], others)} "
                     f"Set {argument} to one of {sorted(seen)}."
@@ -97,20 +107,22 @@ class Catalog:
             if number is None:
                 return
         if number is not None:
-            raise UserError(f"{self.names[number]} changed while it was being read. Run again.")
+            raise UserError(f"{self.source} changed while it was being read. Run again.")
 
     def _rows(self, skipped: Counter[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
         return read_rows(self.source, [*self.columns.images, *self.columns.texts], skipped)
 
     def _images(self, place: str, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        value = next((row[name] for name in self.columns.images if row.get(name)), [])
-        if isinstance(value, str) and value.startswith("["):  # A table holds a list as JSON text.
-            value = _list_in(value) or value
+        # A data set that holds its images may also say which files they once were.
+        values = [row[name] for name in self.columns.images if row.get(name)]
+        value = _unpacked(min(values, key=lambda one: isinstance(one, str), default=[]))
         is_pixels = isinstance(value, list) and value and isinstance(value[0], list)
         for one in value if isinstance(value, list) and not is_pixels else [value]:
             one = (one.get("bytes") or one.get("path")) if isinstance(one, dict) else one
-            if not isinstance(one, str):
+            if isinstance(one, bytes | list):
                 yield place, one
+            elif not isinstance(one, str):
+                raise UserError(f"{place} has {reprlib.repr(one)} as its image: expected a file's name.")
             elif name := one.strip():
                 folder = next((file.path.parent for file in self.source.files if place.startswith(f"{file}, ")), Path())
                 file = folder / name.replace("\\", "/")
@@ -121,10 +133,9 @@ class Catalog:
                     raise UserError(f"{place}: the image {name!r} is missing or cannot be opened.{hint}") from error
 
     def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
-        value = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
-        value = (_list_in(value) or value) if isinstance(value, str) and value.startswith('["') else value
+        value = _unpacked(next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), []))
         texts = [text for one in (value if isinstance(value, list) else [value]) if (text := self._text(place, one))]
-        if len(images) < 2 and not any(name.endswith("s") and row.get(name) for name in self.columns.images):
+        if len(images) < 2 and not (images and any(IMAGE_MARK in text for text in texts)):
             return [(*images, text) for text in texts] or ([tuple(images)] if images else [])
         if len(texts) > 1 or (texts and texts[0].count(IMAGE_MARK) not in (0, len(images))):
             raise UserError(f"{place} has {len(images)} images: expected one text, with an {IMAGE_MARK} for each.")
@@ -143,11 +154,15 @@ class Catalog:
         return (value or "").strip()
 
 
-def _list_in(text: str) -> list[Any] | None:
-    try:
-        return list(json.loads(text))
-    except ValueError:
-        return None
+def _unpacked(value: Any) -> Any:
+    """A table's cell holds a list as text: JSON, or from pandas Python's form, or NumPy's with no commas."""
+    if isinstance(value, str) and _LIST.fullmatch(value):
+        with suppress(ValueError):
+            return json.loads(value)
+        if not _QUOTED.sub("", value).strip("[], \n"):
+            with suppress(ValueError, SyntaxError):
+                return [ast.literal_eval(text) for text in _QUOTED.findall(value)]
+    return value
 
 
 def _hash(content: Any) -> str:

@@ -118,10 +118,17 @@ class TextImageDataModule(BaseDataModule):
         if "val" not in self._samples and self.val_share:
             self._catalogs["val"] = self._catalogs["train"]
             self._samples["train"], self._samples["val"] = self._hold_out(self._samples["train"])
+        notes += self._overlaps()
         self.tokenizer = self.choose_tokenizer(self, self.hparams["vocab_size"])
         module = self.trainer.lightning_module if self.trainer else None
         required = getattr(module, "required_images", lambda: None)()
         self.image_tokenizer = self._fit_image_tokenizer() if required is None else required.tokenizer
+        if required is not None and not self._asked_for(required.tokenizer):
+            size, codes = required.tokenizer.size, required.tokenizer.codebook_size
+            notes.append(
+                f"The image settings are not used: the model's weights come with their own image tokenizer "
+                f"({size} × {size} pixels, {codes:,} codes)."
+            )
         if (end := tokenizers.end_token(self.tokenizer)) is None:
             raise UserError("The tokenizer has no end token to close a caption with. Name another.")
         encoded = {split: self._encoded(split) for split in self._samples if split != "predict"}
@@ -142,7 +149,7 @@ class TextImageDataModule(BaseDataModule):
 
     def _hold_out(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
         """By image, and a text alone by its words. A sample is held out with all its images, or with none."""
-        units = [[part for part in sample if isinstance(part, int)] or [sample[0]] for sample in samples]
+        units = [tuple(part for part in sample if isinstance(part, int)) or sample[:1] for sample in samples]
         distinct = list(dict.fromkeys(unit[0] for unit in units))
         order = numpy_rng(self.seed, "hold out").permutation(len(distinct))
         held = {distinct[index] for index in order[: max(1, round(self.val_share * len(distinct)))]}
@@ -157,6 +164,30 @@ class TextImageDataModule(BaseDataModule):
 
     def _images_of(self, split: str) -> list[int]:
         return sorted({part for sample in self._samples[split] for part in sample if isinstance(part, int)})
+
+    def _overlaps(self) -> list[str]:
+        """A `val` or `test` source is taken as it is, so it may hold training images."""
+        hashes = {
+            split: {self._catalogs[split].hashes[at] for at in self._images_of(split)}
+            for split in SPLITS[:3]
+            if split in self.sources
+        }
+        trained = hashes.pop("train")
+        return [
+            f"Warning: {len(own & trained):,} of the {len(own):,} images of {split} are in train too."
+            for split, own in hashes.items()
+            if own & trained
+        ]
+
+    def _asked_for(self, tokenizer: ImageTokenizer) -> bool:
+        name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
+        if name == "pixels":
+            return tokenizer == PixelLevels(size, channels, self.hparams["levels"])
+        if (tokenizer.size, tokenizer.channels) != (size, channels):
+            return False
+        if name == "kmeans":
+            return isinstance(tokenizer, KMeansPatches) and tokenizer.side == self.hparams["patch_size"]
+        return isinstance(tokenizer, PretrainedVQ) and tokenizer.name in (name, str(Path(name).resolve()))
 
     def _fit_image_tokenizer(self) -> ImageTokenizer:
         name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
@@ -222,10 +253,11 @@ class TextImageDataModule(BaseDataModule):
 
     def _rows_to_caption(self) -> ImageRows:
         split = next(split for split in ("predict", "test", "train") if split in self._samples)
-        catalog, images = self._catalogs[split], self._images_of(split)
-        samples: Any = [[image, np.zeros(0, int)] for image in images]
+        catalog, images = self._catalogs[split], set(self._images_of(split))
+        named = [(name, image) for name, image in catalog.named if image in images]
+        samples: Any = [[image, np.zeros(0, int)] for _, image in named]
         return ImageRows(
-            self.layout, self._codes(catalog), samples, np.arange(len(images) + 1), [catalog.names[at] for at in images]
+            self.layout, self._codes(catalog), samples, np.arange(len(named) + 1), [name for name, _ in named]
         )
 
     def fingerprint(self) -> dict[str, Any]:

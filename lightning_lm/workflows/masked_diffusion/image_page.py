@@ -73,7 +73,7 @@ def images_section(runs: Sequence[LoadedRun]) -> Section | None:
         claim = (
             f"the model needs at most {final[f'{split}/bits_per_token']:.3f} bits per token of held-out text and images"
         )
-        claim += f" ({final[metric] / math.log(2):.3f} for an image code)"
+        claim += f" (the images' part is {final[metric] / math.log(2):.3f} for each code)"
         if (right := final.get("samples/caption_exact_match")) is not None:
             claim += f", and captions {right:.1%} of {final['samples/count']:,.0f} held-out images exactly"
         finding = sentence(conditions[0], metric, claim)

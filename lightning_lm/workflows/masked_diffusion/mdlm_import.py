@@ -13,6 +13,7 @@ from lightning_lm.models.foreign_pickles import load_tensors_only
 from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_format import shape_differences
 from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION, DiT
+from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup
 
 _PREFIX = "backbone."
 
@@ -38,6 +39,12 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
         )
     model.load_state_dict(weights)
     model.output_layer["linear"].weight.data /= model.readout_multiplier
+
+
+def exported_images(path: str | Path) -> ImageSetup | None:
+    """What the image codes of an export stand for."""
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    return ImageSetup.restored(_export_settings(folder / "images.json") or None)
 
 
 def _export_settings(file: Path) -> dict[str, Any]:

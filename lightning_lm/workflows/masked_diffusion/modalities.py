@@ -17,6 +17,11 @@ from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.randomness import numpy_rng
 
 
+def for_each_modality(is_image: Tensor, text: float, image: float) -> Tensor:
+    """In float32: under "bf16-true" the default type has three digits."""
+    return torch.full_like(is_image, text, dtype=torch.float32).masked_fill(is_image, image)
+
+
 class Dropped(NamedTuple):
     withheld: Tensor  # [rows, positions]: masked in the input whatever the noise, and in no loss.
     isolated: Tensor  # [rows, 2]: whether that modality sees only itself.
@@ -40,7 +45,7 @@ class Modalities:
         require_share(modality_dropout=self.modality_dropout, attention_dropout=self.attention_dropout)
 
     def weights(self, is_image: Tensor) -> Tensor:
-        return torch.where(is_image, self.image_weight, self.text_weight)
+        return for_each_modality(is_image, self.text_weight, self.image_weight)
 
     def drop(self, is_image: Tensor, real: Tensor, positions: Tensor, seed: int) -> Dropped:
         """Keyed by each row's position in the run. A row of one modality has none to spare."""

@@ -31,6 +31,7 @@ from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, Coo
 from lightning_lm.workflows.masked_diffusion.costs import Noise
 from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION
 from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
 from lightning_lm.workflows.masked_diffusion.modalities import Modalities, ModalityLosses
 from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
@@ -45,6 +46,10 @@ _EVALUATION_SEED = 0  # The same noise for every run, so that runs differ by the
 _FEWEST_DRAWS_FOR_ONE_ROW = 16
 # A network trained with one value of these means something else under another.
 _MEANING = ("parameterization", "time_conditioning", "mup_base_width", "head_size")
+_OTHER_IMAGES = (
+    "The data's image tokenizer or caption_length is not the one that the model's weights were trained with, or only "
+    "one of the two has images. Use the run's own data settings, and leave setup to Trainer."
+)
 
 
 class MaskedDiffusionModule(Generation, BaseModule):
@@ -149,7 +154,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
         record = self._adopted
         if record is None and self.hparams["init_from"] is not None:
             record = CheckpointRecord.read(read_outline(find_checkpoint(self.hparams["init_from"])))
-        return ImageSetup.restored(record.architecture["images"]) if record else None
+        if record is not None:
+            return ImageSetup.restored(record.architecture.get("images"))
+        return exported_images(self.backbone.mdlm_checkpoint) if self.backbone.mdlm_checkpoint else None
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         self._start_tokens = tokenizers.start_tokens(self.tokenizer)
@@ -158,11 +165,14 @@ class MaskedDiffusionModule(Generation, BaseModule):
             if changed := differences("", {name: theirs.get(name) for name in _MEANING[2:]}, self.hparams):
                 raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same.")
         self.window = saved.architecture["window"] if saved else self.data.block_size
-        self.images = ImageSetup.restored(saved.architecture["images"]) if saved else self._images_of_data()
+        required = self.required_images()
+        self.images = required if saved else self._images_of_data()
+        if required and self.images and required.tokenizer.fingerprint != self.images.tokenizer.fingerprint:
+            raise UserError(_OTHER_IMAGES)
         if not self.images and self.modalities != Modalities(1, 1, 0, 0):
             raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
         if (name := self.backbone.pretrained) is None:
-            images = self.images and self.images.tokenizer
+            images = self.images.tokenizer if self.images else None
             self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, saved is None, images)
             return self.denoiser.model
         if self.images:
@@ -180,10 +190,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def configure_model(self) -> None:
         super().configure_model()
         if self.data is not None and _identity(self.images) != _identity(self._images_of_data()):
-            raise UserError(
-                "The data's image tokenizer or caption_length is not the one that the model's weights were trained "
-                "with, or only one of the two has images. Use the run's own data settings, and leave setup to Trainer."
-            )
+            raise UserError(_OTHER_IMAGES)
 
     def architecture(self) -> dict[str, Any]:
         config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
@@ -191,7 +198,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
-        images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture["images"])
+        images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
         changed = differences("model.", meaning, self.hparams)
         changed += ["the image tokenizer or caption_length differs"] * (_identity(images) != _identity(self.images))
         return super().changes_since(checkpoint, resuming) or changed

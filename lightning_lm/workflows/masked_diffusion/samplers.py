@@ -30,8 +30,14 @@ class Network(Protocol):
 
     mask_id: int
     real_tokens: int
-    states: Callable[..., Tensor]  # Of tokens, each row's m(t), and segments.
-    logit_chunks: Callable[..., Iterable[Tensor]]  # Of states, in which the logits are linear.
+
+    def states(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Of tokens, each row's m(t), and segments."""
+        ...
+
+    def logit_chunks(self, *args: Any, **kwargs: Any) -> Iterable[Tensor]:
+        """Of states, in which the logits are linear."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -205,7 +211,8 @@ class _Filling:
                 return
             level = (masked.sum(1).double() / total.clamp(min=1)).clamp(*self.schedule.ends)
             tokens, probabilities = self._draw(self._states(masked, level, all_rows=True), masked)
-            confidence = torch.full(masked.shape, -1.0).masked_scatter(masked, probabilities.cpu().float())
+            confidence = torch.full(masked.shape, -1.0, dtype=torch.float32)
+            confidence[masked] = probabilities.cpu().float()
             ranks = confidence.argsort(dim=1, descending=True, stable=True).argsort(1)
             if self.sampler.threshold is None:
                 chosen = ranks < (masked.sum(1) - total * (passes - done) // passes)[:, None]

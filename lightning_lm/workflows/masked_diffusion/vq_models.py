@@ -79,7 +79,10 @@ def _diffusers(name: str, commit: str, options: dict[str, Any]) -> VQNetwork:
         from diffusers import VQModel
     except ModuleNotFoundError as error:
         raise UserError(f"image_tokenizer={name!r} needs diffusers: pip install 'lightning_lm[vq]'") from error
-    model: Any = VQModel.from_pretrained(name, use_safetensors=True, **options).float().eval()
+    try:
+        model: Any = VQModel.from_pretrained(name, use_safetensors=True, **options).float().eval()
+    except OSError as error:
+        raise UserError(f"image_tokenizer={name!r} needs its weights as safetensors: {error}") from error
     # aMUSEd's model, which is marked by this setting, was trained on values in [0, 1].
     unit = bool(model.config.lookup_from_codebook)
 
@@ -103,7 +106,8 @@ def _chameleon(name: str, commit: str, options: dict[str, Any]) -> VQNetwork:
     config: Any = ChameleonConfig.from_pretrained(name, **options).vq_config
     # Only the VQ model's own weights are read, and not the language model's.
     options |= {"config": config, "key_mapping": {r"^(model\.)?vqmodel\.": ""}, "output_loading_info": True}
-    model, loaded = ChameleonVQVAE.from_pretrained(name, dtype=torch.float32, **options)
+    found: Any = ChameleonVQVAE.from_pretrained(name, dtype=torch.float32, **options)
+    model, loaded = found
     if loaded["missing_keys"]:
         raise UserError(f"{name} has no weights for the VQ model's {min(loaded['missing_keys'])}. Name one that has.")
 

@@ -1,7 +1,9 @@
+import csv
 import io
 import json
 import math
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,9 @@ import torch
 from PIL import Image
 from torch.nn.attention.flex_attention import create_block_mask
 
-from lightning_lm import MaskedDiffusionModule, RunFolder, TextImageDataModule, UserError
+from lightning_lm import MaskedDiffusionDataModule, MaskedDiffusionModule, RunFolder, TextImageDataModule, UserError
+from lightning_lm.callbacks import SampleQuality
+from lightning_lm.cli.generate_images import generate_images
 from lightning_lm.data.images import read_image
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.workflows.masked_diffusion import costs, samplers
@@ -137,6 +141,18 @@ def test_a_new_model_costs_the_log_of_each_modalitys_own_size(options, tiny):
     assert found["val/loss"] == pytest.approx((3 * found["val/text_loss"] + 4 * found["val/image_loss"]) / 7)
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_a_precision_with_another_default_type_rounds_no_loss(precision, tiny):
+    trainer = running.trainer(precision=precision, max_steps=1, limit_val_batches=1)
+    text = MaskedDiffusionDataModule(tiny.text, tokenizer="characters", join=True, block_size=2)
+    found = trainer.validate(MaskedDiffusionModule(**SHAPE), text, verbose=False)[0]
+    by_time = [loss for name, loss in found.items() if "by_time" in name]
+    assert by_time == pytest.approx([math.log(len(text.tokenizer))] * len(by_time), rel=1e-5)
+    module, data = MaskedDiffusionModule(**SHAPE), TextImageDataModule(tiny.digits, image_size=2, batch_size=40)
+    trainer.fit(module, data)
+    assert len(trainer.predict(module, data)[0]) == 36
+
+
 def test_the_training_loss_is_the_plain_one_with_weights_and_dropouts(tiny):
     module, data = built(
         tiny, text_weight=8, image_weight=0.5, modality_dropout=0.5, attention_dropout=0.2, time_sampling="count"
@@ -216,6 +232,83 @@ def test_a_data_set_with_image_and_label_columns(tiny):
         built(tiny, "hub")
 
 
+def test_lists_in_a_table_as_json_pandas_and_numpy_write_them(tiny):
+    captions = ["a dog's toy", 'the "other"']
+    cells = [json.dumps(captions), str(captions), str(np.array(captions)), "[blurred] 'dog'", "['odd' one]"]
+    with Path("lists.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("photos", "text"), *((f"{tiny.digits}/{n}.png", c) for n, c in enumerate(cells))])
+    data = TextImageDataModule("lists.csv", val="lists.csv", image_column="photos")
+    data.setup()
+    assert [own for _, own in data.captioned_images(9)] == [captions] * 3 + [cells[3:4], cells[4:]]
+
+
+def test_an_image_in_a_table_comes_before_the_name_of_its_file(tiny):
+    import datasets
+
+    image = {"bytes": Path(tiny.digits, "0.png").read_bytes()}
+    datasets.Dataset.from_dict({"file_name": ["gone.jpg"], "image": [image], "text": ["a"]}).to_parquet("own.parquet")
+    assert len(built(tiny, "own.parquet")[1].rows["train"]) == 1
+    Path("ids.jsonl").write_text('{"image": 7, "text": "a"}')
+    with pytest.raises(UserError, match="line 1 has 7 as its image"):
+        built(tiny, "ids.jsonl")
+
+
+def test_predict_names_every_copy_and_needs_no_captions(tiny, monkeypatch):
+    shutil.copytree(tiny.digits, "new")
+    shutil.copy("new/0.png", "new/copy.png")
+    Path("new/metadata.csv").write_text("file_name,camera\n0.png,a\n1.png,b\ncopy.png,c\n")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    module, data = built(tiny, data={"predict": "~/new", "column": "text"})
+    rows = running.trainer().predict(module, data)[0]
+    assert [row["image"] for row in rows] == ["0.png", "1.png", "copy.png"]
+
+
+def test_training_images_in_a_val_source_are_pointed_out(tiny, capsys):
+    Path("val.csv").write_text(f"file_name,text\n{tiny.digits}/3.png,three\n")
+    built(tiny, data={"val": "val.csv"})
+    assert "1 of the 1 images of val are in train too" in capsys.readouterr().out
+
+
+def test_sample_quality_takes_any_held_out_caption_and_misses_none_late(tiny):
+    Path("val.csv").write_text(f"file_name,text\n{tiny.digits}/3.png,Longer than any & unspellable\n")
+    module, data = built(tiny, data={"val": "val.csv"}, sampling_steps=2)
+    assert running.trainer(callbacks=[SampleQuality()]).validate(module, data, verbose=False)[0]["samples/count"] == 1
+    trainer = running.trainer(callbacks=[SampleQuality()], max_steps=2)
+    with pytest.raises(UserError, match="no held-out image"):
+        trainer.fit(*built(tiny))
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("start", ["init_from", "mdlm_checkpoint"])
+def test_trained_weights_keep_their_own_patches(start, tiny, capsys):
+    def data(**changes):
+        settings = {"image_tokenizer": "kmeans", "codebook_size": 6, "tokenizer": "characters", **changes}
+        return TextImageDataModule(tiny.digits, **settings)
+
+    first, trainer = MaskedDiffusionModule(**SHAPE), running.trainer(max_steps=1, limit_val_batches=0)
+    trainer.fit(first, data())
+    trainer.save_checkpoint("first.ckpt")
+    first.export("export")
+    options = {**SHAPE, start: "first.ckpt" if start == "init_from" else "export"}
+    running.trainer(max_steps=1, limit_val_batches=0).fit(
+        second := MaskedDiffusionModule(**options), data(patch_size=2)
+    )
+    assert second.images.state() == first.images.state()
+    assert "come with their own image tokenizer" in capsys.readouterr().out
+    (early := data(val_share=0.5)).setup()  # With no Trainer to ask, it fits patches of its own.
+    with pytest.raises(UserError, match="image tokenizer or caption_length is not the one"):
+        running.trainer(max_steps=1).fit(MaskedDiffusionModule(**options), early)
+
+
+def test_a_prompt_with_tokens_that_the_model_never_writes_is_pointed_out(tiny, capsys):
+    module = built(tiny, data={"tokenizer": "bpe"}, sampling_steps=1)[0]
+    module.model.output_layer["linear"].bias.data[module.tokenizer.convert_tokens_to_ids("7")] = -30
+    for prompt, warns in (("7", True), ("six", False), ("", False)):
+        options = Namespace(prompt=prompt, count=1, length=None, stride=None, image=None, seed=0)
+        generate_images(module, Namespace(**vars(options), output=Path(f"of{prompt}")), {})
+        assert ("little or nothing of '7'" in capsys.readouterr().err) == warns
+
+
 def saved(picture, kind, **options):
     picture.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
@@ -241,6 +334,9 @@ def test_photos_as_people_have_them():
             np.testing.assert_array_equal(read_image(variant, 32, channels), np.repeat(clean[..., None], channels, -1))
     for lossy in (saved(grey.convert("CMYK"), "JPEG", quality=98), saved(grey.resize((96, 96), 0), "PNG")):
         assert np.abs(read_image(lossy, 32, 1)[..., 0] - clean.astype(int)).mean() < 4
+    np.testing.assert_array_equal(read_image(clean > 99, 32, 1)[..., 0], 255 * (clean > 99))
+    with pytest.raises(UserError, match="mode F"):
+        read_image(saved(Image.fromarray(clean / np.float32(255)), "TIFF"), 32, 1)
 
 
 def test_a_bad_image_is_named_with_its_row(tiny, monkeypatch):
@@ -290,6 +386,7 @@ def test_the_commands_and_the_page(tiny, capsys):
     assert changed.nonzero()[:, 0].tolist() == [8, 12]
     for words, message in (
         (("--prompt", "seven"), "--output pictures"),
+        (("--stride", "2", "--output", "new"), "for a model of text"),
         (("--output", "sevens"), "never overwritten"),
         (("--image", "absent.png"), "absent.png cannot be read"),
         (("--prompt", "a much longer prompt", "--output", "new"), "captions have at most"),
