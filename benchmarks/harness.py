@@ -1,6 +1,7 @@
 """Times two ways of doing the same work: each in a process of its own, in turns, with their results checked equal."""
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import statistics
@@ -55,6 +56,8 @@ def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[
 
 def in_own_process(function: Callable[[], Any]) -> Any:
     # Forked after the imports, which take longer than most of the work. The parent must not have used torch yet.
+    for name in ("models.auto.tokenization_auto", "models.gpt2.modeling_gpt2", "optimization"):
+        importlib.import_module(f"transformers.{name}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function).result()
 

@@ -10,6 +10,9 @@ import torch
 
 from tests.tiny_models import TinyModels
 
+# Autograd counts devices at its first use. After flex_attention it finds a fake one, and forked ranks then fail.
+torch.ones(1, requires_grad=True).backward()
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

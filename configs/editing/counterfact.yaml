@@ -27,7 +27,7 @@ trainer:
     - class_path: lightning.pytorch.callbacks.EarlyStopping
       init_args:
         monitor: val/loss
-        patience: 3
+        patience: 2
         check_on_train_epoch_end: false
 checkpoints:
   every_n_steps: 100

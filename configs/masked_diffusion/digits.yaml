@@ -10,7 +10,9 @@ model:
     eval_draws: 4
     text_weight: 8.0
     modality_dropout: 0.1
-    guidance: 1.5
+    text_given: 0.5
+    image_given: 0.1
+    guidance: 2.0
 data:
   class_path: lightning_lm.TextImageDataModule
   init_args:
@@ -22,13 +24,13 @@ data:
 trainer:
   accelerator: cpu
   gradient_clip_val: 1.0
-  max_steps: 2400
+  max_steps: 4000
   check_val_every_n_epoch: null
-  val_check_interval: 400
+  val_check_interval: 500
   callbacks:
     - class_path: lightning_lm.callbacks.SampleQuality
       init_args:
         count: 180
-        every_n_steps: 1200
+        every_n_steps: 4000
 checkpoints:
-  every_n_steps: 400
+  every_n_steps: 500

@@ -10,7 +10,9 @@ model:
     time_sampling: count
     text_weight: 8.0
     modality_dropout: 0.1
-    guidance: 1.5
+    text_given: 0.5
+    image_given: 0.1
+    guidance: 2.0
 data:
   class_path: lightning_lm.TextImageDataModule
   init_args:

@@ -18,7 +18,7 @@ def require_method(name: str, method: str, what: str) -> None:
     """Refuse a command that has no meaning for a workflow, and say for which it has."""
     if not hasattr(workflow_class(name), method):
         able = [other for other in lightning_lm.__all__ if hasattr(workflow_class(other), method)]
-        raise UserError(f"{what} is of a {name}, and this command is for a {' or a '.join(able)}.")
+        raise UserError(f"{what} is of {name}, and this command is for {' or '.join(able)}.")
 
 
 def load_module(options: argparse.Namespace, method: str) -> Any:

@@ -32,6 +32,11 @@ class Encoded(NamedTuple):
     learned: list[bool]
 
 
+def is_learned(message: Message) -> bool:
+    """A `weight` of 0 marks an answer that is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def marker_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """Each turn as `<|role|>`, a newline, its text (and the end token, for the assistant) and a newline."""
     return "{{ bos_token }}" * bool(tokenizers.start_tokens(tokenizer)) + _MARKERS
@@ -72,7 +77,7 @@ class ChatFormat:
         escape = _Escape(self._special, [messages, tools])
         messages, tools = escape(messages), escape(tools)
         text = self._render(messages, tools)
-        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = [at for at, message in enumerate(messages) if is_learned(message)]
         spans = [self._span(text, messages, tools, turn, escape.mark) for turn in turns]
         placed = list(self._tokens(text, escape))
         learned = [any(start < high and end > low for low, high in spans) for _, start, end in placed]

@@ -80,7 +80,7 @@ class BaseDataModule(L.LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
-        if not self.rows:
+        if not self.rows.keys() - {"predict"}:
             self.sources = self.resolve_sources()
             self.rows = self.prepare()
         if stage in ("validate", "test") and {"validate": "val"}.get(stage, stage) not in self.rows:
@@ -91,6 +91,11 @@ class BaseDataModule(L.LightningDataModule):
         return {
             split: resolve_source(self.hparams[split], split) for split in splits if self.hparams[split] is not None
         }
+
+    def source_to_predict(self) -> Source:
+        """For a subclass whose `predict` needs none of the other splits."""
+        self.sources = self.resolve_sources()
+        return next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
 
     def choose_tokenizer(
         self, reader: LearnsTokenizers, vocab_size: int, default: str = "bpe"

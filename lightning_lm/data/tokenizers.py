@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,6 +22,7 @@ LEARNED_TOKENIZERS = ("bpe", "characters")
 END_TOKEN = "<|endoftext|>"
 UNKNOWN_TOKEN = "<|unknown|>"
 SMALLEST_BPE = 257  # Every byte, and the end token.
+_FINGERPRINTS: WeakKeyDictionary[PreTrainedTokenizerBase, dict[object, str]] = WeakKeyDictionary()
 
 
 def load_tokenizer(
@@ -144,6 +146,15 @@ def text_pieces(text: str, size: int = 1_000_000) -> Iterator[str]:
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     """Equal for two tokenizers that turn text into the same ids, wherever they were loaded from."""
+    # It takes half a second for GPT-2's, and every save asks for it. Adding a token changes the key.
+    key = len(tokenizer), tokenizer.eos_token_id, tuple(start_tokens(tokenizer))
+    known = _FINGERPRINTS.setdefault(tokenizer, {})
+    if key not in known:
+        known[key] = _fingerprint(tokenizer)
+    return known[key]
+
+
+def _fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     rules: object = type(tokenizer).__name__
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         parts = json.loads(backend.to_str())

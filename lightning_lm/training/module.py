@@ -102,6 +102,7 @@ class BaseModule(L.LightningModule):
         self.evaluation_loss = Ratio()
         self._adopted: CheckpointRecord | None = None
         self._trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
+        self.inherited: list[str] = []  # Frozen weights that `init_from` has made other than the pretrained ones.
         self._as_built = True
         self._data_without_trainer: BaseDataModule | None = None
         self._rate_multiplier: Callable[[int, int], float]
@@ -215,8 +216,10 @@ class BaseModule(L.LightningModule):
     def _start_from(self, run: str) -> None:
         source = type(self).from_run(run, trust_remote_code=self.trust_remote_code)
         weights, self._trained_on = source.state_dict(), source._trained_on
-        if changed := saved_format.shape_differences(weights, self.state_dict()):
+        current = self.state_dict()
+        if changed := saved_format.shape_differences(weights, current):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
+        self.inherited = [name for name in self.frozen_pretrained_names() if not weights[name].equal(current[name])]
         self.load_state_dict(weights)
         if (
             self._trainer is not None and self.trainer.state.fn == "fit"
@@ -331,7 +334,7 @@ class BaseModule(L.LightningModule):
         finite = all(local(p).isfinite().all() for p in self.parameters() if p.requires_grad)
         if not self.trainer.strategy.reduce_boolean_decision(finite):
             raise diverged("weights", self.global_step)
-        omitted = self.frozen_pretrained_names() if self.hparams["init_from"] is None else []
+        omitted = [name for name in self.frozen_pretrained_names() if name not in self.inherited]
         for name in omitted:
             del checkpoint["state_dict"][name]
         ours = isinstance(self.data, BaseDataModule)
@@ -351,7 +354,8 @@ class BaseModule(L.LightningModule):
             self.adopt(checkpoint)
             self._build()
         record = CheckpointRecord.read(checkpoint)
-        current = self.state_dict()
+        current, omitted = self.state_dict(), set(record.omitted)
+        self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]
         checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})
         resuming = self._trainer is not None and self.trainer.state.fn == "fit"
         if changed := self.changes_since(checkpoint, resuming) or saved_format.shape_differences(

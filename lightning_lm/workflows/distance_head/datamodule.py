@@ -128,15 +128,12 @@ class DistanceHeadDataModule(BaseDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         if stage == "predict":  # Only the small model runs, and that is the module's.
-            self.sources = self.resolve_sources()
             self._name_models()
-            source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            source = self.source_to_predict()
             if stores.is_store(source.spec):
                 raise UserError(f"{source.spec} is a store, and holds no text to score. Set predict to a text source.")
             self.rows["predict"] = TextRows(list(read_texts(source, self.reader.column, self.reader.documents)))
             return
-        if not self.tokens:
-            self.rows = {}
         super().setup(stage)
 
     def prepare(self) -> dict[str, Rows]:

@@ -77,14 +77,23 @@ def compare_rows(
     chunk = chunk_positions(vocabulary, device)
     step = max(1, _LOGITS_COMPARED_AT_ONCE // vocabulary) if device.type == "cpu" else chunk
 
-    def compare_chunk(part: slice) -> list[dict[str, Tensor]]:
-        p, q = (head(states[part]).to(device) for states, head in (small, large))
-        width = min(vocabulary, p.shape[1], q.shape[1])
-        pieces = zip(p[:, :width].split(step), q[:, :width].split(step), targets[part].split(step), strict=True)
-        return [_compare_logits(*piece, top_k) for piece in pieces]
+    # Written in place: small results that outlived the large temporaries round them would keep the heap from shrinking.
+    columns: dict[str, Tensor] = {}
 
-    pieces = [piece for at in range(0, len(targets), chunk) for piece in compare_chunk(slice(at, at + chunk))]
-    return {name: torch.cat([piece[name] for piece in pieces]).cpu().numpy() for name in pieces[0]}
+    def compare_chunk(first: int) -> None:
+        p, q = (head(states[first : first + chunk]).to(device) for states, head in (small, large))
+        width = min(vocabulary, p.shape[1], q.shape[1])
+        for at in range(0, len(p), step):
+            rows = slice(first + at, first + min(at + step, len(p)))
+            found = _compare_logits(p[at : at + step, :width], q[at : at + step, :width], targets[rows], top_k)
+            for name, values in found.items():
+                if name not in columns:
+                    columns[name] = values.new_empty(len(targets), *values.shape[1:])
+                columns[name][rows] = values
+
+    for first in range(0, len(targets), chunk):
+        compare_chunk(first)
+    return {name: values.cpu().numpy() for name, values in columns.items()}
 
 
 def _compare_logits(small: Tensor, large: Tensor, targets: Tensor, top_k: int | None) -> dict[str, Tensor]:

@@ -75,11 +75,9 @@ class EditingDataModule(BaseDataModule):
         if encoder != self._encoder:
             self._encoder, self.tokenizer, self.rows = encoder, encoder.tokenizer, {}
         if stage == "predict":
-            self.sources = self.resolve_sources()
-            source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            source = self.source_to_predict()
             self.rows["predict"] = _SingleEdits([encoder.case(record) for record in read_records(source, Counter())])
             return
-        self.rows = self.rows if "train" in self.rows else {}
         super().setup(stage)
 
     def fingerprint(self) -> dict[str, Any]:

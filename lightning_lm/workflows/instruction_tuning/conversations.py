@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lightning_lm.data.chat import Message
+from lightning_lm.data.chat import Message, is_learned
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
@@ -37,7 +37,7 @@ def checked(turns: Any, answered: bool) -> list[Message]:
     messages = [_message(turn) for turn in turns]
     if not any(message["content"] or message.get("tool_calls") for message in messages):
         raise UserError("the conversation is empty")
-    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    answers = [at for at, message in enumerate(messages) if is_learned(message)]
     if answered and not (answers and all(messages[at]["content"] or messages[at].get("tool_calls") for at in answers)):
         raise UserError("there is no answer: expected text in the assistant's turn")
     if answers and not any(message["content"] for message in messages[: answers[0]]):
@@ -58,7 +58,11 @@ def _messages(row: Mapping[str, Any]) -> Any:
         return system + row[lead] + (answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}])
     asked = [_text(row.get(name)) for name in (lead, "input", "context")]
     user = "\n\n".join(filter(None, asked))
-    return [*system, {"role": "user", "content": user}, {"role": "assistant", "content": answer}]
+    history = _parsed(row.get("history")) or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UserError(f"the history is {reprlib.repr(history)}: expected a list of [question, answer] pairs")
+    pairs = (zip(("user", "assistant"), pair, strict=True) for pair in [*history, [user, answer]])
+    return system + [{"role": role, "content": text} for pair in pairs for role, text in pair]
 
 
 def _message(turn: Mapping[str, Any]) -> Message:

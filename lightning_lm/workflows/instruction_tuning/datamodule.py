@@ -96,11 +96,9 @@ class InstructionDataModule(BaseDataModule):
             self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
             self._encoder = Encoder(ChatFormat(tokenizer), self._max_length(needs), needs.encoder_decoder)
         if stage == "predict":
-            self.sources = self.resolve_sources()
-            source = next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
+            source = self.source_to_predict()
             self.rows["predict"] = QuestionRows(list(read_conversations(source, Counter(), answered=False)))
             return
-        self.rows = self.rows if "train" in self.rows else {}
         super().setup(stage)
 
     def _max_length(self, needs: ModelNeeds) -> int:

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
-from lightning_lm.data.chat import ChatFormat
+from lightning_lm.data.chat import ChatFormat, is_learned
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, write_store
@@ -107,7 +107,7 @@ class Encoder:
         for turn, message in enumerate(messages):
             if message.get("tool_calls"):
                 raise UserError("an encoder-decoder cannot learn tool calls")
-            if message["role"] == "assistant":
+            if is_learned(message):
                 source = self.chat.prompt(messages[:turn], tools=conversation.tools)
                 target = self.chat.text(message["content"])
                 yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]

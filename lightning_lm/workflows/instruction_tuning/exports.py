@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ def write_weights(
     folder: Path,
     merge: bool,
     description: dict[str, Any],
-    inherited: Callable[[], list[str]],
+    inherited: list[str],
 ) -> None:
     """`description` lets this package rebuild the model. `inherited` names frozen weights that are not the base's."""
     name = method.method
@@ -36,7 +35,7 @@ def write_weights(
     if merge or name in ("full", "none"):
         (copy.deepcopy(model).merge_and_unload() if name in PEFT_METHODS else model).save_pretrained(folder)
         return
-    kept = {*inherited()}
+    kept = set(inherited)
     if name in PEFT_METHODS:
         if kept:
             raise UserError(

@@ -310,20 +310,16 @@ class InstructionTuningModule(BaseModule):
             raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
         description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
         with folder_written_aside(Path(folder)) as target:
-            exports.write_weights(self.model, self.method, target, merge, description, self._inherited_names)
+            exports.write_weights(
+                self.model,
+                self.method,
+                target,
+                merge,
+                description,
+                [name.removeprefix("model.") for name in self.inherited],
+            )
             self.tokenizer.save_pretrained(target)
             self.model.generation_config.save_pretrained(target)
-
-    def _inherited_names(self) -> list[str]:
-        """The frozen weights that `init_from` has made other than the pretrained model's."""
-        if self.hparams["init_from"] is None:
-            return []
-        arguments: dict[str, Any] = {**self.hparams, "init_from": None, "trust_remote_code": self.trust_remote_code}
-        fresh = type(self)(**arguments)
-        fresh.base, fresh.tokenizer = self.base, self.tokenizer
-        fresh._build()
-        pairs = zip(self.model.named_parameters(), fresh.model.parameters(), strict=True)
-        return [name for (name, own), was in pairs if not own.requires_grad and not torch.equal(own.cpu(), was.cpu())]
 
     @staticmethod
     def is_export(folder: str | Path) -> bool:
@@ -337,5 +333,7 @@ class InstructionTuningModule(BaseModule):
         module.base = module.base.as_in(description["base"])
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()
-        module.load_state_dict(module.state_dict() | {f"model.{name}": value for name, value in weights.items()})
+        weights = {f"model.{name}": value for name, value in weights.items()}
+        module.inherited = [name for name in module.frozen_pretrained_names() if name in weights]
+        module.load_state_dict(module.state_dict() | weights)
         return module.eval()

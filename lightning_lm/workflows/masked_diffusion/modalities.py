@@ -1,4 +1,4 @@
-"""What training adds for rows of text and images: loss weights, and two kinds of dropout.
+"""What training adds for rows of text and images: loss weights, two kinds of dropout, and rows with one given.
 
 After Swerdlow et al. (2025), "Unified Multimodal Discrete Diffusion". Tensors with a last dimension of 2 hold the
 text's entry and then the images'.
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lm.errors import require_at_least, require_share
+from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.randomness import numpy_rng
 
@@ -24,11 +24,12 @@ def for_each_modality(is_image: Tensor, text: float, image: float) -> Tensor:
 
 class Dropped(NamedTuple):
     withheld: Tensor  # [rows, positions]: masked in the input whatever the noise, and in no loss.
+    given: Tensor  # [rows, positions]: never masked.
     isolated: Tensor  # [rows, 2]: whether that modality sees only itself.
 
     @property
     def untouched(self) -> Tensor:
-        return ~(self.withheld.any(1) | self.isolated.any(1))
+        return ~(self.withheld.any(1) | self.given.any(1) | self.isolated.any(1))
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,17 @@ class Modalities:
     image_weight: float
     modality_dropout: float
     attention_dropout: float
+    text_given: float = 0.0
+    image_given: float = 0.0
 
     def __post_init__(self) -> None:
         require_at_least(0, text_weight=self.text_weight, image_weight=self.image_weight)
         require_share(modality_dropout=self.modality_dropout, attention_dropout=self.attention_dropout)
+        require_share(text_given=self.text_given, image_given=self.image_given)
+        if self.modality_dropout + self.text_given + self.image_given > 1 + 1e-9:
+            raise UserError(
+                "modality_dropout, text_given and image_given are shares of the same rows. Lower their sum to 1."
+            )
 
     def weights(self, is_image: Tensor) -> Tensor:
         return for_each_modality(is_image, self.text_weight, self.image_weight)
@@ -52,7 +60,12 @@ class Modalities:
         draws = torch.from_numpy(np.stack([numpy_rng(seed, "modalities", at).random(4) for at in positions.tolist()]))
         has_both = (is_image & real).any(1, keepdim=True) & (~is_image & real).any(1, keepdim=True)
         withheld = has_both & (draws[:, :1] < self.modality_dropout) & (is_image == (draws[:, 1:2] < 0.5)) & real
-        return Dropped(withheld, has_both & (draws[:, 2:] < self.attention_dropout))
+        # From the other end of the same draw, so that a row has one fate.
+        rest = 1 - draws[:, :1]
+        given = torch.where(
+            is_image, (rest > self.text_given) & (rest <= self.text_given + self.image_given), rest <= self.text_given
+        )
+        return Dropped(withheld, has_both & given & real, has_both & (draws[:, 2:] < self.attention_dropout))
 
 
 class ModalityLosses(Ratio):

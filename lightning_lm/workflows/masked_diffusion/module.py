@@ -83,6 +83,8 @@ class MaskedDiffusionModule(Generation, BaseModule):
         image_weight: The same for the images' part.
         modality_dropout: The share of training rows with their text or their images masked whole, for guidance.
         attention_dropout: The chance that a training row's text sees only text, and likewise for its images.
+        text_given: The share of training rows whose text is never masked, as when drawing.
+        image_given: The same for their images, as when captioning.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"eval_draws", "sampler", "sampling_steps", "revision", "mdlm_checkpoint"}
@@ -118,6 +120,8 @@ class MaskedDiffusionModule(Generation, BaseModule):
         image_weight: float = 1.0,
         modality_dropout: float = 0.0,
         attention_dropout: float = 0.0,
+        text_given: float = 0.0,
+        image_given: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -131,7 +135,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
         self.sampler = self._suitable(
             Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
         )
-        self.modalities = Modalities(text_weight, image_weight, modality_dropout, attention_dropout)
+        self.modalities = Modalities(
+            text_weight, image_weight, modality_dropout, attention_dropout, text_given, image_given
+        )
         self.images = None
         self.shown_for: object = None  # The Trainer whose page has the pictures of the data.
         self.training_losses, self.evaluation_losses = ModalityLosses(), ModalityLosses()
@@ -237,7 +243,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
             dropped = self.modalities.drop(batch["places"] > 0, maskable, positions, self.seed)
             batch, maskable = (
                 {**batch, "dropped": dropped, "isolates": bool(dropped.isolated.any())},
-                maskable & ~dropped.withheld,
+                maskable & ~(dropped.withheld | dropped.given),
             )
         # Filler's cost is part of the bound, but as tokens it would dilute it.
         counted = maskable & ~batch.get("filler", torch.tensor(False))

@@ -253,6 +253,14 @@ def test_steps_with_a_bad_gradient_are_skipped_on_all_ranks_and_many_stop_the_ru
         fit(4, limit=2)
 
 
+def test_a_run_that_starts_from_another_saves_no_base_either(tiny):
+    first, _ = trained(tiny, steps=1, callbacks=[Checkpointer(dirpath="first")])
+    second, _ = trained(tiny, steps=1, init_from="first", learning_rate=0, callbacks=[Checkpointer(dirpath="second")])
+    saved = torch.load(next(Path("second").iterdir()), weights_only=True)["state_dict"]
+    assert not any(name.startswith("model.") for name in saved)
+    torch.testing.assert_close(list(second.from_run("second").parameters()), list(first.parameters()), rtol=0, atol=0)
+
+
 def test_mistakes_are_named(tiny):
     for weights, message in (
         (["mlp.c_prj"], "matches nothing.*'mlp.c_proj'"),

@@ -74,6 +74,14 @@ def test_every_layout_gives_the_same_example(tiny):
     assert texts(prepared("rows.CSV", tiny)) == texts(prepared("lists.csv", tiny)) == [expected]
 
 
+def test_alpacas_history_is_earlier_turns_and_a_weight_of_zero_is_only_context(tiny):
+    messages = turns("a", "b", "c", "d")
+    rows = [{"history": [["a", "b"]], "instruction": "c", "output": "d"}]
+    rows += [{"messages": [messages[0], {**messages[1], "weight": 0}, *messages[2:]]}]
+    both, last = texts(prepared(write(rows), tiny))
+    assert both == (last[0], "b<|endoftext|>d<|endoftext|>") and last[1] == "d<|endoftext|>"
+
+
 def test_a_models_template_learns_every_answer_with_its_end_and_nothing_else(chatml):
     messages = turns("a", "First answer", "First answer", "b")
     assert learned_text(chatml, messages) == "First answer<|im_end|>b<|im_end|>"

@@ -184,6 +184,15 @@ def test_the_training_loss_is_the_plain_one_with_weights_and_dropouts(tiny):
     assert costs.image_positions(batch).sum() == 40 * 16
 
 
+def test_a_given_modality_is_never_masked_and_a_row_has_one_fate(tiny):
+    module, data = built(tiny, modality_dropout=0.2, text_given=0.5, image_given=0.3)
+    batch = training_batch(module, data)
+    dropped, is_image = batch["dropped"], batch["places"] > 0
+    fates = [(dropped.given == ~is_image).all(1), (dropped.given == is_image).all(1), dropped.withheld.any(1)]
+    assert (sum(fates) == 1).all() and fates[0].sum() > fates[1].sum() > 0 and not dropped.untouched.any()
+    assert not (dropped.given & (batch["noise"][0].masked | batch["counted"])).any()
+
+
 def test_every_kind_of_row_and_packing_changes_no_logit(tiny):
     module, data = built(tiny, mixed_source(tiny))
     alone = [data.rows["train"].batch(np.array([row])) for row in range(5)]

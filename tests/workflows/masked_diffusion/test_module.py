@@ -260,7 +260,7 @@ def test_the_coordinate_check_is_flat_with_mup_only(tiny, capsys):
             if (row["layer"], row["step"]) == ("logits", "4")
         }
     assert slopes == pytest.approx({"True": 0, "False": 0.85}, abs=0.15)
-    assert "is for a MaskedDiffusionModule" in refusal(capsys, "coord-check", "-c", "memorization/quickstart")
+    assert "is for MaskedDiffusionModule" in refusal(capsys, "coord-check", "-c", "memorization/quickstart")
 
 
 @pytest.mark.parametrize("left_out", ["the readout's multiplier", "the rates"])
