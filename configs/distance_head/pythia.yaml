@@ -1,4 +1,4 @@
-# Gap labels: is pythia-70m's doubt ignorance, or in the text? Pythia-410m says (about 12 minutes on two cores)
+# Gap labels: is pythia-70m's doubt ignorance, or in the text? Pythia-410m says (about 15 minutes on two cores)
 model:
   class_path: lightning_lm.DistanceHeadModule
   init_args:
