@@ -39,7 +39,7 @@ def ours(file, options):
     module = InstructionTuningModule(
         options.model, learning_rate=RATE, schedule="linear", betas=(0.9, 0.999), weight_decay=0
     )
-    data = InstructionDataModule(file, max_length=MAX_LENGTH, val_share=0, batch_size=options.batch_size)
+    data = InstructionDataModule(file, block_size=MAX_LENGTH, val_share=0, batch_size=options.batch_size)
     mean = MeanLoss()
     trainer = L.Trainer(
         accelerator=options.device, devices=1, max_epochs=1, gradient_clip_val=1, callbacks=[mean], **QUIET

@@ -11,7 +11,7 @@ data:
   class_path: lightning_lm.InstructionDataModule
   init_args:
     train: hf:databricks/databricks-dolly-15k
-    max_length: 512
+    block_size: 512
     val_share: 0.02
     batch_size: 16
 trainer:

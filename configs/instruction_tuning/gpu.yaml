@@ -13,7 +13,7 @@ data:
   class_path: lightning_lm.InstructionDataModule
   init_args:
     train: hf:allenai/tulu-3-sft-mixture
-    max_length: 2048
+    block_size: 2048
     val_share: 0.001
     batch_size: 4
     num_workers: 2

@@ -11,7 +11,7 @@ data:
   class_path: lightning_lm.InstructionDataModule
   init_args:
     train: builtin:python-docstrings
-    max_length: 256
+    block_size: 256
     max_eval_rows: 48
     batch_size: 4
     eval_batch_size: 8

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
 from lightning_lm.workflows.instruction_tuning.examples import Encoder, ExampleRows, plain_tokens
-
-Batching = Literal["auto", "packed", "grouped"]
 
 _LONGEST_DEFAULT = 1024
 
@@ -53,30 +51,32 @@ class InstructionDataModule(BaseDataModule):
 
     Args:
         train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
-        max_length: The most tokens of an example. By default the model's context, up to 1,024.
-        batching: "packed" lays a random batch's examples end to end, each blind to the others. "grouped" draws
-            examples of about one length together. "auto" packs where the model and the method allow it.
-        group_size: For "grouped": how many examples of one length follow each other. At least a step's worth.
+        block_size: The most tokens of an example. By default the model's context, up to 1,024.
+        pack: Lay a random batch's examples end to end, each blind to the others. By default wherever the model and
+            the method allow it.
+        length_group_size: Without `pack`, so many examples of about one length follow each other. Make it at least
+            a step's worth.
         max_rows: The most training examples, as a seeded sample.
         max_eval_rows: The most examples of each other split.
     """
 
-    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"batching", "group_size", "max_rows"}
+    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"pack", "length_group_size", "max_rows"}
 
     def __init__(
         self,
         train: str | Path = "builtin:python-docstrings",
-        max_length: int | None = None,
-        batching: Batching = "auto",
-        group_size: int = 32,
+        *,
+        block_size: int | None = None,
+        pack: bool | None = None,
+        length_group_size: int = 32,
         max_rows: int | None = None,
         max_eval_rows: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(train=train, **kwargs)
-        require_choice("batching", batching, get_args(Batching))
-        require_at_least(2, max_length=max_length)
-        require_at_least(1, group_size=group_size, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        require_choice("pack", pack, (True, False, None))
+        require_at_least(2, block_size=block_size)
+        require_at_least(1, length_group_size=length_group_size, max_rows=max_rows, max_eval_rows=max_eval_rows)
         self._prepared_for: Any = None
         self.packs = False
 
@@ -94,27 +94,27 @@ class InstructionDataModule(BaseDataModule):
             raise UserError("InstructionDataModule needs an InstructionTuningModule in the Trainer, or a tokenizer.")
         if self._prepared_for != (tokenizer, needs):
             self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
-            self._encoder = Encoder(ChatFormat(tokenizer), self._max_length(needs), needs.encoder_decoder)
+            self._encoder = Encoder(ChatFormat(tokenizer), self._block_size(needs), needs.encoder_decoder)
         if stage == "predict":
             source = self.source_to_predict()
             self.rows["predict"] = QuestionRows(list(read_conversations(source, Counter(), answered=False)))
             return
         super().setup(stage)
 
-    def _max_length(self, needs: ModelNeeds) -> int:
-        wanted, room = self.hparams["max_length"], needs.room
+    def _block_size(self, needs: ModelNeeds) -> int:
+        wanted, room = self.hparams["block_size"], needs.room
         if wanted and room and wanted > room:
-            raise UserError(f"max_length={wanted} is beyond what the model can read: expected at most {room}.")
+            raise UserError(f"block_size={wanted} is beyond what the model can read: expected at most {room}.")
         return wanted or min(room or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
     def prepare(self) -> dict[str, Rows]:
-        batching, needs = self.hparams["batching"], self._needs
-        if batching == "packed" and not needs.can_pack:
+        pack, needs = self.hparams["pack"], self._needs
+        if pack and not needs.can_pack:
             raise UserError(
-                "batching='packed' does not fit an encoder-decoder, a sliding window, ALiBi, layers with a state, or "
-                "prompt or prefix tuning. Use 'grouped'."
+                "pack=True does not fit an encoder-decoder, a sliding window, ALiBi, layers with a state, or "
+                "prompt or prefix tuning. Set pack=False."
             )
-        self.packs = batching != "grouped" and needs.can_pack
+        self.packs = needs.can_pack if pack is None else pack
         examples = {
             split: self._encoder.examples(source) for split, source in self.sources.items() if split != "predict"
         }
@@ -163,5 +163,5 @@ class InstructionDataModule(BaseDataModule):
     def _plan(self, split: str) -> BatchPlan:
         plan, rows = super()._plan(split), self.rows[split]
         if split == "train" and isinstance(rows, ExampleRows) and not self.packs:
-            return replace(plan, lengths=rows.lengths, group_size=self.hparams["group_size"])
+            return replace(plan, lengths=rows.lengths, group_size=self.hparams["length_group_size"])
         return plan

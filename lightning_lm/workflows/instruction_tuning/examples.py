@@ -40,13 +40,13 @@ class Examples:
 @dataclass(frozen=True)
 class Encoder:
     chat: ChatFormat
-    max_length: int
+    block_size: int
     encoder_decoder: bool
 
     @property
     def key(self) -> list[Any]:
         fingerprint = tokenizers.tokenizer_fingerprint(self.chat.tokenizer)
-        return [fingerprint, self.chat.template, self.max_length, self.encoder_decoder]
+        return [fingerprint, self.chat.template, self.block_size, self.encoder_decoder]
 
     def examples(self, source: Source) -> Examples:
         def build(folder: Path) -> None:
@@ -75,7 +75,7 @@ class Encoder:
                 notes.append(f"{unspelled:,} examples of {source} learn the unknown token in place of a character.")
             if not hashes:
                 raise UserError(
-                    f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise max_length."
+                    f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise block_size."
                 )
             np.save(folder / "conversations.npy", hashes)
             (folder / "notes.json").write_text(json.dumps(notes))
@@ -85,8 +85,8 @@ class Encoder:
         return Examples(TokenStore(folder), np.load(folder / "conversations.npy"), notes)
 
     def _encoded(self, conversation: Conversation) -> Iterator[tuple[np.ndarray, str]]:
-        """Each example, and what `max_length` did to it."""
-        limit, cut = self.max_length, f"are longer than max_length={self.max_length} and were cut"
+        """Each example, and what `block_size` did to it."""
+        limit, cut = self.block_size, f"are longer than block_size={self.block_size} and were cut"
         try:
             if self.encoder_decoder:
                 for source, target in self._pairs(conversation):
@@ -98,7 +98,7 @@ class Encoder:
             raise UserError(f"{conversation.place}: {error}. Mend the row, or delete it.") from error
         sequence = np.where(learned, ~np.array(tokens), tokens)[: len(learned) - learned[::-1].index(True)]
         if not any(learned[:limit]):
-            cut = f"have no answer within max_length={limit} and were dropped"
+            cut = f"have no answer within block_size={limit} and were dropped"
         yield sequence[:limit], cut if len(sequence) > limit else ""
 
     def _pairs(self, conversation: Conversation) -> Iterator[tuple[list[int], list[int]]]:

@@ -153,7 +153,7 @@ class InstructionTuningModule(BaseModule):
         if self.base.kind == "causal":
             require_causal(model)
         if getattr(self.data, "packs", False):
-            require_isolation(model, "Set the data's batching to 'grouped'")
+            require_isolation(model, "Set the data's pack=False")
         grow_vocabulary(model, len(self.tokenizer))
         self.chat = ChatFormat(self.tokenizer)
         model.generation_config.eos_token_id = self.chat.stop_tokens

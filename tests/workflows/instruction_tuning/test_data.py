@@ -140,7 +140,7 @@ def test_an_encoder_never_reads_the_answer_that_is_learned(tiny):
 
 def test_what_truncation_leaves_unanswered_is_dropped_and_counted(tiny, capsys):
     rows = [{"messages": turns(*pair)} for pair in (("a " * 50, "b"), ("a", "b " * 50), ("a", "b"))]
-    assert prepared(write(rows), tiny, max_length=40).rows["train"].lengths.tolist() == [40, 23]
+    assert prepared(write(rows), tiny, block_size=40).rows["train"].lengths.tolist() == [40, 23]
     said = capsys.readouterr().out
     assert "1 of 3 examples of train='rows.jsonl' have no answer within" in said and "and were cut" in said
 
@@ -173,14 +173,14 @@ def test_packing_and_grouping_lose_no_token_and_spare_padding(seed, tiny):
     sizes = rng.geometric(0.05, 300).clip(max=80)
     source = write([{"prompt": f"{n}", "completion": "z" * size} for n, size in enumerate(sizes)])
     fills = {}
-    for batching in ("packed", "grouped"):
-        data = prepared(source, tiny, batching=batching, batch_size=16, group_size=16, seed=seed)
+    for pack in (True, False):
+        data = prepared(source, tiny, pack=pack, batch_size=16, length_group_size=16, seed=seed)
         batches = list(data.train_dataloader())
         assert sum(int((batch["labels"] >= 0).sum()) for batch in batches) == (sizes + 1).sum()
         assert max(batch["input_ids"].shape[1] for batch in batches) <= 128
-        fills[batching] = data.rows["train"].lengths.sum() / sum(batch["input_ids"].numel() for batch in batches)
+        fills[pack] = data.rows["train"].lengths.sum() / sum(batch["input_ids"].numel() for batch in batches)
     assert min(fills.values()) > 0.85
     plan = BatchPlan(300, 4, shuffle_seed=seed, lengths=sizes, group_size=16)
     assert sorted(plan.order(0)) == list(range(300)) and plan.order(0).tolist() != plan.order(1).tolist()
-    with pytest.raises(UserError, match="Use 'grouped'"):
-        prepared(source, tiny, method="prompt_tuning", batching="packed")
+    with pytest.raises(UserError, match="Set pack=False"):
+        prepared(source, tiny, method="prompt_tuning", pack=True)

@@ -228,7 +228,7 @@ def test_a_model_that_cannot_keep_packed_examples_apart_is_grouped_or_refused(ti
     module = saved("lfm2", num_hidden_layers=2, num_key_value_heads=2, layer_types=["conv", "full_attention"])
     loss = running.trainer().validate(module, data := few_rows(), verbose=False)[0]["val/loss"]
     assert not data.packs and loss == pytest.approx(plain_loss(module.model.eval(), data), rel=1e-5)
-    with pytest.raises(UserError, match="batching to 'grouped'"):  # It ignores position ids.
+    with pytest.raises(UserError, match="pack=False"):  # It ignores position ids.
         running.trainer().validate(saved("bart", decoder_layers=1, is_encoder_decoder=False), few_rows())
 
 

@@ -10,7 +10,7 @@ def shrink(config, tiny):
     model.update(
         pretrained=tiny.folder(kind, **({} if kind == "t5" else {"initializer_range": 0.2})), learning_rate=0.01
     )
-    data.update(train="builtin:python-docstrings", max_length=120, val_share=0.1, max_rows=21, max_eval_rows=7)
+    data.update(train="builtin:python-docstrings", block_size=120, val_share=0.1, max_rows=21, max_eval_rows=7)
     for callback in config["trainer"]["callbacks"]:
         if callback["class_path"].endswith("MMLU"):
             callback["init_args"].update(data=tiny.mmlu, shots=1)
