@@ -58,7 +58,7 @@ def measure_images(
         pairs = {
             "clip_score": (drawn, prompts),
             "caption_clip_score": (real, captions),
-            "real_clip_score": (real, prompts),
+            "clip_score_real": (real, prompts),
         }
         metrics |= {name: clip(*pair, trainer.strategy.root_device) for name, pair in pairs.items()}
     log_pictures(trainer, "drawn", drawn, prompts)

@@ -30,7 +30,7 @@ class MMLU(L.Callback):
         sample_size: A fixed, seeded sample of this many questions.
         split: Which questions. Choose checkpoints by "val", so that "test" stays a test.
         shots: How many solved examples come before a question.
-        chat: Wrap each prompt as a user's turn, in the tokenizer's "template" or in role "markers".
+        chat_format: Wrap each prompt as a user's turn, in the tokenizer's "template" or in role "markers".
         long_prompts: What a prompt loses if it does not fit. lm-evaluation-harness does "cut_left".
         max_length: The most tokens of a prompt. By default the model's own limit.
         before_training: Also measure the starting model.
@@ -48,7 +48,7 @@ class MMLU(L.Callback):
         sample_size: int | None = None,
         split: Split = "test",
         shots: int = 5,
-        chat: Chat = "none",
+        chat_format: Chat = "none",
         long_prompts: LongPrompts = "drop_examples",
         max_length: int | None = None,
         before_training: bool = True,
@@ -59,7 +59,7 @@ class MMLU(L.Callback):
         seed: int = 0,
     ) -> None:
         require_at_least(1, every_n_steps=every_n_steps)
-        self.protocol = Protocol(data, subjects, sample_size, split, shots, chat, long_prompts, max_length, seed)
+        self.protocol = Protocol(data, subjects, sample_size, split, shots, chat_format, long_prompts, max_length, seed)
         self.before_training = before_training
         self.every_n_steps = every_n_steps
         self.float32 = float32

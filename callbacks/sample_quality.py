@@ -264,7 +264,7 @@ class SampleQuality(L.Callback):
         self._point_out_caveats(samples, real)
 
         metrics = {f"samples/{name}": value for name, value in _summary(samples).items()}
-        metrics |= {f"samples/real_{name}": value for name, value in _summary(real).items()}
+        metrics |= {f"samples/{name}_real": value for name, value in _summary(real).items()}
         if self._judge and min(len(samples), len(real)) >= FEWEST_TEXTS:
             features = [np.stack([verdict.features for verdict in _verdicts(texts)]) for texts in (real, samples)]
             metrics["samples/mauve"] = mauve(features[0], features[1], self.seed)
@@ -298,7 +298,7 @@ class SampleQuality(L.Callback):
             self._say_once(
                 "lengths",
                 f"has samples of {drawn:.0f} tokens on average and real texts of {found:.0f}. Entropy grows with "
-                "length, so compare theirs only where samples/length is near samples/real_length.",
+                "length, so compare theirs only where samples/length is near samples/length_real.",
             )
         if self._judge is None:
             return

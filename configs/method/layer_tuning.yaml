@@ -1,4 +1,4 @@
-# The last block alone, or the layers in --model.targets
+# The last block alone, or the layers in --model.target_modules
 model:
   init_args:
     method: layer_tuning

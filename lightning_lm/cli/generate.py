@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from rich.live import Live
@@ -14,7 +13,7 @@ from lightning_lm.cli.runs import load_module
 from lightning_lm.errors import UserError
 from lightning_lm.files import require_free_folder
 
-_DIFFUSION_OPTIONS = ("name", "steps", "threshold", "remask", "stride", "guidance", "guidance_schedule")
+_DIFFUSION_OPTIONS = ("sampler", "steps", "threshold", "remask", "stride", "guidance", "guidance_schedule")
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -30,7 +29,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)
     diffusion = parser.add_argument_group("masked diffusion", "Each [MASK] in the prompt is one token to fill in.")
-    diffusion.add_argument("--sampler", dest="name", help="ancestral, first_hitting, confidence, remasking or analytic")
+    diffusion.add_argument("--sampler", help="ancestral, first_hitting, confidence, remasking or analytic")
     diffusion.add_argument("--steps", type=int, help="steps in time, or passes of the confidence sampler")
     diffusion.add_argument("--threshold", type=float, help="confidence: reveal every token at least this likely")
     diffusion.add_argument("--remask", type=float, help="remasking: the cap on a token's chance to be masked again")
@@ -63,7 +62,7 @@ def main(command: str, arguments: list[str]) -> None:
         )
     with ExitStack() as stack:
         if hasattr(module, "sampler"):
-            if replace(module.sampler, sampling=sampling, **given).changes_law:
+            if module.sampler_with(sampling, **given).changes_law:
                 print("These settings change the law: the samples are not the model's own.", file=sys.stderr)
             if sys.stdout.isatty():
                 live = stack.enter_context(Live(transient=True, refresh_per_second=20))

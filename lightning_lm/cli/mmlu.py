@@ -23,7 +23,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", choices=["test", "val"], default="test")
     parser.add_argument("--shots", type=int, default=5)
-    parser.add_argument("--chat", choices=["none", "template", "markers"], default="none")
+    parser.add_argument("--chat-format", choices=["none", "template", "markers"], default="none")
     parser.add_argument("--long-prompts", choices=["drop_examples", "cut_left"], default="drop_examples")
     parser.add_argument("--max-length", type=int, help="the most tokens of a prompt (default: the model's limit)")
     hub = parser.add_argument_group("for a model that is no run")

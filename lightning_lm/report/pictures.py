@@ -17,7 +17,7 @@ _COLUMNS = (
     Column("distinct_images", "Drawings that differ", fine_percent),
     Column("clip_score", "CLIP score: drawings"),
     Column("caption_clip_score", "CLIP score: captions"),
-    Column("real_clip_score", "CLIP score: real pairs"),
+    Column("clip_score_real", "CLIP score: real pairs"),
 )
 
 

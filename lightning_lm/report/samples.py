@@ -37,10 +37,11 @@ def _scores(conditions: Sequence[Condition]) -> Table:
     columns = [column for column in _COLUMNS if any(one.values(f"samples/{column.key}") for one in conditions)]
     names = ["Text", "Condition"] if len(conditions) > 1 else ["Text"]
     rows = [
-        [source, condition.label][: len(names)] + [condition.text(prefix + key, form) for key, _, form in columns]
+        [source, condition.label][: len(names)]
+        + [condition.text(f"samples/{key}{suffix}", form) for key, _, form in columns]
         for condition in conditions
         if condition.values("samples/entropy")
-        for source, prefix in (("Samples", "samples/"), ("Real text", "samples/real_"))
+        for source, suffix in (("Samples", ""), ("Real text", "_real"))
     ]
     caption = (
         "Each text counts up to its first end token. Good samples score near real text, and not below it: repetition "
@@ -53,7 +54,7 @@ def _scores(conditions: Sequence[Condition]) -> Table:
 def _plots(conditions: Sequence[Condition]) -> Iterator[Plot | None]:
     for key, heading, _ in _PLOTTED:
         if len(conditions) == 1:
-            real = Curve.of(conditions[0], f"samples/real_{key}", "real text", baseline=True)
+            real = Curve.of(conditions[0], f"samples/{key}_real", "real text", baseline=True)
             curves = [Curve.of(conditions[0], f"samples/{key}", "samples"), real]
         else:
             curves = condition_curves(conditions, f"samples/{key}")

@@ -38,13 +38,13 @@ class Protocol:
     sample_size: int | None = None
     split: Split = "test"
     shots: int = 5
-    chat: Chat = "none"
+    chat_format: Chat = "none"
     long_prompts: LongPrompts = "drop_examples"
     max_length: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, kind in (("split", Split), ("chat", Chat), ("long_prompts", LongPrompts)):
+        for name, kind in (("split", Split), ("chat_format", Chat), ("long_prompts", LongPrompts)):
             require_choice(name, getattr(self, name), get_args(kind))
         require_at_least(0, shots=self.shots)
         require_at_least(2, sample_size=self.sample_size, max_length=self.max_length)
@@ -73,7 +73,7 @@ class Exam:
     @property
     def fingerprint(self) -> str:
         """Equal for two exams whose results can be compared question by question."""
-        settings = [getattr(self.protocol, name) for name in ("shots", "chat", "long_prompts", "max_length")]
+        settings = [getattr(self.protocol, name) for name in ("shots", "chat_format", "long_prompts", "max_length")]
         return digest(settings, [[question.subject, str(question), question.answer] for question in self.questions])
 
     def prepare(self, model: Any, tokenizer: Any) -> None:
@@ -162,10 +162,10 @@ class Exam:
         ]
 
     def _chat_format(self, tokenizer: Any) -> ChatFormat | None:
-        if self.protocol.chat == "template" and not tokenizer.chat_template:
-            raise UserError("chat='template', but the tokenizer has no chat template. Use 'markers' or 'none'.")
-        template = marker_template(tokenizer) if self.protocol.chat == "markers" else None
-        return None if self.protocol.chat == "none" else ChatFormat(tokenizer, template)
+        if self.protocol.chat_format == "template" and not tokenizer.chat_template:
+            raise UserError("chat_format='template', but the tokenizer has no chat template. Use 'markers' or 'none'.")
+        template = marker_template(tokenizer) if self.protocol.chat_format == "markers" else None
+        return None if self.protocol.chat_format == "none" else ChatFormat(tokenizer, template)
 
 
 def _mean_with_error(name: str, values: np.ndarray) -> Iterator[tuple[str, float]]:

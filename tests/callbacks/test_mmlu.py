@@ -86,7 +86,7 @@ def test_a_long_prompt_loses_examples_by_itself_or_is_cut(tiny):
         assert cut[index] == pytest.approx(
             plain_loglikelihoods(model, tokenizer, anatomy_prompt(index, 2), room), abs=2e-4
         )
-    _, wrapped = sit(model, tokenizer, data=tiny.mmlu, shots=0, chat="markers")
+    _, wrapped = sit(model, tokenizer, data=tiny.mmlu, shots=0, chat_format="markers")
     text = f"<|user|>\n{anatomy_prompt(0, 0)}\n<|assistant|>\nThe answer is:"
     assert wrapped[0] == pytest.approx(plain_loglikelihoods(model, tokenizer, text), abs=2e-4)
 

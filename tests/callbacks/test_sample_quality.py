@@ -66,14 +66,14 @@ def test_samples_that_are_the_real_text_score_as_it_does(tiny):
     metrics = validated(module, SampleQuality(20, tiny.folder()), data)
     assert metrics["mauve"] == pytest.approx(1)
     for name in ("entropy", "generative_perplexity", "length", "count"):
-        assert metrics[name] == metrics[f"real_{name}"]
+        assert metrics[name] == metrics[f"{name}_real"]
 
 
 def test_real_text_is_taken_without_its_padding_or_as_given(tiny):
     padded = DataLoader([{"input_ids": torch.tensor([7, 7, 3, 4]), "attention_mask": torch.tensor([0, 0, 1, 1])}])
     module = ForeignModule(tiny.tokenizer)
-    assert validated(module, SampleQuality(2, None, 4), padded)["real_entropy"] == pytest.approx(math.log(2))
-    assert validated(module, SampleQuality(2, None, real_texts=["zzz"]))["real_length"] == 3
+    assert validated(module, SampleQuality(2, None, 4), padded)["entropy_real"] == pytest.approx(math.log(2))
+    assert validated(module, SampleQuality(2, None, real_texts=["zzz"]))["length_real"] == 3
 
 
 def test_a_causal_model_is_sampled_from_its_end_token(tiny):
@@ -103,7 +103,7 @@ def test_two_ranks_give_the_numbers_of_one(tiny):
         return validated(module, SampleQuality(**arguments), data, limit_val_batches=1, **options)
 
     alone = measured()
-    assert 0 < alone["mauve"] <= 1 and alone["real_count"] == 20
+    assert 0 < alone["mauve"] <= 1 and alone["count_real"] == 20
 
     def compare():
         assert measured(devices=2, strategy=FSDP2Strategy()) == alone

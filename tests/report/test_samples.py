@@ -2,7 +2,7 @@ from lightning_lm.report import write_report
 from lightning_lm.report.runs import load_runs
 from lightning_lm.report.samples import samples_section
 
-METRICS = {"samples/entropy": {50: 1.0, 100: 2.5}, "samples/real_entropy": {50: 3.0, 100: 3.0}, "samples/mauve": 0.25}
+METRICS = {"samples/entropy": {50: 1.0, 100: 2.5}, "samples/entropy_real": {50: 3.0, 100: 3.0}, "samples/mauve": 0.25}
 ROWS = [{"step": 100, "text": "<b>to be", "tokens": 5, "entropy": 1.5, "settings/temperature": 0.7}]
 
 

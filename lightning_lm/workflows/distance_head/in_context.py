@@ -33,7 +33,7 @@ def in_context_test(
     tokenizer: Any,
     prefixes: Sequence[str],
     top_k: int = 10,
-    max_new_tokens: int = 100,
+    continuation_length: int = 100,
     separator: str | None = None,
 ) -> list[InContextScores]:
     """The scores of the token that follows each prefix, for a Hugging Face causal model.
@@ -43,10 +43,10 @@ def in_context_test(
         tokenizer: Its tokenizer.
         prefixes: Texts. One that does not fit the context twice, with its continuation, is cut from the left.
         top_k: How many hints to try.
-        max_new_tokens: The most tokens of a continuation, its hint included.
+        continuation_length: The most tokens of a continuation, its hint included.
         separator: The text between the two copies. By default the end token.
     """
-    test = InContextTest(SplitModel(model), tokenizer, top_k, max_new_tokens, separator)
+    test = InContextTest(SplitModel(model), tokenizer, top_k, continuation_length, separator)
     with evaluating(model):
         return [test.scores(tokens) for tokens in tokenizers.encode(tokenizer, prefixes)]
 
@@ -56,12 +56,12 @@ class InContextTest:
     model: SplitModel
     tokenizer: Any
     top_k: int
-    max_new_tokens: int
+    continuation_length: int
     separator: str | None
 
     def __post_init__(self) -> None:
         require_at_least(2, top_k=self.top_k)
-        require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_least(1, continuation_length=self.continuation_length)
         self.start, self.end = tokenizers.start_tokens(self.tokenizer), tokenizers.end_token(self.tokenizer)
         if self.separator is not None:
             self.between = tokenizers.encode(self.tokenizer, [self.separator])[0]
@@ -70,9 +70,11 @@ class InContextTest:
         else:
             raise UserError("The tokenizer has no end token to put between the two copies. Set separator to a text.")
         context = context_length(self.model.model) or 2**31
-        self.longest_prefix = (context - len(self.start) - self.max_new_tokens - len(self.between)) // 2
+        self.longest_prefix = (context - len(self.start) - self.continuation_length - len(self.between)) // 2
         if self.longest_prefix < 1:
-            raise UserError(f"max_new_tokens={self.max_new_tokens} leaves no room in a context of {context}. Lower it.")
+            raise UserError(
+                f"continuation_length={self.continuation_length} leaves no room in a context of {context}. Lower it."
+            )
 
     def scores(self, prefix: Sequence[int]) -> InContextScores:
         """`prefix` has no start token."""
@@ -103,13 +105,13 @@ class InContextTest:
         continuations: list[list[int]] = [[] for _ in hints]
         growing = set(range(len(hints)))
         tokens = torch.cat([hints.new_tensor([again] * len(hints)), hints[:, None]], dim=1)
-        for step in range(1, self.max_new_tokens + 1):
+        for step in range(1, self.continuation_length + 1):
             for row, token in enumerate(tokens[:, -1].tolist()):
                 if row in growing and (token != self.end or step == 1):
                     continuations[row].append(token)
                 if token == self.end or "." in tokenizers.decode(self.tokenizer, [token]):
                     growing.discard(row)
-            if not growing or step == self.max_new_tokens:
+            if not growing or step == self.continuation_length:
                 break
             states, _ = self.model.states(input_ids=tokens[:, -1:] if cache else tokens, use_cache=True, **cache)
             chosen = greedy(self.model.logits(states[:, -1])[:, : len(self.tokenizer)])

@@ -29,7 +29,7 @@ class InContextTestModule(BaseModule):
         epistemic_below: As in `DistanceHeadModule`.
         aleatoric_within: As in `DistanceHeadModule`.
         top_k: How many hints to try for each token.
-        max_new_tokens: The most tokens of a hint's continuation.
+        continuation_length: The most tokens of a hint's continuation.
         separator: The text between the two copies of the prefix. By default the end token.
     """
 
@@ -42,7 +42,7 @@ class InContextTestModule(BaseModule):
         epistemic_below: float | None = None,
         aleatoric_within: float = 0.1,
         top_k: int = 10,
-        max_new_tokens: int = 100,
+        continuation_length: int = 100,
         separator: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -51,7 +51,7 @@ class InContextTestModule(BaseModule):
         if not self.target.is_epistemic:
             raise UserError(f"target={target!r}: the in-context test needs 'gap' or 'gapless'.")
         require_at_least(2, top_k=top_k)
-        require_at_least(1, max_new_tokens=max_new_tokens)
+        require_at_least(1, continuation_length=continuation_length)
         self._collected = labelled.Collected()
 
     def require_fits(self, data: DistanceHeadDataModule) -> None:
@@ -65,7 +65,7 @@ class InContextTestModule(BaseModule):
         self.require_fits(data)
         self.revisions = {model.label: model.commit for model in data.models.values()}
         small = load_split(data.models["small"], torch.device("cpu"))
-        options = (self.hparams[name] for name in ("top_k", "max_new_tokens", "separator"))
+        options = (self.hparams[name] for name in ("top_k", "continuation_length", "separator"))
         self.in_context = InContextTest(small, self.tokenizer, *options)
         return small.model
 

@@ -68,13 +68,13 @@ def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mo
     """By default the feed-forward matrices of the last three blocks, or of the last two of encoder and decoder."""
     modules = dict(model.named_modules())
     if patterns:
-        names = matching(modules, [pattern.removesuffix(".weight") for pattern in patterns], "weights")
+        names = matching(modules, [pattern.removesuffix(".weight") for pattern in patterns], "target_modules")
         if wrong := [
             name for name in names if not linear_shape(modules[name]) or modules[name] is model.get_output_embeddings()
         ]:
             raise UserError(
-                f"weights names {wrong[0]}, a {type(modules[wrong[0]]).__name__}, which is no linear layer inside the "
-                "model. Name a matrix such as 'h.5.mlp.c_proj'."
+                f"target_modules has {wrong[0]}, a {type(modules[wrong[0]]).__name__}, which is no linear layer inside "
+                "the model. Name a matrix such as 'h.5.mlp.c_proj'."
             )
         return {name: modules[name] for name in names}
     found = parts(model, "feed_forward_input") | parts(model, "feed_forward_output")

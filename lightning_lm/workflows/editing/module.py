@@ -49,8 +49,8 @@ class EditingModule(Application, BaseModule):
 
     Args:
         pretrained: A Hugging Face name or folder of a causal or encoder-decoder model.
-        weights: The ends of the edited linear layers' names, where * stands for anything. By default the feed-forward
-            matrices of the last three blocks, or of the last two of encoder and decoder.
+        target_modules: The ends of the edited linear layers' names, where * stands for anything. By default the
+            feed-forward matrices of the last three blocks, or of the last two of encoder and decoder.
         rank: Of the editor's matrices.
         edit_weight: The weight on the NLL, beside 1 on the KL.
         step_rate_share: The rate of each layer's step size, as a share of `learning_rate`.
@@ -74,7 +74,7 @@ class EditingModule(Application, BaseModule):
     def __init__(
         self,
         pretrained: str | Path = "distilbert/distilgpt2",
-        weights: list[str] | None = None,
+        target_modules: list[str] | None = None,
         rank: int = 256,
         edit_weight: float = 0.1,
         step_rate_share: float = 0.1,
@@ -137,7 +137,7 @@ class EditingModule(Application, BaseModule):
         self.revisions[self.hparams["pretrained"]] = self.base.commit
         if self.base.kind == "causal":
             require_causal(model)
-        layers = edited_layers(model, self.hparams["weights"])
+        layers = edited_layers(model, self.hparams["target_modules"])
         self.editable = EditableModel(model, layers)
         self.editor = Editor(
             {name: linear_shape(layer) or (0, 0) for name, layer in layers.items()}, self.hparams["rank"]

@@ -21,19 +21,20 @@ MethodName = Literal[
 
 PEFT_METHODS = ("lora", "ia3", "prompt_tuning", "prefix_tuning")
 PROMPT_METHODS = ("prompt_tuning", "prefix_tuning")
+_LORA = {"rank": "r", "alpha": "a", "lora_dropout": "drop", "target_modules": "on"}
 _ADAPTER = {"adapter_size": "size", "reduction_factor": "rf"}
 # The arguments that each method reads, with their short forms for a run's name.
 SETTINGS: dict[str, dict[str, str]] = {
-    "lora": {"rank": "r", "alpha": "a", "lora_dropout": "drop", "targets": "on"},
-    "ia3": {"targets": "on"},
+    "lora": _LORA,
+    "ia3": {"target_modules": "on"},
     "prompt_tuning": {"virtual_tokens": "v"},
     "prefix_tuning": {"virtual_tokens": "v", "prefix_bottleneck": "b"},
     "houlsby": _ADAPTER,
     "pfeiffer": _ADAPTER,
     "parallel_adapter": {**_ADAPTER, "adapter_scale": "s"},
     "compacter": {**_ADAPTER, "kronecker_dimension": "n", "kronecker_rank": "r"},
-    "unipelt": {"rank": "r", "alpha": "a", "lora_dropout": "drop", "targets": "on", "virtual_tokens": "v", **_ADAPTER},
-    "layer_tuning": {"targets": "on"},
+    "unipelt": {**_LORA, "virtual_tokens": "v", **_ADAPTER},
+    "layer_tuning": {"target_modules": "on"},
 }
 
 
@@ -42,7 +43,7 @@ class Method:
     """The module's arguments of the same names."""
 
     method: MethodName
-    targets: list[str] | None
+    target_modules: list[str] | None
     rank: int
     alpha: float
     lora_dropout: float
@@ -60,8 +61,8 @@ class Method:
         require_at_least(1, **{name: getattr(self, name) for name in sizes})
         require_at_least(1e-6, reduction_factor=self.reduction_factor, alpha=self.alpha)
         require_share(lora_dropout=self.lora_dropout)
-        if self.targets is not None and "targets" not in SETTINGS.get(self.method, ()):
-            raise UserError(f"targets has no meaning for method={self.method!r}. Set it to null.")
+        if self.target_modules is not None and "target_modules" not in SETTINGS.get(self.method, ()):
+            raise UserError(f"target_modules has no meaning for method={self.method!r}. Set it to null.")
 
     @property
     def label(self) -> str:
@@ -69,7 +70,7 @@ class Method:
         words: list[str] = [self.method]
         for name, short in SETTINGS.get(self.method, {}).items():
             if (value := getattr(self, name)) and not (name == "reduction_factor" and self.adapter_size):
-                words.append(short + (f"_{'+'.join(value)}" if name == "targets" else f"{value:g}"))
+                words.append(short + (f"_{'+'.join(value)}" if name == "target_modules" else f"{value:g}"))
         return "-".join(words)
 
     @property
@@ -90,7 +91,7 @@ class Method:
             model.requires_grad_(True)
         elif self.method == "layer_tuning":
             modules = dict(model.named_modules())
-            named = [modules[name] for name in matching(modules, self.targets or (), "targets")]
+            named = [modules[name] for name in matching(modules, self.target_modules or (), "target_modules")]
             for layer in named or transformer_blocks(model)[-1:]:
                 layer.requires_grad_(True)
         elif self.method != "none":
@@ -120,7 +121,7 @@ class Method:
                 common |= {"token_dim": config.num_heads * config.d_kv, "num_layers": config.num_decoder_layers}
             common |= {"prefix_projection": bool(size), "encoder_hidden_size": size}
             return peft.PrefixTuningConfig(num_virtual_tokens=self.virtual_tokens, **common)
-        if self.method == "ia3" and self.targets is None:
+        if self.method == "ia3" and self.target_modules is None:
             from peft.utils import TRANSFORMERS_MODELS_TO_IA3_TARGET_MODULES_MAPPING as KNOWN
 
             if model.config.model_type not in KNOWN:
@@ -146,11 +147,11 @@ class Method:
         return peft.LoraConfig(**common)
 
     def _linear_targets(self, model: Any) -> dict[str, nn.Module]:
-        if self.targets is None:
+        if self.target_modules is None:
             return self._parts(model, "query_value")
         head = model.get_output_embeddings()
         linear = {name: part for name, part in model.named_modules() if linear_shape(part) and part is not head}
-        return {name: linear[name] for name in matching(linear, self.targets, "targets")}
+        return {name: linear[name] for name in matching(linear, self.target_modules, "target_modules")}
 
     def _add_adapters(self, model: Any) -> None:
         width = model.config.get_text_config().hidden_size
@@ -169,7 +170,7 @@ class Method:
         if self.method == "unipelt":
             make, layers = partial(make, gated=True), self._linear_targets(model)
             if shared := layers.keys() & places.keys():
-                raise UserError(f"targets has {min(shared)}, where UniPELT puts its adapter. Name other layers.")
+                raise UserError(f"target_modules has {min(shared)}, where UniPELT puts its adapter. Name others.")
             for layer in layers.values():
                 inputs, outputs = linear_shape(layer) or (0, 0)
                 adapters.attach(
@@ -198,7 +199,7 @@ class Method:
         return found
 
     def _misfit(self, model: Any, what: str) -> UserError:
-        way_out = "Name the layers in targets, or choose" if self.method in ("lora", "ia3") else "Choose"
+        way_out = "Name the layers in target_modules, or choose" if self.method in ("lora", "ia3") else "Choose"
         return UserError(
             f"method={self.method!r} does not fit a {model.config.model_type} model: its {what} cannot be found. "
             f"{way_out} another method."

@@ -48,8 +48,8 @@ class InstructionTuningModule(BaseModule):
     Args:
         pretrained: A Hugging Face name or folder.
         method: What is trained. "none" is the model off the shelf, for `validate` and `test`.
-        targets: The ends of layers' names, where * stands for anything. By default LoRA and UniPELT take the query
-            and value matrices, IA³ what peft chooses, and layer tuning the last block.
+        target_modules: The ends of layers' names, where * stands for anything. By default LoRA and UniPELT take the
+            query and value matrices, IA³ what peft chooses, and layer tuning the last block.
         rank: Of LoRA, also in UniPELT.
         alpha: LoRA's term is scaled by alpha / rank.
         lora_dropout: On LoRA's input.
@@ -67,7 +67,7 @@ class InstructionTuningModule(BaseModule):
         quantization: Load the frozen weights in "8bit" or "4bit".
         dropout: Every dropout rate of the pretrained model. By default as its config says.
         gradient_checkpointing: Recompute each block in the backward pass, to save memory.
-        predict_length: The most tokens of an answer in `predict`.
+        predict_length: The most tokens of an answer in `predict`, and by default in `generate`.
         learning_rate: The peak rate.
     """
 
@@ -79,7 +79,7 @@ class InstructionTuningModule(BaseModule):
         self,
         pretrained: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct",
         method: MethodName = "lora",
-        targets: list[str] | None = None,
+        target_modules: list[str] | None = None,
         rank: int = 8,
         alpha: float = 16,
         lora_dropout: float = 0.0,

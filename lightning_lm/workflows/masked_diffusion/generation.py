@@ -51,6 +51,11 @@ class Generation:
         with evaluating(model):
             return call_gathered(model, lambda: samplers.sample(*arguments, **options))
 
+    def sampler_with(self, sampling: Sampling | None = None, sampler: str | None = None, **settings: Any) -> Sampler:
+        """The default sampler, changed: `sampler` names another, and `settings` are further fields of `Sampler`."""
+        name: Any = sampler or self.sampler.name
+        return replace(self.sampler, name=name, sampling=sampling or Sampling(), **settings)
+
     def _suitable(self, sampler: Sampler) -> Sampler:
         if (sampler.name == "analytic") != (self.objective.parameterization == "sedd"):
             raise UserError(
@@ -76,16 +81,16 @@ class Generation:
         sampling: Sampling | None = None,
         seed: int = 0,
         watch: Callable[[list[str]], None] | None = None,
-        **sampler_settings: Any,
+        **settings: Any,
     ) -> list[str]:
         """`count` texts. Each [MASK] in the prompt is one token to fill in, and `length` more tokens follow it.
 
-        `sampler_settings` change fields of the default `Sampler`. `watch` gets the texts after each network call.
+        `settings` are those of `sampler_with`. `watch` gets the texts after each network call.
         """
         require_at_least(1, count=count, length=length)
         mask_id = self.denoiser.mask_id
         template = torch.tensor([prompts.template_of(self.tokenizer, prompt, length, self.window, mask_id)] * count)
-        sampler = replace(self.sampler, sampling=sampling or Sampling(), **sampler_settings)
+        sampler = self.sampler_with(sampling, **settings)
 
         def texts(tokens: Tensor) -> list[str]:
             return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
@@ -97,7 +102,7 @@ class Generation:
         self, count: int, length: int | None, sampling: Sampling, seed: int
     ) -> tuple[list[list[int]], dict[str, Any]]:
         """Unprompted samples with the sampler's settings, for `SampleQuality`."""
-        sampler, length = replace(self.sampler, sampling=sampling), length or self.window
+        sampler, length = self.sampler_with(sampling), length or self.window
         blank = torch.tensor(
             [prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]] * count
         )
@@ -131,23 +136,23 @@ class Generation:
 
     def draw(
         self,
-        prompts: str | Sequence[str] = "",
+        prompt: str | Sequence[str] = "",
         count: int = 1,
         *,
         sampling: Sampling | None = None,
         seed: int = 0,
         **settings: Any,
     ) -> list[Picture]:
-        """`count` pictures for each prompt. An empty one draws the caption too. `settings` change the `Sampler`."""
+        """`count` pictures for each prompt. An empty one draws the caption too. `settings` go to `sampler_with`."""
         require_at_least(1, count=count)
-        texts = [text for text in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(count)]
-        sampler = replace(self.sampler, sampling=sampling or Sampling(), **settings)
+        texts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
+        sampler = self.sampler_with(sampling, **settings)
         return self._paint(self._blank(len(texts)), self._templates(texts), sampler, seed)
 
     def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[Picture]:
         """For `SampleQuality`: each caption is read as in training, where a long one is cut and none is refused."""
         texts = [self._image_setup.layout.text(tokens) for tokens in tokenizers.encode(self.tokenizer, captions)]
-        return self._paint(self._blank(len(texts)), torch.tensor(texts), replace(self.sampler, sampling=sampling), seed)
+        return self._paint(self._blank(len(texts)), torch.tensor(texts), self.sampler_with(sampling), seed)
 
     def unfamiliar(self, prompt: str) -> list[str]:
         """The prompt's tokens that the model all but never puts in a caption, and so probably never saw."""
@@ -185,18 +190,18 @@ class Generation:
         codes = self._image_setup.codes([image]).masked_fill(
             self._image_setup.repainted(image, mask), self.denoiser.mask_id
         )
-        sampler = replace(self.sampler, sampling=sampling or Sampling(), **settings)
+        sampler = self.sampler_with(sampling, **settings)
         return self._paint(codes.expand(count, -1), self._templates([prompt] * count), sampler, seed)
 
     def caption(
         self, images: Sequence[ImageLike], *, sampling: Sampling | None = None, seed: int = 0, **settings: Any
     ) -> list[str]:
-        """A caption for each image: the greedy one, unless `sampling` or `settings` of the `Sampler` are given."""
+        """A caption for each image: the greedy one, unless `sampling` or `settings` for `sampler_with` are given."""
         if not isinstance(images, list | tuple) or not images:
             raise UserError("images: expected a list of one or more files, Pillow images or arrays.")
         sampler = None
         if sampling or settings:
-            sampler = replace(self.sampler, sampling=sampling or Sampling(), **{"guidance": 0.0, **settings})
+            sampler = self.sampler_with(sampling, **{"guidance": 0.0, **settings})
         return self._captions(self._image_setup.codes(images), sampler, seed)
 
     def _captions(self, codes: Tensor, sampler: Sampler | None = None, seed: int = 0) -> list[str]:

@@ -42,7 +42,7 @@ def test_the_shared_cache_gives_what_separate_passes_give(kind, separator, tiny)
 def test_the_module_tests_the_prefix_that_was_labelled(tiny, make_data, monkeypatch):
     asked, scores = [], InContextTest.scores
     monkeypatch.setattr(InContextTest, "scores", lambda test, prefix: asked.append(prefix) or scores(test, prefix))
-    module = InContextTestModule("gapless", (0, None), 2.5, top_k=3, max_new_tokens=3)
+    module = InContextTestModule("gapless", (0, None), 2.5, top_k=3, continuation_length=3)
     data = make_data(large_model=tiny.folder("llama", initializer_range=0.5), max_eval_rows=20)
     found = running.trainer().validate(module, data, verbose=False)[0]
     names = ("", "_mutual_information", "_entropy_only", "_token_identity", "_shuffled_labels", "_margin")

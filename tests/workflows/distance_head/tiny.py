@@ -20,6 +20,6 @@ def shrink(config, tiny):
         data["balance"] = data.get("balance", "none").replace("token", "class")
         model.update(target="gapless", band=[0.0, None], epistemic_below=2.5)
     if "InContext" in config["model"]["class_path"]:
-        model.update(top_k=3, max_new_tokens=4)
+        model.update(top_k=3, continuation_length=4)
     else:  # One row of a linear probe's weights cannot be shared between ranks.
         model.update(head="mlp", hidden_layers=1, hidden_width=32, learning_rate=0.02)

@@ -262,14 +262,14 @@ def test_a_run_that_starts_from_another_saves_no_base_either(tiny):
 
 
 def test_mistakes_are_named(tiny):
-    for weights, message in (
+    for names, message in (
         (["mlp.c_prj"], "matches nothing.*'mlp.c_proj'"),
         (["h.0.ln_1.weight"], "no linear layer"),
         (["lm_head"], "no linear"),
     ):
         with pytest.raises(UserError, match=message):
-            trained(tiny, weights=weights)
-    trained(tiny, steps=1, weights=["h.1.attn.c_attn.weight"], callbacks=[Checkpointer(dirpath="saved")])
+            trained(tiny, target_modules=names)
+    trained(tiny, steps=1, target_modules=["h.1.attn.c_attn.weight"], callbacks=[Checkpointer(dirpath="saved")])
     other, checkpoint = tiny.folder(seed=5), next(Path("saved").iterdir())
     for attempt in (
         lambda: EditingModule.from_run("saved", pretrained=other),
@@ -310,7 +310,7 @@ def test_an_untrained_editor_is_named_and_groups_are_scored_in_the_trainers_prec
 
 
 def test_the_baseline_steps_alike_in_float16_and_without_a_spare_prompt(tiny):
-    module, data = trained(tiny, steps=1, weights=["h.1.mlp.c_fc"])
+    module, data = trained(tiny, steps=1, target_modules=["h.1.mlp.c_fc"])
     block = module.model.transformer.h[1]
     block.ln_2.weight.mul_(100)  # The square of the layer's input is now beyond float16.
     block.mlp.c_fc.weight.div_(100)

@@ -249,9 +249,9 @@ def test_an_export_keeps_the_frozen_weights_that_init_from_brought(tiny):
 
 def test_mistakes_are_named(tiny):
     for options, message in (
-        ({"targets": ["q_prj"]}, "'q_prj', which matches nothing in the model. Did you mean 'q_proj'"),
-        ({"method": "layer_tuning", "targets": ["layers.7"]}, "matches nothing"),
-        ({"method": "bitfit", "targets": ["mlp"]}, "no meaning"),
+        ({"target_modules": ["q_prj"]}, "'q_prj', which matches nothing in the model. Did you mean 'q_proj'"),
+        ({"method": "layer_tuning", "target_modules": ["layers.7"]}, "matches nothing"),
+        ({"method": "bitfit", "target_modules": ["mlp"]}, "no meaning"),
         ({"method": "parallel_adapter", "pretrained": tiny.folder("opt")}, "does not fit a opt model"),
         ({"method": "compacter", "kronecker_dimension": 5}, "must divide"),
         ({"method": "prefix_tuning", "gradient_checkpointing": True}, "gradient checkpointing drops"),

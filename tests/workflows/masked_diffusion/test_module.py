@@ -127,7 +127,7 @@ def test_a_prompt_is_never_masked_and_its_completion_is_learned():
         for ids, maskable in zip(batch["input_ids"], batch["maskable"], strict=True)
     }
     assert kept == {"a?", "bb?", ""} and len(batch["input_ids"]) == 24
-    assert [module.generate(prompt, name="confidence", sampling=Sampling(0))[0] for prompt in ("a?", "bb?")] == [
+    assert [module.generate(prompt, sampler="confidence", sampling=Sampling(0))[0] for prompt in ("a?", "bb?")] == [
         "a?yes",
         "bb?no",
     ]
