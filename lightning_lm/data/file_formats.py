@@ -1,27 +1,22 @@
 """The rows of one file, or the values of one of its columns, streamed, each with the place it came from."""
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
-import json
-import lzma
 import reprlib
 import shutil
 import tempfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby, islice
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from lightning_lm.data import lines
+from lightning_lm.data.json_rows import json_objects
+from lightning_lm.data.lines import damaged, opened, read_lines, require_row_size, utf8_size
 from lightning_lm.data.sources import SourceFile
 from lightning_lm.errors import UserError, suggest
 
-# Room for text8, which is one line of 100 MB.
-MAX_ROW_BYTES = 128 * 2**20
 DEFAULT_COLUMNS = ("text", "input_ids")
 # How far down a table the header is looked for.
 _HEADER_ROWS = 20
@@ -36,6 +31,10 @@ class Cell(NamedTuple):
     place: str
     column: str
     value: object
+
+
+class _QuotingError(UserError):
+    """Unlike a fault in a line, it may come from trying the wrong separator."""
 
 
 def read_column(file: SourceFile, column: str | None, documents: str, skipped: Counter[str]) -> Iterator[Cell]:
@@ -58,20 +57,18 @@ def read_records(file: SourceFile, leading: Sequence[str], skipped: Counter[str]
         return _parquet_rows(file, list)
     if file.format in ("csv", "tsv"):
         return _table_records(file, tuple(leading), skipped)
-    return _json_objects(file, skipped)
+    return json_objects(file, skipped)
 
 
 def headerless_rows(file: SourceFile, width: int) -> Iterator[tuple[str, list[str]]]:
     """The rows of a table that has `width` columns, with their places. Empty rows and titles above it are left out."""
 
-    def fitting(delimiter: str) -> int:
-        rows: list[list[str]] = []
-        with suppress(UserError):
-            rows.extend(row for _, row in islice(_table_rows(file, delimiter), _HEADER_ROWS))
-        return sum(len(row) >= width for row in rows)
+    def fit(delimiter: str) -> tuple[int, int]:
+        return sum(not _filled(row[width:]) for row in wide[delimiter]), len(wide[delimiter])
 
-    delimiter, has_begun = max(",;\t|", key=fitting), False
-    for number, row in _table_rows(file, delimiter):
+    wide = {key: [row for _, row in _opening(file, key) if len(row) >= width] for key in ",;\t|"}
+    delimiter, has_begun = max(wide, key=fit), False
+    for number, row in _table_rows(file, delimiter, any(_is_spaced(row[:width]) for row in wide[delimiter][:1])):
         has_begun = has_begun or _filled(row) > 1
         if has_begun and _filled(row):
             if len(row) < width or _filled(row[width:]):
@@ -97,9 +94,15 @@ def find_column(names: Iterable[str], column: Wanted, place: str) -> str:
     )
 
 
-def require_row_size(size: int, place: str) -> None:
-    if size > MAX_ROW_BYTES:
-        raise UserError(f"{place} is over the limit of {MAX_ROW_BYTES / 2**20:g} MiB for one row. Split it up.")
+def arrow_rows(batches: Iterable[Any], origin: str) -> Iterator[tuple[str, Row]]:
+    """The rows of Arrow batches or tables. They are measured first, since Python's objects take much more room."""
+    first = 1
+    for batch in batches:
+        for at in range(len(batch)) if batch.nbytes > lines.MAX_ROW_BYTES else ():
+            require_row_size(batch.slice(at, 1).nbytes, f"{origin}, row {first + at}")
+        for number, row in enumerate(batch.to_pylist(), start=first):
+            yield f"{origin}, row {number}", row
+        first += len(batch)
 
 
 def _alternatives(column: Wanted) -> tuple[str, ...]:
@@ -118,49 +121,8 @@ def _matching(names: list[str], column: Wanted) -> list[str]:
     return []
 
 
-@contextmanager
-def _opened(file: SourceFile) -> Iterator[IO[bytes]]:
-    openers: dict[str, Any] = {"": open, ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
-    try:
-        with openers[file.compression](file.path, "rb") as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise _damaged(file, file.compression or file.format, error) from error
-
-
-def _open_zstd(path: object, mode: str) -> IO[bytes]:
-    import pyarrow as pa
-
-    return pa.CompressedInputStream(pa.OSFile(str(path), mode), "zstd")
-
-
-def _damaged(file: SourceFile, kind: str, error: Exception) -> UserError:
-    return UserError(f"{file} is damaged, cut short or not a {kind} file ({error}). Fetch it again, or rename it.")
-
-
-def _lines(file: SourceFile, *, limited: bool = True) -> Iterator[str]:
-    """The file's lines, with every kind of line ending turned into a newline."""
-    way_out = "Save it as UTF-8 (in Excel, as 'CSV UTF-8'). If it is compressed, give it the archive's extension."
-    number = 0
-    with _opened(file) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
-        try:
-            while line := text.readline(MAX_ROW_BYTES + 2 if limited else -1):
-                number += 1
-                if limited and len(line) > MAX_ROW_BYTES:
-                    require_row_size(len(line) - line.endswith("\n"), f"{file}, line {number}")
-                # English in UTF-16 with no byte-order mark is valid UTF-8 in which every other byte is zero.
-                if number <= 2 and "\0" in line:
-                    raise UserError(f"{file}, line {number} has zero bytes, as UTF-16 and binary files do. {way_out}")
-                yield line
-        except UnicodeDecodeError as error:
-            number += 1 + error.object.count(b"\n", 0, error.start)
-            raise UserError(
-                f"{file}, line {number} is not UTF-8 text (byte 0x{error.object[error.start]:02x}). {way_out}"
-            ) from error
-
-
 def _text_cells(file: SourceFile, documents: str) -> Iterator[Cell]:
-    name, numbered = str(file), enumerate(_lines(file), start=1)
+    name, numbered = str(file), enumerate(read_lines(file), start=1)
     if documents == "lines":
         for number, line in numbered:
             yield Cell(f"{name}, line {number}", "text", line.removesuffix("\n"))
@@ -174,9 +136,9 @@ def _text_cells(file: SourceFile, documents: str) -> Iterator[Cell]:
                 yield Cell(place, "text", (first + _joined((line for _, line in run), place)).removesuffix("\n"))
 
 
-def _joined(lines: Iterable[str], place: str) -> str:
+def _joined(parts: Iterable[str], place: str) -> str:
     joined, size = io.StringIO(), 0
-    for line in lines:
+    for line in parts:
         size += joined.write(line)
         require_row_size(size, place)
     return joined.getvalue()
@@ -185,50 +147,13 @@ def _joined(lines: Iterable[str], place: str) -> str:
 def _json_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
     name = ""
     keys: Iterable[str] | None = None
-    for place, record in _json_objects(file, skipped):
+    for place, record in json_objects(file, skipped):
         if record.keys() != keys:
             if name:
                 find_column(record, name, place)
             # Chosen afresh, since the first row's only key may be the one that is left when the text is missing.
             name, keys = find_column(record, column, place), record.keys()
         yield Cell(place, name, record[name])
-
-
-def _json_objects(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
-    for place, record in _json_values(file, skipped):
-        if not isinstance(record, dict):
-            raise UserError(f'{place} is {reprlib.repr(record)}; expected an object such as {{"text": "..."}}.')
-        yield place, record
-
-
-def _json_values(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, object]]:
-    name = str(file)
-    # Many corpora, C4 among them, call their JSON Lines files .json.
-    if file.format == "json" and _opens_an_array(file):
-        records = _parse_json("".join(_lines(file, limited=False)), name, first_line=1)
-        yield from ((f"{name}, item {number}", record) for number, record in enumerate(records, start=1))
-        return
-    for number, line in enumerate(_lines(file), start=1):
-        if line.isspace():
-            skipped["empty row"] += 1
-        else:
-            yield f"{name}, line {number}", _parse_json(line.removesuffix("\n"), name, first_line=number)
-
-
-def _opens_an_array(file: SourceFile) -> bool:
-    with _opened(file) as stream:
-        return stream.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-
-
-def _parse_json(text: str, name: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        excerpt = text[max(error.pos - 30, 0) : error.pos + 30]
-        raise UserError(
-            f"{name}, line {first_line + error.lineno - 1} is not valid JSON ({error.msg}: character {error.colno}, "
-            f"near {excerpt!r}). Expected one object a line, or a .json file with one array of objects. Mend the line."
-        ) from error
 
 
 def _table_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
@@ -247,9 +172,8 @@ def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> I
         if name.strip():
             find_column(header, name, f"{file}, line {header_line} (the header)")
     named = max(position for position, cell in enumerate(header, start=1) if cell.strip())
-    # In a table typed as "id, text", the space belongs to the separator.
-    is_spaced = not header[0].startswith(" ") and all(cell.startswith(" ") for cell in header[1:] or header)
-    for number, row in _table_rows(file, delimiter, is_spaced):
+    names = _plain(header[:named])
+    for number, row in _table_rows(file, delimiter, _is_spaced(header[:named])):
         place = f"{file}, line {number}"
         if not _filled(row):
             skipped["empty row"] += 1
@@ -261,7 +185,7 @@ def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> I
                     f"{place} has the cells {reprlib.repr(row)}; expected {named}, as in the header. Put text "
                     f"that holds {delimiter!r} or a line break in double quotes, and write out empty cells too."
                 )
-            if named > 1 and [cell.strip() for cell in row] == [cell.strip() for cell in header]:
+            if named > 1 and _plain(row[:named]) == names:
                 raise UserError(f"{place} repeats the header. Delete it, or give joined tables as separate files.")
             yield place, dict(zip(header[:named], row, strict=False))
 
@@ -270,35 +194,57 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
+def _plain(row: list[str]) -> list[str]:
+    """Files that were joined have their byte-order marks inside."""
+    return [cell.strip("\ufeff").strip().strip('"').casefold() for cell in row]
+
+
+def _is_spaced(row: list[str]) -> bool:
+    """In a table typed as "id, text", the space belongs to the separator."""
+    return not row[0].startswith(" ") and all(cell.startswith(" ") for cell in row[1:] or row)
+
+
+def _opening(file: SourceFile, delimiter: str, most: int = _HEADER_ROWS) -> list[tuple[int, list[str]]]:
+    """The first rows that are not empty."""
+    rows: list[tuple[int, list[str]]] = []
+    with suppress(_QuotingError):  # A true one is reported when the rows are read.
+        rows.extend(islice((item for item in _table_rows(file, delimiter) if _filled(item[1])), most))
+    return rows
+
+
 def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]:
-    """The separator under which the wanted column appears, and the line and cells of the row that it appears in."""
+    """The separator under which the wanted column appears first, and the line and cells of that row."""
+    delimiters = ",;\t|" if file.format == "csv" else "\t,;|"
+    for delimiter in delimiters:
+        for number, row in _opening(file, delimiter, 1):
+            if _matching(row, column):
+                # One word, such as "Captions", may also be the title of a table with any separator.
+                for other in delimiters if _filled(row) == 1 else ():
+                    for below in _opening(file, other, 2)[1:]:
+                        if _filled(below[1]) > 1 and _matching(below[1], column):
+                            raise _two_headers(file, (number, row), below)
+                return delimiter, number, row
 
-    def opening(delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        return islice(((number, row) for number, row in _table_rows(file, delimiter) if _filled(row)), _HEADER_ROWS)
-
-    openings: dict[str, list[tuple[int, list[str]]]] = {}
-    for delimiter in ",;\t|" if file.format == "csv" else "\t,;|":
-        rows = openings[delimiter] = []
-        # A fault may come from the wrong separator. A true one is reported when the rows are read.
-        with suppress(UserError):
-            for number, row in opening(delimiter):
-                # A title has one cell, so it can be told from a header only where the header has more.
-                is_under_titles = _filled(row) > 1 and all(_filled(above) == 1 for _, above in rows)
-                if _matching(row, column) and (not rows or is_under_titles):
-                    return delimiter, number, row
-                rows.append((number, row))
+    # A title has one cell, so it can be told from a header only where the header has more.
+    openings = {delimiter: _opening(file, delimiter) for delimiter in delimiters}
+    under_titles = [
+        (delimiter, number, row)
+        for delimiter, rows in openings.items()
+        for number, row in islice((item for item in rows if _filled(item[1]) > 1), 1)
+        if _matching(row, column)
+    ]
+    if under_titles:
+        return min(under_titles, key=lambda found: found[1])
 
     # The name is not where a header can be. Take the separator that splits the latest rows, to say what is there.
     delimiter = max(openings, key=lambda key: min((len(row) for _, row in openings[key][-2:]), default=0))
-    rows = openings[delimiter] or list(opening(delimiter))
-    if not rows:
+    if not (rows := openings[delimiter]):
+        for _ in _table_rows(file, delimiter):  # The file is empty, or this raises the fault in its first row.
+            pass
         return delimiter, 0, []
     for number, row in rows:
         if _matching(row, column):
-            raise UserError(
-                f"{file}: the header could be line {rows[0][0]}, {reprlib.repr(rows[0][1])}, or line {number}, "
-                f"{reprlib.repr(row)}. Delete any title rows above the header, or set column to a name in the first."
-            )
+            raise _two_headers(file, rows[0], (number, row))
     number, header = next((item for item in rows if _filled(item[1]) > 1), rows[0])
     if column is None and _filled(header) == 1 and not "".join(header).strip().isidentifier():
         raise UserError(
@@ -308,23 +254,41 @@ def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]
     return delimiter, number, header
 
 
+def _two_headers(file: SourceFile, *rows: tuple[int, list[str]]) -> UserError:
+    first, second = (f"line {number}, {reprlib.repr(row)}" for number, row in rows)
+    return UserError(
+        f"{file}: the header could be {first}, or {second}. Delete any title rows above the header, or set column to "
+        "a name in the first."
+    )
+
+
 def _table_rows(file: SourceFile, delimiter: str, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line that it starts on."""
-    csv.field_size_limit(MAX_ROW_BYTES)
-    rows = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     way_out = 'Close the quote, or write a cell that holds one as "a ""quoted"" word".'
-    number = 1
+    number, size = 1, 0
+
+    def measured() -> Iterator[str]:
+        """A row with quotes can run over any number of lines."""
+        nonlocal size
+        for line in read_lines(file):
+            size += utf8_size(line)
+            if size > lines.MAX_ROW_BYTES + 1:
+                raise _QuotingError(f"{lines.over_limit(f'{file}, line {number}')} Split it up, or close its quote.")
+            yield line
+
+    csv.field_size_limit(lines.MAX_ROW_BYTES + 1)
+    rows = csv.reader(measured(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for row in rows:
             # Many TSV files do not quote at all, so that two stray quotes can pair up across rows.
             if delimiter == "\t" and rows.line_num > number and len(row) > 1:
-                lines = "\t".join(row).split("\n")
-                if all(line.count("\t") == len(row) - 1 for line in lines):
-                    raise UserError(f"{file}, line {number} opens a quote that swallows the next rows. {way_out}")
+                parts = "\t".join(row).split("\n")
+                if all(line.count("\t") == len(row) - 1 for line in parts):
+                    raise _QuotingError(f"{file}, line {number} opens a quote that swallows the next rows. {way_out}")
             yield number, row
-            number = rows.line_num + 1
+            number, size = rows.line_num + 1, 0
     except csv.Error as error:
-        raise UserError(f"{file}, line {number} has a stray or unclosed quote ({error}). {way_out}") from error
+        raise _QuotingError(f"{file}, line {number} has a stray or unclosed quote ({error}). {way_out}") from error
 
 
 def _parquet_cells(file: SourceFile, column: str | None) -> Iterator[Cell]:
@@ -336,14 +300,13 @@ def _parquet_rows(file: SourceFile, choose: Callable[[list[str]], list[str]]) ->
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with _opened(file) as stream, tempfile.TemporaryFile() as unpacked:
+    with opened(file) as stream, tempfile.TemporaryFile() as unpacked:
         # Parquet is read from its end, and an archive cannot seek.
         if file.compression:
             shutil.copyfileobj(stream, unpacked)
         try:
             table = pq.ParquetFile(unpacked if file.compression else stream, buffer_size=2**20, pre_buffer=False)
             batches = table.iter_batches(batch_size=256, columns=choose(table.schema_arrow.names), use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield f"{file}, row {number}", row
+            yield from arrow_rows(batches, str(file))
         except (pa.ArrowException, UnicodeDecodeError) as error:
-            raise _damaged(file, "parquet", error) from error
+            raise damaged(file, "parquet", error) from error

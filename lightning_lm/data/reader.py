@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from lightning_lm.data.builtin import BUILTINS, TABLES
 from lightning_lm.data.cache import cached_folder
-from lightning_lm.data.file_formats import Cell, Row, find_column, read_column, read_records, require_row_size
+from lightning_lm.data.file_formats import Cell, Row, arrow_rows, find_column, read_column, read_records
+from lightning_lm.data.lines import require_row_size, require_text
 from lightning_lm.data.sources import HubSplit, Source, SourceFile, hash_file
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
@@ -114,19 +115,31 @@ def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> 
     if source.builtin in BUILTINS:
         raise UserError(f"{source} is plain text: expected a table with the column {' or '.join(map(repr, leading))}.")
     with tempfile.TemporaryDirectory() as scratch:
-        rows: Iterable[tuple[str, Row]] = (row for file in source.files for row in read_records(file, leading, skipped))
-        if not source.files:
-            table = _hub_rows(source, source.hub, Path(scratch)) if source.hub else TABLES[str(source.builtin)]()
-            rows = ((f"{source}, row {number}", row) for number, row in enumerate(table, start=1))
+        rows: Iterable[tuple[str, Row]] = (row for file in source.files for row in _file_rows(file, leading, skipped))
+        if source.hub:
+            rows = _hub_rows(source, source.hub, Path(scratch))
+        elif source.builtin:
+            rows = ((f"{source}, row {number}", row) for number, row in enumerate(TABLES[source.builtin](), start=1))
         keys: Iterable[str] = ()
+        leads = [name.strip().casefold() for name in leading]
         for place, row in rows:
             folded = {name.strip().casefold(): value for name, value in row.items()}
             if row.keys() != keys or not row:
                 keys = row.keys()
                 find_column(row, tuple(leading), place)
-                if len(folded) < len([name for name in row if name.strip()]):
+                if len(folded.keys() - {""}) < len([name for name in row if name.strip()]):
                     raise UserError(f"{place} has two columns of one name, in {list(row)}. Rename one.")
+            for name in leads:
+                if isinstance(value := folded.get(name), str):
+                    require_text(value, place)
             yield place, folded
+
+
+def _file_rows(file: SourceFile, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
+    rows = read_records(file, leading, skipped)
+    if (first := next(rows, None)) is None:
+        raise UserError(f"{file} is empty, or has only a header; expected a row. Fill it, or leave it out.")
+    return chain([first], rows)
 
 
 def _notes(source: Source, skipped: dict[str, int]) -> list[str]:
@@ -191,10 +204,9 @@ def _hub_cells(source: Source, hub: HubSplit, column: str | None, folder: Path) 
             yield Cell(f"{source}, row {number}", name, value)
 
 
-def _hub_rows(source: Source, hub: HubSplit, folder: Path) -> Iterator[Row]:
+def _hub_rows(source: Source, hub: HubSplit, folder: Path) -> Iterator[tuple[str, Row]]:
     """As they are stored: an image stays its bytes."""
-    for batch in _load_hub(source, hub, str(folder)).with_format("arrow").iter(batch_size=256):
-        yield from batch.to_pylist()
+    return arrow_rows(_load_hub(source, hub, str(folder)).with_format("arrow").iter(batch_size=256), str(source))
 
 
 def _load_hub(source: Source, hub: HubSplit, scratch: str) -> "datasets.Dataset":
@@ -231,16 +243,11 @@ def _as_document(value: object, column: str, place: str) -> Document | None:
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         return None
     if isinstance(value, str) and column != "input_ids":
-        try:
-            require_row_size(len(value.encode()), place)
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"{place} has {value[error.start]!r}, half of a surrogate pair; expected Unicode text. Delete it."
-            ) from error
+        require_text(value, place)
         return value
     if isinstance(value, str):
         # A table holds token ids as "[1, 2, 3]".
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             value = json.loads(value)
     if column != "text" and isinstance(value, list) and _are_token_ids(value):
         require_row_size(4 * len(value), place)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_lm.data import file_formats, reader
+from lightning_lm.data import lines, reader
 from lightning_lm.data.builtin import python_docs
 from lightning_lm.data.reader import read_documents
 from lightning_lm.data.sources import resolve_source
@@ -227,7 +227,7 @@ def test_bad_options_are_refused(name, options, message):
 
 
 def test_the_size_of_a_row_is_limited(monkeypatch):
-    monkeypatch.setattr(file_formats, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(lines, "MAX_ROW_BYTES", 100)
     assert values(write("x.txt", "a" * 100 + "\nb")) == ["a" * 100, "b"]
     for content, unit in [("a" * 101, "lines"), ("é" * 51, "lines"), ("a\n" * 60, "paragraphs"), ("a\n" * 60, "file")]:
         with pytest.raises(UserError, match="over the limit"):

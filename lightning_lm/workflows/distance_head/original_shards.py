@@ -6,6 +6,7 @@ Each model has a folder of them. A filter maps each document id to a bool for ea
 
 import json
 import re
+import reprlib
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from tqdm.auto import tqdm
 
 from lightning_lm.console import say
 from lightning_lm.data.cache import digest
+from lightning_lm.data.lines import require_text
 from lightning_lm.data.sources import hash_file
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside, require_free_folder
@@ -199,10 +201,17 @@ def _kept_rows(masks: dict[Any, Tensor], name: Any, length: int) -> np.ndarray:
 
 
 def _read_prompts(file: Path) -> dict[str, Any]:
+    expected = "expected a JSON object of document id → text"
     try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{file} cannot be read ({error}): expected a JSON object of document id → text.") from error
+        texts = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{file} cannot be read ({error}): {expected}.") from error
+    if not isinstance(texts, dict):
+        raise UserError(f"{file} holds {reprlib.repr(texts)}: {expected}.")
+    for name, text in texts.items():
+        if isinstance(text, str):
+            require_text(text, f"{file}, document {name!r}")
+    return texts
 
 
 def _tokens(texts: dict[str, Any] | None, name: Any, length: int, tokenizer: Any) -> np.ndarray:

@@ -1,6 +1,8 @@
 """A row of CounterFact (flat or original) or of zsRE (MEND's or KILT's) as one kind of record."""
 
+import re
 import reprlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +10,14 @@ from itertools import zip_longest
 from typing import Any
 
 from lightning_lm.console import say
+from lightning_lm.data.cells import unpacked_list, unpacked_object
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
 
 _LEADING_COLUMNS = ("prompt", "requested_rewrite", "src", "input")
+# One text each, whatever it looks like. Other columns may hold lists.
+_TEXT_COLUMNS = ("prompt", "src", "input", "subject", "target_new", "target", "alt")
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,13 @@ class Record:
     @property
     def topic(self) -> str:
         """Records with one topic are not unrelated, and stay on one side of a split."""
-        return (self.subject or self.prompt).casefold()
+        return unicodedata.normalize("NFC", self.subject or self.prompt).casefold()
 
 
 def read_records(source: Source, skipped: Counter[str]) -> list[Record]:
     records, empty = [], []
-    for place, row in read_rows(source, _LEADING_COLUMNS, skipped):
+    for place, cells in read_rows(source, _LEADING_COLUMNS, skipped):
+        row = _fields(cells, place)
         if row.get("alt") == "" or row.get("alternatives") == []:  # Both zsRE files are published with such rows.
             empty.append(place)
         else:
@@ -45,6 +51,14 @@ def read_records(source: Source, skipped: Counter[str]) -> list[Record]:
     return records
 
 
+def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
+    """Most columns are optional, so a header typed as "Ground truth" must not pass for an unknown one."""
+    named = {re.sub(r"[\s-]+", "_", str(name).strip().casefold()): value for name, value in cells.items()}
+    if len(named) < len(cells):
+        raise UserError(f"{place} has two columns of one name, in {list(cells)}. Rename one.")
+    return {name: value if name in _TEXT_COLUMNS else unpacked_list(value) for name, value in named.items()}
+
+
 def _record(place: str, row: Mapping[str, Any]) -> Record:
     def texts(*names: str, within: Mapping[str, Any] = row) -> list[str]:
         return next((found for name in names if any(found := list(_texts(within.get(name), name, place)))), [])
@@ -52,9 +66,10 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
     def first(*names: str, within: Mapping[str, Any] = row) -> str:
         return next(filter(None, texts(*names, within=within)), "")
 
-    own = row.get("requested_rewrite", row)
+    own = unpacked_object(row.get("requested_rewrite", row))
     if not isinstance(own, Mapping):
         raise UserError(f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Mend the row.")
+    own = own if own is row else _fields(own, place)
     prompt, subject = first("prompt", "src", "input", within=own), first("subject", within=own)
     target = first("target_new", "target", "alt", "alternatives", within=own)
     truth = first("ground_truth", "target_true", "answers", "output", within=own)
@@ -80,7 +95,13 @@ def _texts(value: Any, name: str, place: str) -> Iterator[str]:
         yield from (text for one in value for text in _texts(one, name, place))
     elif isinstance(value, Mapping):  # CounterFact's {"str": …}, or KILT's {"answer": …}.
         yield from _texts(value.get("str", value.get("answer")), name, place)
+    elif name.startswith("target_") and isinstance(found := unpacked_object(value), dict) and "str" in found:
+        yield from _texts(found, name, place)
+    elif isinstance(value, str) and name not in _TEXT_COLUMNS and value.startswith(("[{'", '[{"')):
+        raise UserError(f"{place} has {reprlib.repr(value)} as {name}, which is not valid JSON. Save it as JSON Lines.")
     elif isinstance(value, str) and not any("\ud800" <= character <= "\udfff" for character in value):
         yield value.strip()
-    elif value is not None:
+    elif value is None:  # It keeps its place, so that prompts and answers stay paired.
+        yield ""
+    else:
         raise UserError(f"{place} has {reprlib.repr(value)} as {name}: expected text (in JSON, within quotes).")

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lightning_lm.data.cells import unpacked_list
 from lightning_lm.data.chat import Message, is_learned
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
 
 _LEADING_COLUMNS = ("messages", "conversations", "instruction", "prompt")
+_ANSWERS = ("output", "response", "completion")
 _ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _ROLES |= {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's.
 
@@ -23,7 +25,10 @@ class Conversation(NamedTuple):
 
 
 def read_conversations(source: Source, skipped: Counter[str], answered: bool = True) -> Iterator[Conversation]:
+    is_table = any(file.format in ("csv", "tsv") for file in source.files)
     for place, row in read_rows(source, _LEADING_COLUMNS, skipped):
+        if is_table and (turns := _turns_in(row.get("prompt"))):
+            row.update(prompt=turns, **{name: _turns_in(row[name]) or row[name] for name in _ANSWERS if name in row})
         try:
             yield Conversation(place, checked(_messages(row), answered), _parsed(row.get("tools")) or None)
         except UserError as error:
@@ -47,13 +52,13 @@ def checked(turns: Any, answered: bool) -> list[Message]:
 
 def _messages(row: Mapping[str, Any]) -> Any:
     lead = next((name for name in _LEADING_COLUMNS if row.get(name) not in (None, "")), None)
-    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    system = [{"role": "system", "content": row["system"]}] if _text(row.get("system")) else []
     if lead is None:
         return []
     if lead in ("messages", "conversations"):
         turns = _parsed(row[lead])
         return system + turns if isinstance(turns, list) else turns
-    answer = next((row[name] for name in ("output", "response", "completion") if row.get(name) is not None), "")
+    answer = next((row[name] for name in _ANSWERS if row.get(name) is not None), "")
     if isinstance(row[lead], list):  # A prompt and a completion that are both lists of messages.
         return system + row[lead] + (answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}])
     asked = [_text(row.get(name)) for name in (lead, "input", "context")]
@@ -66,10 +71,12 @@ def _messages(row: Mapping[str, Any]) -> Any:
 
 
 def _message(turn: Mapping[str, Any]) -> Message:
-    turn = {str(key).lower(): value for key, value in turn.items() if value is not None}
+    turn = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
     role = turn.pop("role", turn.pop("from", None))
     if str(role).strip().lower() not in _ROLES:
         raise UserError(f"the role {role!r} is unknown: expected system, user, assistant or tool")
+    if turn.get("weight", 1) not in (0, 1):
+        raise UserError(f"the weight is {reprlib.repr(turn['weight'])}: expected the number 0 or 1")
     content = _text(turn.pop("content", turn.pop("value", None)))
     return {**turn, "role": _ROLES[role.strip().lower()], "content": content}
 
@@ -85,9 +92,16 @@ def _text(value: Any) -> str:
     return text
 
 
+def _turns_in(cell: Any) -> list[Any]:
+    """The messages that a table's cell spells out. Any other list in it is the cell's text."""
+    turns = unpacked_list(cell)
+    return turns if isinstance(turns, list) and all(isinstance(one, dict) and "role" in one for one in turns) else []
+
+
 def _parsed(value: Any) -> Any:
-    """A table holds a list as JSON text."""
+    """A table holds a list as text."""
+    value = unpacked_list(value)
     try:
         return json.loads(value) if isinstance(value, str) and value else value
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{reprlib.repr(value)} is not valid JSON ({error})") from error

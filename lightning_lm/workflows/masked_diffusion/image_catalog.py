@@ -1,14 +1,11 @@
 """What a source of text and images holds. Images are known by a hash of their bytes, and are decoded only on demand."""
 
-import ast
 import hashlib
-import json
 import os
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from lightning_lm.data.cache import digest
+from lightning_lm.data.cells import unpacked_list
 from lightning_lm.data.images import read_image
+from lightning_lm.data.lines import require_row_size, require_text
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.errors import UserError, suggest
@@ -24,9 +23,8 @@ from lightning_lm.errors import UserError, suggest
 IMAGE_MARK = "<image>"
 _IMAGE_COLUMNS = ("file_name", "file_names", "image", "images")
 _TEXT_COLUMNS = ("text", "caption", "captions")
-# A list of texts, of rows of pixels, or of nothing.
-_LIST = re.compile(r"""\[\s*(["'\[].*)?\]\s*""", re.DOTALL)
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+# pandas writes 3 as 3.0 in a column that has gaps.
+_CLASS_NUMBER = re.compile(r"\s*(\d{1,9})(\.0+)?\s*")
 
 # In order: a text, or the number of an image. A pair is its image and then its caption.
 Sample = tuple[str | int, ...]
@@ -115,7 +113,7 @@ class Catalog:
     def _images(self, place: str, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         # A data set that holds its images may also say which files they once were.
         values = [row[name] for name in self.columns.images if row.get(name)]
-        value = _unpacked(min(values, key=lambda one: isinstance(one, str), default=[]))
+        value = unpacked_list(min(values, key=lambda one: isinstance(one, str), default=[]))
         is_pixels = isinstance(value, list) and value and isinstance(value[0], list)
         for one in value if isinstance(value, list) and not is_pixels else [value]:
             one = (one.get("bytes") or one.get("path")) if isinstance(one, dict) else one
@@ -126,15 +124,14 @@ class Catalog:
             elif name := one.strip():
                 folder = next((file.path.parent for file in self.source.files if place.startswith(f"{file}, ")), Path())
                 file = folder / name.replace("\\", "/")
-                try:
-                    yield name, file.read_bytes()
-                except (OSError, ValueError) as error:
-                    hint = suggest(file.name, (other.name for other in file.parent.glob("*")))
-                    raise UserError(f"{place}: the image {name!r} is missing or cannot be opened.{hint}") from error
+                yield name, _image_bytes(file, f"{place}: the image {name!r}")
 
     def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
-        value = _unpacked(next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), []))
-        texts = [text for one in (value if isinstance(value, list) else [value]) if (text := self._text(place, one))]
+        cell = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
+        values = unpacked_list(cell)
+        if not isinstance(values, list) or any(isinstance(one, dict) for one in values):  # A caption may be JSON.
+            values = [cell]
+        texts = [text for one in values if (text := self._text(place, one))]
         if len(images) < 2 and not (images and any(IMAGE_MARK in text for text in texts)):
             return [(*images, text) for text in texts] or ([tuple(images)] if images else [])
         if len(texts) > 1 or (texts and texts[0].count(IMAGE_MARK) not in (0, len(images))):
@@ -146,23 +143,24 @@ class Catalog:
 
     def _text(self, place: str, value: Any) -> str:
         names = self.columns.class_names
-        if names and str(value).strip().isdecimal() and int(value) < len(names):
-            return names[int(value)]
+        if names and (number := _CLASS_NUMBER.fullmatch(str(value))) and int(number[1]) < len(names):
+            return names[int(number[1])]
         if names or not isinstance(value, str | None):
             expected = f"a class from 0 to {len(names) - 1}" if names else "text, or class_names for numbers"
             raise UserError(f"{place} has {reprlib.repr(value)} as its caption: expected {expected}.")
+        require_text(value or "", place)
         return (value or "").strip()
 
 
-def _unpacked(value: Any) -> Any:
-    """A table's cell holds a list as text: JSON, or from pandas Python's form, or NumPy's with no commas."""
-    if isinstance(value, str) and _LIST.fullmatch(value):
-        with suppress(ValueError):
-            return json.loads(value)
-        if not _QUOTED.sub("", value).strip("[], \n"):
-            with suppress(ValueError, SyntaxError):
-                return [ast.literal_eval(text) for text in _QUOTED.findall(value)]
-    return value
+def _image_bytes(file: Path, label: str) -> bytes:
+    if not os.path.isfile(file):  # noqa: PTH113 - Path.is_file raises for a name that is too long.
+        others = os.listdir(file.parent) if os.path.isdir(file.parent) else []  # noqa: PTH112, PTH208
+        raise UserError(f"{label} is missing or cannot be opened.{suggest(file.name, others)}")
+    require_row_size(file.stat().st_size, label, "Shrink it.")
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise UserError(f"{label} cannot be opened ({error.strerror}). Check its permissions.") from error
 
 
 def _hash(content: Any) -> str:
