@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.errors import UserError, require_at_least, require_known_format
 from lightning_lm.models.sharding import laid_out_like, local, reshard
 from lightning_lm.training.checkpoint_format import EMA_STATE_KEY
 from lightning_lm.training.strategy import FSDP2Strategy
@@ -138,10 +138,7 @@ class EMA(L.Callback):
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         state = checkpoint["callbacks"].get(self.state_key, {})
-        if state.get("format_version", 0) > EMA_FORMAT_VERSION:
-            raise UserError(
-                f"The checkpoint's EMA has the newer format {state['format_version']}. Upgrade lightning_lm."
-            )
+        require_known_format("The checkpoint's EMA", state.get("format_version", 0), EMA_FORMAT_VERSION)
         self._average, self._loaded, self.updates = {}, state.get("average", {}), state.get("updates", 0)
 
     def _start_if_due(self, pl_module: L.LightningModule) -> None:

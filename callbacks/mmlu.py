@@ -10,7 +10,7 @@ import torch
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
 from lightning_lm.console import say
 from lightning_lm.data.mmlu import HUB_SOURCE, Split
-from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.errors import UserError, require_at_least, require_known_format
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.training.metrics_log import log_at_once, log_table
@@ -87,8 +87,7 @@ class MMLU(L.Callback):
         return {"format_version": STATE_FORMAT_VERSION, "before": self._before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["format_version"] > STATE_FORMAT_VERSION:
-            raise UserError("The checkpoint's MMLU state is of a later version. Upgrade lightning_lm.")
+        require_known_format("The checkpoint's MMLU state", state_dict["format_version"], STATE_FORMAT_VERSION)
         self._before = state_dict["before"]
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import lightning as L
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_lm.data.probe_sequences import has_input_ids, unpadded_rows
 from lightning_lm.data.sampler import Batches
 from lightning_lm.errors import UserError
 from lightning_lm.training.progress import validates_during_fit
@@ -30,15 +30,12 @@ def rows_in_order(loader: Any) -> Iterator[list[int]]:
         rows = (loader.dataset[index] for index in range(len(loader.dataset)))  # type: ignore[arg-type]
         collate = loader.collate_fn if loader.batch_sampler is not None else lambda rows: loader.collate_fn(rows[0])
         # The row itself where it has the ids: a collator may mask some of them.
-        batches = (row if isinstance(row, Mapping) and "input_ids" in row else collate([row]) for row in rows)
+        batches = (row if has_input_ids(row) else collate([row]) for row in rows)
     elif isinstance(loader, list | tuple):
         batches = loader
     else:
         raise UserError("SampleQuality cannot read real text from a stream without using it up. Give it real_texts.")
     for batch in batches:
-        if not (isinstance(batch, Mapping) and "input_ids" in batch):
+        if not has_input_ids(batch):
             raise UserError("SampleQuality found no 'input_ids' in the data's batches. Give it real_texts=[...].")
-        tokens = torch.atleast_2d(torch.as_tensor(batch["input_ids"]))
-        # By the mask and never by token id: the padding token is often the end token too.
-        masks = torch.atleast_2d(torch.as_tensor(batch.get("attention_mask", torch.ones_like(tokens))))
-        yield from (row[mask > 0].tolist() for row, mask in zip(tokens, masks, strict=True))
+        yield from unpadded_rows(batch)

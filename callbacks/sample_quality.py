@@ -11,7 +11,6 @@ import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
 from lightning_lm.callbacks.image_quality import HasCaptionedImages, measure_images, require_images_to_measure
@@ -21,6 +20,7 @@ from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_toke
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
+from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.clip import ClipScore
 from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
 from lightning_lm.models.judge import Judge, Verdict, perplexity
@@ -231,12 +231,8 @@ class SampleQuality(L.Callback):
         size = self.batch_size or min(rows_per_generation(model, length), _LARGEST_DEFAULT_BATCH)
 
         def draw(first: int) -> list[list[int]]:
-            generator = torch.Generator().manual_seed(derive_seed(self.seed, "samples", first))
+            choose = seeded_choice(self.sampling, vocabulary, derive_seed(self.seed, "samples", first))
             prompts = torch.tensor([self._prompt] * min(size, self.count - first), device=device_of(model))
-
-            def choose(logits: Tensor) -> Tensor:  # A head may be padded with ids that have no text.
-                return self.sampling.draw(logits[:, :vocabulary], generator)
-
             return call_gathered(model, lambda: continue_prompts(self._model, prompts, length, choose)).tolist()
 
         # Whole batches are dealt to the ranks, so that their number changes neither the noise nor the rounding.

@@ -33,3 +33,9 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
     choices = list(choices)
     if value not in choices:
         raise UserError(f"{name}={value!r}: expected one of {', '.join(map(repr, choices))}.")
+
+
+def require_known_format(what: object, version: int, newest: int) -> None:
+    """Refuse what a later version of this package has written."""
+    if version > newest:
+        raise UserError(f"{what} has format {version}, and this version reads up to {newest}. Upgrade lightning_lm.")

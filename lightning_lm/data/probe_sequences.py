@@ -61,15 +61,18 @@ def sample_rows(
     return list(sample.values()), too_short
 
 
+def unpadded_rows(batch: Mapping[str, Any]) -> list[list[int]]:
+    """The `input_ids` of a batch or of one row. Padding is told by the mask, since its id is often the end token's."""
+    tokens = torch.atleast_2d(torch.as_tensor(batch["input_ids"]))
+    masks = torch.atleast_2d(torch.as_tensor(batch.get("attention_mask", torch.ones_like(tokens))))
+    return [row[mask > 0].tolist() for row, mask in zip(tokens, masks, strict=True)]
+
+
 def _tokens_of(row: Any, collate: Any) -> list[int]:
-    if not _has_input_ids(row) and collate is not None and _has_input_ids(batch := collate([row])):
+    if not has_input_ids(row) and collate is not None and has_input_ids(batch := collate([row])):
         row = batch
-    if _has_input_ids(row):
-        tokens = torch.as_tensor(row["input_ids"]).flatten()
-        # By the mask and never by token id: the padding token is often the end token too.
-        return (
-            tokens[torch.as_tensor(row["attention_mask"]).flatten() > 0] if "attention_mask" in row else tokens
-        ).tolist()
+    if has_input_ids(row):
+        return [token for tokens in unpadded_rows(row) for token in tokens]
     if isinstance(row, tuple) and len(row) == 1:  # A TensorDataset of token ids.
         row = row[0]
     values = row.tolist() if isinstance(row, torch.Tensor | np.ndarray) else row
@@ -82,5 +85,5 @@ def _tokens_of(row: Any, collate: Any) -> list[int]:
     )
 
 
-def _has_input_ids(row: Any) -> bool:
+def has_input_ids(row: Any) -> bool:
     return isinstance(row, Mapping) and "input_ids" in row

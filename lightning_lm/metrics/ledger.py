@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 
 LEDGER_FORMAT_VERSION = 1
 MEMORIZED_ABOVE = 0.9
@@ -78,8 +78,7 @@ class Ledger:
         return {"format_version": LEDGER_FORMAT_VERSION, "ids": self.ids, "evaluations": self.evaluations}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["format_version"] > LEDGER_FORMAT_VERSION:
-            raise UserError(f"The ledger has the newer format {state['format_version']}. Upgrade lightning_lm.")
+        require_known_format("The ledger", state["format_version"], LEDGER_FORMAT_VERSION)
         if state["ids"] != self.ids:
             raise UserError(
                 "The checkpoint's ledger is of other sequences than are probed now. "

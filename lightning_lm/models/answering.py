@@ -1,4 +1,4 @@
-"""A causal or encoder-decoder model's answer to one prompt."""
+"""A causal or encoder-decoder model's answer to one prompt, and the drawing of its tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_lm.models.decoding import Sampling
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.split_model import SplitModel
+
+
+def seeded_choice(sampling: Sampling | None, vocabulary: int, seed: int) -> Callable[[Tensor], Tensor]:
+    """Draws each row's next token from its logits. A head may be padded with ids that have no text."""
+    generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
+    return lambda logits: sampler.draw(logits[:, :vocabulary], generator)
 
 
 def answer_tokens(

@@ -27,11 +27,11 @@ class PromptGroup:
 class NextToken:
     """Use it inside `call_gathered`, with no gradients. A sharded model needs as many `passes` on every rank."""
 
-    def __init__(self, model: SplitModel, share_prefix: bool = True) -> None:
+    def __init__(self, model: SplitModel) -> None:
         self.model, self.device = model, device_of(model.model)
         self.is_encoder_decoder = bool(model.model.config.is_encoder_decoder)
         # An encoder looks both ways, so its states of a prefix depend on what follows.
-        self.shares_prefix = share_prefix and not self.is_encoder_decoder and self._cache_changes_nothing()
+        self.shares_prefix = not self.is_encoder_decoder and self._cache_changes_nothing()
 
     def passes(self, group: PromptGroup) -> int:
         shared, batches = self._plan(group)

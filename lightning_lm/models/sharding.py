@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
+from lightning_lm.errors import UserError
+
 Result = TypeVar("Result")
 
 
@@ -37,6 +39,13 @@ def _run(model: nn.Module, function: Callable[[], Result]) -> Result:
 
 def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def require_unsharded(model: nn.Module, action: str) -> None:
+    if is_sharded(model):
+        raise UserError(
+            f"A sharded model cannot {action}. Use one device or DDP, or load its checkpoint with from_run."
+        )
 
 
 def reshard(model: nn.Module) -> None:

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import partial_path, remove, sync, written_aside
 from lightning_lm.models.sharding import from_rows, local, row_range
 from lightning_lm.training.ranks import gathered, rank_and_size
@@ -156,8 +156,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
     index = _load(folder / INDEX_FILE)
     if not isinstance(index, dict) or "format_version" not in index:
         raise DamagedCheckpointError(f"{folder / INDEX_FILE} is no index of a sharded checkpoint.")
-    if index["format_version"] > SHARDED_FORMAT_VERSION:
-        raise UserError(f"{folder} has the newer sharded format {index['format_version']}. Upgrade lightning_lm.")
+    require_known_format(folder, index["format_version"], SHARDED_FORMAT_VERSION)
     return index
 
 

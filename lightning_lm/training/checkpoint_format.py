@@ -8,7 +8,7 @@ import lightning as L
 from torch import Tensor
 
 from lightning_lm.data.datamodule import BaseDataModule
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.training.progress import Position, continue_from, last_stepped_position
 
 CHECKPOINT_FORMAT_VERSION = 1
@@ -38,11 +38,7 @@ class CheckpointRecord:
         if RECORD_KEY not in checkpoint:
             raise UserError("This checkpoint was not written by a lightning_lm workflow. Name one that was.")
         entries = dict(checkpoint[RECORD_KEY])
-        if (version := entries.pop("format_version")) > CHECKPOINT_FORMAT_VERSION:
-            raise UserError(
-                f"This checkpoint has format {version}, and this version of lightning_lm reads up to "
-                f"{CHECKPOINT_FORMAT_VERSION}. Upgrade lightning_lm."
-            )
+        require_known_format("This checkpoint", entries.pop("format_version"), CHECKPOINT_FORMAT_VERSION)
         return cls(**entries)
 
 

@@ -107,7 +107,7 @@ class Exam:
         counts = {"have fewer examples": sum(n < protocol.shots for n in self.shots), "are cut from the left": cut}
         self.notes = [f"MMLU: {n:,} prompts {what}, to fit {limit:,} tokens." for what, n in counts.items() if n]
 
-    def loglikelihoods(self, model: Any, share_prefix: bool = True) -> np.ndarray:
+    def loglikelihoods(self, model: Any) -> np.ndarray:
         """[questions, 4]. With several ranks, all call together."""
         alike = defaultdict(list)
         for index, (question, prompt) in enumerate(zip(self.questions, self._prompts, strict=True)):
@@ -121,7 +121,7 @@ class Exam:
         groups = [
             PromptGroup([self._prompts[index].tolist() for index in own], stem) for stem in stems for own in batches
         ]
-        found = next_token.log_probabilities(model, groups, candidates, share_prefix=share_prefix, label="MMLU")
+        found = next_token.log_probabilities(model, groups, candidates, label="MMLU")
         totals = np.zeros((len(self.questions), len(LETTERS)))
         for group, indices, log_p in zip(groups, batches * len(stems), found, strict=True):
             for letter, tokens in enumerate(self._answers):

@@ -66,7 +66,6 @@ def log_probabilities(
     groups: Sequence[PromptGroup],
     candidates: Sequence[int] | slice,
     across_ranks: bool = True,
-    share_prefix: bool = True,
     label: str = "Prompts",
 ) -> list[Tensor]:
     """[prompts, candidates] for each group. With `across_ranks`, all ranks call with the same, and all get all."""
@@ -86,7 +85,7 @@ def log_probabilities(
     split = SplitModel(model)
 
     def run() -> dict[int, Tensor]:
-        reader, found = NextToken(split, share_prefix), {}
+        reader, found = NextToken(split), {}
         total = sum(len(pieces[at][1].prompts) for at in shares[rank])
         with tqdm(None, label, total, leave=False, delay=5, disable=bool(rank)) as bar:
             for at in shares[rank]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
-from lightning_lm.models.loading import DType, ModelKind, Quantization, load_config, load_model, model_revision
+from lightning_lm.models.loading import (
+    DType,
+    ModelKind,
+    Quantization,
+    dropout_settings,
+    load_config,
+    load_model,
+    model_revision,
+)
+from lightning_lm.training.checkpoint_format import CheckpointRecord
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -46,7 +56,14 @@ class Pretrained:
         _ = self.config  # An unknown name is reported as a model's.
         return load_tokenizer(self.name, self.revision, self.trust_remote_code)
 
-    def load(self, kind: ModelKind | None = None, **options: Any) -> PreTrainedModel:
+    def load(
+        self,
+        kind: ModelKind | None = None,
+        dropout: float | None = None,
+        config_overrides: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> PreTrainedModel:
+        """`dropout` sets every rate in the config. `options` are those of `load_model`."""
         return load_model(
             self.name,
             kind=kind or self.kind,
@@ -54,6 +71,7 @@ class Pretrained:
             dtype=self.dtype,
             quantization=self.quantization,
             trust_remote_code=self.trust_remote_code,
+            config_overrides={**dropout_settings(self.config, dropout), **(config_overrides or {})},
             **options,
         )
 
@@ -75,10 +93,16 @@ class Pretrained:
             )
         return self
 
+    def as_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> Self:
+        """For a workflow whose architecture has these weights `pinned` as its "base"."""
+        return self.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
+
     @classmethod
     def restored(cls, pinned: dict[str, Any], trust_remote_code: bool = False) -> Self:
         name, commit = pinned["name"], pinned["commit"]
         revision = None if Path(name).is_absolute() else commit
+        if revision is None and not Path(name).is_dir() and Path(pinned["given_as"]).is_dir():
+            name = pinned["given_as"]  # The run has moved, with its model beside it.
         model = cls(name, revision, pinned["dtype"], pinned["quantization"], trust_remote_code)
         if model.commit != commit:
             raise UserError(f"{name} holds another model than the one that this run was made with. Put that one back.")

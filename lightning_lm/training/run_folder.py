@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json, write_text, written_aside
 
 RUN_FORMAT_VERSION = 1
@@ -57,11 +57,7 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """What the run was made with, and whether it finished."""
         record = self._read_json("run.json")
-        if record.get("format_version", 0) > RUN_FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has run format {record['format_version']}, and this version of lightning_lm reads up "
-                f"to {RUN_FORMAT_VERSION}. Upgrade lightning_lm."
-            )
+        require_known_format(self.path, record.get("format_version", 0), RUN_FORMAT_VERSION)
         return record
 
     def update_record(self, **entries: Any) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
+from lightning_lm.errors import UserError
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.sharding import laid_out_like, reshard
 from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
@@ -98,3 +99,9 @@ class FSDP2Strategy(ModelParallelStrategy):
 
 def _like(value: Any, reference: Any) -> Any:
     return laid_out_like(value, reference) if isinstance(value, Tensor) and isinstance(reference, Tensor) else value
+
+
+def require_shardable(strategy: Strategy | None, quantization: str | None) -> None:
+    """Before the weights are loaded, which takes long for a model that needs either."""
+    if quantization and isinstance(strategy, FSDP2Strategy):
+        raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")

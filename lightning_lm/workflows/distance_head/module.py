@@ -11,7 +11,6 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from safetensors.torch import save_model
 from torch import Tensor, nn
@@ -22,26 +21,23 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.metrics.ratio import Ratio
-from lightning_lm.models.modes import evaluating
-from lightning_lm.models.sharding import is_sharded
+from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
-from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import differences, plain
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
-from lightning_lm.workflows.distance_head import labelled, page, scoring
+from lightning_lm.training.ranks import summed_over_ranks
+from lightning_lm.workflows.distance_head import labelled, page, scales, scoring
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
 from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
 from lightning_lm.workflows.distance_head.probe_results import ProbeResults
 from lightning_lm.workflows.distance_head.probes import CONTROL, Batch, Design, HeadName, Inputs, Probes
-from lightning_lm.workflows.distance_head.rows import TokenRows
 from lightning_lm.workflows.distance_head.targets import Binning, TargetName
 from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 
 EXPORT_FORMAT_VERSION = 1
-_STANDARDIZED_ON = 2**24  # Input numbers, of a seeded sample of the training rows.
 _TOP_COLUMNS = ("top_tokens", "top_log_p")
 _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of saved weights.
 
@@ -146,7 +142,7 @@ class DistanceHeadModule(BaseModule):
         probes = Probes(design, widths, outputs, head, embeddings, corrects)
         if saved is None:
             self._select(probes)
-            self._fit_scales(probes, self.data.rows["train"])
+            scales.fit_scales(probes, self.data.rows["train"], self.target, self._class_weights, self.seed)
         else:
             self.target = replace(self.target, edges=tuple(self._outline["edges"]) or None)
         return probes
@@ -185,24 +181,7 @@ class DistanceHeadModule(BaseModule):
         self.target = self.data.select(self.target, probes.columns + _TOP_COLUMNS * (self.loss_name == "kl"))
         self._results = ProbeResults(self.data.rows, self.target, probes.headline)
         if (weights := self.hparams["class_weights"]) is not None:
-            shares = self._class_shares(self.data.rows["train"])
-            weights = 1 / shares if weights == "balanced" else torch.tensor(weights)
-            self._class_weights = weights / (weights * shares).sum()
-
-    def _class_shares(self, training: TokenRows) -> Tensor:
-        sizes = np.bincount(training.extras["label"].astype(int), minlength=self.target.classes or 0)
-        return torch.tensor(np.maximum(sizes, 0.5) / sizes.sum(), dtype=torch.float32)
-
-    def _fit_scales(self, probes: Probes, training: TokenRows) -> None:
-        width = len(probes.probes[CONTROL].mean)  # type: ignore[arg-type]
-        sample = numpy_rng(self.seed, "standardize").permutation(len(training))[: max(4096, _STANDARDIZED_ON // width)]
-        probes.standardize(map(training.batch, np.array_split(np.sort(sample), -(-len(sample) // 256))))
-        if self.target.classes:
-            weighted = self._class_shares(training) * (1 if self._class_weights is None else self._class_weights)
-            probes.offset.copy_(weighted.log())
-        elif self.loss_name != "kl":
-            probes.offset.fill_(training.extras["label"].mean(dtype=float))
-            probes.scale.fill_(training.extras["label"].std(dtype=float))
+            self._class_weights = scales.class_weights(weights, self.data.rows["train"], self.target)
 
     def _start_from(self, run: str) -> None:
         # The run may have probed another small model, whose head and embeddings are not this one's.
@@ -288,7 +267,10 @@ class DistanceHeadModule(BaseModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().on_before_optimizer_step(optimizer)
         if self.training_error.update_called:
-            self.log("train/mse", self.training_error.take(), batch_size=1)
+            # Not by `take`, whose gathering has a barrier that waits for the device.
+            error, rows = summed_over_ranks(torch.stack([self.training_error.total, self.training_error.count]))
+            self.log("train/mse", error / rows, batch_size=1)
+            self.training_error.reset()
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         outputs = self.model(batch)
@@ -339,24 +321,10 @@ class DistanceHeadModule(BaseModule):
 
     def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
         """As `score`, for numbered documents of any total size. The large model is not loaded."""
-        if is_sharded(self):
-            raise UserError("A sharded probe cannot score text. Use one device, or DDP.")
+        require_unsharded(self, "score text")
         for role in set(self._roles) - self._readers.keys():
             self._readers[role] = load_split(self._pretrained(role), self.device)
-        for group in scoring.window_groups(numbered, self.tokenizer, self._outline["block_size"]):
-            windows = [window for window, _ in group]
-            found = np.empty((sum(map(len, windows)), 2))
-            # The store's states were made without autocast.
-            with evaluating(self.model), torch.autocast(self.device.type, enabled=False):
-                for rows, batch in scoring.probe_inputs(
-                    self._readers, windows, self.model.columns, len(self.tokenizer)
-                ):
-                    batch = {name: values.to(self.device) for name, values in batch.items()}
-                    found[rows] = torch.stack([batch["small_entropy"], self(batch)], dim=1).cpu().numpy()
-            numbers = iter(found.tolist())
-            for window, texts in group:
-                for position, (text, (doubt, score)) in enumerate(zip(texts, numbers, strict=False), window.position):
-                    yield dict(document=window.document, position=position, token=text, entropy=doubt, score=score)  # noqa: C408
+        yield from scoring.scored_tokens(self, self._readers, numbered, self._outline["block_size"])
 
     def on_predict_start(self) -> None:
         if self._as_built:
@@ -368,6 +336,7 @@ class DistanceHeadModule(BaseModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the probes as `probe.safetensors`, and what they read and predict as `probe.json`."""
+        require_unsharded(self, "be exported")
         with folder_written_aside(Path(folder)) as target:
             save_model(self.model, str(target / "probe.safetensors"))
             described = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target), **self._outline}

@@ -1,4 +1,4 @@
-"""What the store would hold of new text, as far as the small model (and a third) can say."""
+"""Scoring new text, from what a store would hold of it as far as the small model (and a third) can say."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,29 @@ from lightning_lm.data import tokenizers
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.models.decoding import greedy
 from lightning_lm.models.loss import chunk_positions
+from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.workflows.distance_head.windows import FINAL, Window, Windowing, window_states
 
 _ROWS_AT_ONCE = 4096
+
+
+def scored_tokens(
+    module: Any, models: Mapping[str, SplitModel], documents: Iterable[tuple[int, str]], block_size: int
+) -> Iterator[dict[str, Any]]:
+    """A row for each predicted token of the numbered texts, with the score that a `DistanceHeadModule` gives it."""
+    for group in window_groups(documents, module.tokenizer, block_size):
+        windows = [window for window, _ in group]
+        found = np.empty((sum(map(len, windows)), 2))
+        # The store's states were made without autocast.
+        with evaluating(module.model), torch.autocast(module.device.type, enabled=False):
+            for rows, batch in probe_inputs(models, windows, module.model.columns, len(module.tokenizer)):
+                batch = {name: values.to(module.device) for name, values in batch.items()}
+                found[rows] = torch.stack([batch["small_entropy"], module(batch)], dim=1).cpu().numpy()
+        numbers = iter(found.tolist())
+        for window, texts in group:
+            for position, (text, (doubt, score)) in enumerate(zip(texts, numbers, strict=False), window.position):
+                yield dict(document=window.document, position=position, token=text, entropy=doubt, score=score)  # noqa: C408
 
 
 def window_groups(

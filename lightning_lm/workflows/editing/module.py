@@ -28,6 +28,7 @@ from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.ranks import gathered, map_in_batches
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import diverged
+from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.workflows.editing import evaluation, page
 from lightning_lm.workflows.editing.application import Application
 from lightning_lm.workflows.editing.cases import Encoder
@@ -106,7 +107,7 @@ class EditingModule(Application, BaseModule):
     # Building.
 
     def adopt(self, checkpoint: dict[str, Any]) -> None:
-        self.base = self.base.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
+        self.base = self.base.as_in_checkpoint(checkpoint)
         super().adopt(checkpoint)
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase:
@@ -119,7 +120,7 @@ class EditingModule(Application, BaseModule):
 
     def setup(self, stage: str) -> None:
         self._baselines, self._results = {}, []
-        if hasattr(self.trainer.strategy, "shard"):
+        if isinstance(self.trainer.strategy, FSDP2Strategy):
             raise UserError(
                 "FSDP2 cannot serve editing: each step takes a gradient inside the forward pass, and ranks run unequal "
                 "numbers of passes. Use DDP, with dtype or quantization to shrink the frozen model."
@@ -132,7 +133,7 @@ class EditingModule(Application, BaseModule):
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         if saved is None and (run := self.hparams["init_from"]) is not None:
-            self.base.as_in(CheckpointRecord.read(read_outline(find_checkpoint(run))).architecture["base"])
+            self.base.as_in_checkpoint(read_outline(find_checkpoint(run)))
         model = self.base.load().requires_grad_(False)
         self.revisions[self.hparams["pretrained"]] = self.base.commit
         if self.base.kind == "causal":
@@ -151,7 +152,7 @@ class EditingModule(Application, BaseModule):
         return [name for name in self.state_dict() if name.startswith("model.")]
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
-        self.base.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
+        self.base.as_in_checkpoint(checkpoint)
         return super().changes_since(checkpoint, resuming)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -174,7 +175,7 @@ class EditingModule(Application, BaseModule):
 
     def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         groups = batch["groups"].cases
-        count = torch.tensor(sum(map(len, groups)), device=self.device)
+        count = torch.full((), sum(map(len, groups)), device=self.device)  # Copying it there would wait.
         if not groups:  # DDP waits for a gradient of every parameter from every rank.
             # Each has its own product, or the scalars' gradients would be views of one 0 and overwrite each other.
             return torch.stack([(0 * parameter).sum() for parameter in self.editor.parameters()]).sum(), count

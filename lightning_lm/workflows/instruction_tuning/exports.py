@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json
 from lightning_lm.workflows.instruction_tuning.methods import PEFT_METHODS, Method
 
@@ -52,6 +52,5 @@ def read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not (folder / DESCRIPTION).is_file():
         raise UserError(f"{folder} has no {DESCRIPTION}. A whole model loads with transformers' from_pretrained.")
     description = json.loads((folder / DESCRIPTION).read_bytes())
-    if description.pop("format_version") > EXPORT_FORMAT_VERSION:
-        raise UserError(f"{folder} was exported by a later version of lightning_lm. Upgrade it.")
+    require_known_format(folder / DESCRIPTION, description.pop("format_version"), EXPORT_FORMAT_VERSION)
     return description, load_file(folder / _WEIGHTS)

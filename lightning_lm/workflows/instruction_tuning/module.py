@@ -10,7 +10,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,17 +20,18 @@ from lightning_lm.data.chat import ChatFormat, Message, marker_template
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
-from lightning_lm.models.answering import answer_tokens
+from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling
-from lightning_lm.models.loading import DType, Quantization, dropout_settings, grow_vocabulary, prompt_limit
+from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
-from lightning_lm.models.sharding import call_gathered, is_sharded
+from lightning_lm.models.sharding import call_gathered, require_unsharded
 from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
+from lightning_lm.training.strategy import require_shardable
 from lightning_lm.workflows.instruction_tuning import conversations, exports, page
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
 from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
@@ -123,7 +123,7 @@ class InstructionTuningModule(BaseModule):
     # Building.
 
     def adopt(self, checkpoint: dict[str, Any]) -> None:
-        self.base = self.base.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
+        self.base = self.base.as_in_checkpoint(checkpoint)
         super().adopt(checkpoint)
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase:
@@ -148,7 +148,7 @@ class InstructionTuningModule(BaseModule):
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         self._require_strategy_fits()
-        model = self.base.load(config_overrides=dropout_settings(self.base.config, self.hparams["dropout"]))
+        model = self.base.load(dropout=self.hparams["dropout"])
         self.revisions[self.hparams["pretrained"]] = self.base.commit
         if self.base.kind == "causal":
             require_causal(model)
@@ -165,15 +165,14 @@ class InstructionTuningModule(BaseModule):
         return model
 
     def _require_strategy_fits(self) -> None:
-        strategy = self._trainer and self._trainer.strategy
+        strategy = self._trainer.strategy if self._trainer else None
         recomputes = self.hparams["gradient_checkpointing"] or getattr(strategy, "activation_checkpointing", False)
         if recomputes and self.method.method == "prefix_tuning":
             raise UserError(
                 "Prefix tuning passes its prefix as a cache, which gradient checkpointing drops. Turn "
                 "gradient_checkpointing (or activation_checkpointing) off, or choose another method."
             )
-        if hasattr(strategy, "shard") and self.base.quantization:
-            raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")
+        require_shardable(strategy, self.base.quantization)
 
     def architecture(self) -> dict[str, Any]:
         return {"base": self.base.pinned(), "losses_before": self._losses_before}
@@ -187,11 +186,11 @@ class InstructionTuningModule(BaseModule):
         self._losses_before = dict(CheckpointRecord.read(checkpoint).architecture["losses_before"])
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
-        changed, record = super().changes_since(checkpoint, resuming), CheckpointRecord.read(checkpoint)
+        changed = super().changes_since(checkpoint, resuming)
         was = Method(**{field.name: checkpoint["hyper_parameters"][field.name] for field in fields(Method)})
         if not changed and was.label != self.method.label:
             return [f"the method was {was.label} and is now {self.method.label}"]
-        self.base.as_in(record.architecture["base"])
+        self.base.as_in_checkpoint(checkpoint)
         return changed
 
     # Losses and metrics.
@@ -266,10 +265,7 @@ class InstructionTuningModule(BaseModule):
     ) -> list[str]:
         """`count` answers to a user's text or to a list of messages, each up to the end of its turn or `length`."""
         require_at_least(1, count=count, length=length)
-        if is_sharded(self):
-            raise UserError(
-                "A sharded model cannot answer. Use one device or DDP, or load its checkpoint with from_run."
-            )
+        require_unsharded(self, "answer")
         if not prompt or (isinstance(prompt, str) and prompt.isspace()):
             raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -280,11 +276,7 @@ class InstructionTuningModule(BaseModule):
         if len(tokens) > limit:
             raise UserError(f"The prompt has {len(tokens):,} tokens: expected at most {limit:,}. Shorten it.")
         length = min(length, limit - len(tokens) + 1) if self.base.kind == "causal" else length
-        generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
-
-        def choose(logits: Tensor) -> Tensor:
-            return sampler.draw(logits[:, : len(self.tokenizer)], generator)
-
+        choose = seeded_choice(sampling, len(self.tokenizer), seed)
         with evaluating(self.model):
             answers = answer_tokens(self.split, tokens, count, length, self.chat.stop_tokens, choose)
         return [tokenizers.decode(self.tokenizer, answer).strip() for answer in answers]
@@ -306,8 +298,7 @@ class InstructionTuningModule(BaseModule):
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
-        if is_sharded(self):
-            raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
+        require_unsharded(self, "be exported")
         description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
         with folder_written_aside(Path(folder)) as target:
             exports.write_weights(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_lm.errors import UserError
-from lightning_lm.models.loading import dropout_settings, load_config, load_model, model_from_config
+from lightning_lm.models.loading import model_from_config
+from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
 from lightning_lm.workflows.masked_diffusion.image_tokenizers import ImageTokenizer
@@ -33,7 +34,6 @@ class Backbone:
     mup_base_width: int | None
     mdlm_checkpoint: str | None
     pretrained: str | None
-    revision: str | None
 
     def __post_init__(self) -> None:
         self._shape(2)
@@ -56,17 +56,14 @@ class Backbone:
             load_mdlm_weights(model, self.mdlm_checkpoint)
         return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning, image_ids), shapes
 
-    def masked_lm(self, tokenizer: PreTrainedTokenizerBase, config: str | None, trust_remote_code: bool) -> Denoiser:
+    def masked_lm(self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None) -> Denoiser:
         """With its pretrained weights, or with random ones from a checkpoint's `config`."""
-        name = str(self.pretrained)
         if tokenizer.mask_token_id is None:
-            raise UserError(f"pretrained={name!r} has no mask token: expected a masked LM, such as BERT.")
+            raise UserError(f"pretrained={base.name!r} has no mask token: expected a masked LM, such as BERT.")
         if config is not None:
-            model = model_from_config(config, "masked", trust_remote_code=trust_remote_code)
+            model = model_from_config(config, "masked", trust_remote_code=base.trust_remote_code)
         else:
-            dropouts = dropout_settings(load_config(name, self.revision, trust_remote_code), self.dropout)
-            options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": trust_remote_code}
-            model = load_model(name, kind="masked", config_overrides=dropouts, **options)
+            model = base.load("masked", self.dropout)
         return Denoiser(model, tokenizer.mask_token_id, len(tokenizer), time_conditioning=False)
 
     def _shape(self, ids: int) -> DiTShape:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.models.foreign_pickles import load_tensors_only
 from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_format import shape_differences
@@ -52,8 +52,7 @@ def _export_settings(file: Path) -> dict[str, Any]:
         settings = json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
         raise UserError(f"{file} is damaged: {error}. Export the run again.") from error
-    if settings.get("format_version", 0) > EXPORT_FORMAT_VERSION:
-        raise UserError(f"{file} has the newer format {settings['format_version']}. Upgrade lightning_lm.")
+    require_known_format(file, settings.get("format_version", 0), EXPORT_FORMAT_VERSION)
     return settings
 
 

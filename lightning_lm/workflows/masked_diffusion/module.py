@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
+from lightning_lm.data.probe_sequences import unpadded_rows
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import write_json
-from lightning_lm.models.loading import model_revision
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_files import read_outline
@@ -131,6 +131,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
             schedule, parameterization, diffusion_steps, time_sampling, min_snr_gamma, time_conditioning
         )
         self.backbone = Backbone(**{field.name: self.hparams[field.name] for field in fields(Backbone)})
+        self.base = (
+            Pretrained(str(pretrained), revision, trust_remote_code=self.trust_remote_code) if pretrained else None
+        )
         default = sampler or ("analytic" if parameterization == "sedd" else "ancestral")
         self.sampler = self._suitable(
             Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
@@ -147,11 +150,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
     # Building.
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        if self.backbone.pretrained is None:
-            return None
-        return Pretrained(
-            self.backbone.pretrained, self.backbone.revision, trust_remote_code=self.trust_remote_code
-        ).tokenizer()
+        return self.base.tokenizer() if self.base else None
 
     def required_images(self) -> ImageSetup | None:
         """What existing weights were trained with. The data module asks before it fits an image tokenizer."""
@@ -177,16 +176,16 @@ class MaskedDiffusionModule(Generation, BaseModule):
             raise UserError(_OTHER_IMAGES)
         if not self.images and self.modalities != Modalities(1, 1, 0, 0):
             raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
-        if (name := self.backbone.pretrained) is None:
+        if self.base is None:
             images = self.images.tokenizer if self.images else None
             self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, saved is None, images)
             return self.denoiser.model
         if self.images:
             raise UserError("pretrained names a masked LM, which has no place for image codes. Unset it.")
         config = saved.architecture["config"] if saved else None
-        self.denoiser = self.backbone.masked_lm(self.tokenizer, config, self.trust_remote_code)
+        self.denoiser = self.backbone.masked_lm(self.base, self.tokenizer, config)
         if saved is None:
-            self.revisions[name] = model_revision(name, self.backbone.revision)
+            self.revisions[self.base.name] = self.base.commit
         self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
         return self.denoiser.model
 
@@ -314,10 +313,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
             return [{"image": name, "caption": text} for name, text in zip(batch["names"], captions, strict=False)]
         counts = batch["counted"].sum(1)
         bounds = (self._position_bounds(batch, record=False).sum(1) / counts).tolist()
-        texts = [
-            tokenizers.decode(self.tokenizer, ids[real > 0].tolist())
-            for ids, real in zip(batch["input_ids"], batch["attention_mask"], strict=True)
-        ]
+        texts = [tokenizers.decode(self.tokenizer, tokens) for tokens in unpadded_rows(batch)]
         columns = batch["run_positions"].tolist(), texts, counts.tolist(), bounds
         return [dict(zip(("row", "text", "tokens", "nelbo"), row, strict=True)) for row in zip(*columns, strict=False)]
 

@@ -11,7 +11,6 @@ from lightning_lm.models.loading import (
     Quantization,
     dropout_settings,
     load_config,
-    load_model,
     model_from_config,
 )
 from lightning_lm.models.shapes import BudgetCounts, gpt_config, width_for_budget
@@ -64,20 +63,6 @@ class Architecture:
             raise UserError("config_overrides changes a config, and none is named. Set config or pretrained.")
         if self.quantization and not self.pretrained:
             raise UserError("quantization is for pretrained weights, and none are named. Set pretrained.")
-
-    def load(self, trust_remote_code: bool) -> PreTrainedModel:
-        name = str(self.pretrained)
-        overrides = dropout_settings(load_config(name, self.revision, trust_remote_code), self.dropout) | (
-            self.config_overrides or {}
-        )
-        return load_model(
-            name,
-            revision=self.revision,
-            dtype=self.dtype,
-            quantization=self.quantization,
-            trust_remote_code=trust_remote_code,
-            config_overrides=overrides,
-        )
 
     def build(self, tokenizer: PreTrainedTokenizerBase, block_size: int, trust_remote_code: bool) -> PreTrainedModel:
         """A model with random weights."""

@@ -12,20 +12,18 @@ from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.packing import IGNORED, PackedRows
-from lightning_lm.data.probe_sequences import sequence_id
+from lightning_lm.data.probe_sequences import sequence_id, unpadded_rows
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.memorization import memorized_bits
+from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, continue_prompts
 from lightning_lm.models.loading import (
     DType,
     Quantization,
     context_length,
-    load_config,
-    load_model,
     model_from_config,
-    model_revision,
 )
 from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.models.scoring import rows_per_pass, score_tokens
@@ -34,8 +32,10 @@ from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
+from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.ranks import gathered, map_in_batches
 from lightning_lm.training.recitation import Recitation
+from lightning_lm.training.strategy import require_shardable
 from lightning_lm.workflows.memorization.architecture import Architecture
 from lightning_lm.workflows.memorization.canaries import exposure_metrics
 from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
@@ -110,6 +110,9 @@ class MemorizationModule(BaseModule):
             raise UserError("quantization cannot take init_from's weights. Export that run and name it as pretrained.")
         self.design = Architecture(**{field.name: self.hparams[field.name] for field in fields(Architecture)})
         self.freeze_embeddings = pca_from is not None if freeze_embeddings is None else freeze_embeddings
+        trusted = self.trust_remote_code
+        self.base = Pretrained(str(pretrained), revision, dtype, quantization, trusted) if pretrained else None
+        self.pca_source = Pretrained(str(pca_from), trust_remote_code=trusted) if pca_from else None
         self.split: SplitModel
 
     # Building.
@@ -120,19 +123,11 @@ class MemorizationModule(BaseModule):
                 f"A model with quantization={self.design.quantization!r} cannot be trained. Use `validate` or `test`, "
                 "or set quantization to null."
             )
-        if self.design.quantization and hasattr(self.trainer.strategy, "shard"):
-            raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")
+        require_shardable(self.trainer.strategy, self.design.quantization)
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        name, revision = (
-            (self.design.pretrained, self.design.revision)
-            if self.design.pretrained
-            else (self.hparams["pca_from"], None)
-        )
-        if name is None:
-            return None
-        load_config(name, revision, self.trust_remote_code)  # An unknown name is reported as a model's.
-        return tokenizers.load_tokenizer(name, revision, self.trust_remote_code)
+        source = self.base or self.pca_source
+        return source.tokenizer() if source else None
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         design = self.design
@@ -142,15 +137,14 @@ class MemorizationModule(BaseModule):
             )
         if saved is not None and not saved.omitted:
             model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
-        elif design.pretrained is not None:
-            model = design.load(self.trust_remote_code)
-            self.revisions[design.pretrained] = model_revision(design.pretrained, design.revision)
+        elif self.base:
+            model = self.base.load("causal", design.dropout, design.config_overrides)
+            self.revisions[self.base.name] = self.base.commit
         else:
             model = design.build(self.tokenizer, getattr(self.data, "block_size", 1024), self.trust_remote_code)
-            if (source := self.hparams["pca_from"]) is not None:
-                original = load_model(source, trust_remote_code=self.trust_remote_code)
-                copy_principal_components(model, original, self.seed, self.hparams["pca_std"])
-                self.revisions[source] = model_revision(source)
+            if source := self.pca_source:
+                copy_principal_components(model, source.load("causal"), self.seed, self.hparams["pca_std"])
+                self.revisions[source.name] = source.commit
         for table in embedding_tables(model).values() if self.freeze_embeddings else ():
             table.requires_grad_(False)
         require_causal(model)
@@ -243,7 +237,7 @@ class MemorizationModule(BaseModule):
         cut = self.hparams["predict_prompt_length"]
         if cut >= (length := self.data.sequence_length):
             raise UserError(f"predict_prompt_length={cut} leaves nothing of {length} tokens to continue. Lower it.")
-        rows = [ids[mask > 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+        rows = unpadded_rows(batch)
         prompts = torch.tensor([(row + [0] * cut)[:cut] for row in rows], device=self.device)
         steps = max(gathered(max(map(len, rows)))) - cut  # The same on all ranks, or a sharded model hangs.
         with in_float32(self.model):
@@ -266,25 +260,21 @@ class MemorizationModule(BaseModule):
         """`count` texts that begin with `prompt`, and stop at the end token or after `length` more tokens."""
         require_at_least(1, count=count, length=length)
         start = tokenizers.start_tokens(self.tokenizer)
+        end: Any = tokenizers.end_token(self.tokenizer)
         tokens = start + tokenizers.encode_prompt(self.tokenizer, prompt)
         if not tokens:
-            start = tokens = [self.tokenizer.eos_token_id]
+            start = tokens = [end]
         room = (context_length(self.model) or 2**31) - len(tokens)
         if room < (length or 1):
             raise UserError(
                 f"The prompt's {len(tokens)} tokens and {length or 1} more are beyond the model's context of "
                 f"{context_length(self.model)}. Shorten the prompt or the length."
             )
-        generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
-
-        def choose(logits: Tensor) -> Tensor:
-            return sampler.draw(logits[:, : len(self.tokenizer)], generator)
-
+        choose = seeded_choice(sampling, len(self.tokenizer), seed)
         prompts = torch.tensor([tokens] * count, device=self.device)
         with evaluating(self.model):
             rows = call_gathered(
                 self.model, lambda: continue_prompts(self.split, prompts, length or min(room, 100), choose)
             )
-        end = self.tokenizer.eos_token_id
         continuations = [row[: row.index(end)] if end in row else row for row in rows.tolist()]
         return [tokenizers.decode(self.tokenizer, tokens[len(start) :] + row) for row in continuations]

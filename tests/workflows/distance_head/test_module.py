@@ -254,7 +254,7 @@ def test_the_commands(tiny, capsys, monkeypatch):
     assert "is an input" in running.refusal(capsys, "score", "run", "new.txt", "--output", "new.txt")
     Path("blank.txt").write_text("\n")
     assert "no text to score" in running.refusal(capsys, "score", "run", "blank.txt")
-    assert "is for MaskedDiffusionModule" in running.refusal(capsys, "generate", "run")
+    assert "or MemorizationModule" in running.refusal(capsys, "generate", "run")
 
     running.command("export", "run", "--to", "exported")
     assert json.loads(Path("exported/probe.json").read_text())["target"] == "small_entropy"
