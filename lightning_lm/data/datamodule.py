@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -13,6 +15,7 @@ from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
 from lightning_lm.errors import UserError, require_at_least, require_share
+from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import plain, seed_or_default
 
 if TYPE_CHECKING:
@@ -25,6 +28,28 @@ class LearnsTokenizers(Protocol):
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> PreTrainedTokenizerBase: ...
 
 
+def skipped_notes(skipped: Mapping[str, int], source: Source) -> list[str]:
+    return [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()]
+
+
+def announce(splits: Mapping[str, Sized], unit: str) -> None:
+    say("Data: " + ", ".join(f"{len(part):,} {unit} of {split}" for split, part in splits.items()) + ".")
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    """For `predict`: a batch is a list of the values, under `name`."""
+
+    name: str
+    values: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return {self.name: [self.values[row] for row in rows]}
+
+
 class BaseDataModule(L.LightningDataModule):
     """A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
 
@@ -34,6 +59,8 @@ class BaseDataModule(L.LightningDataModule):
         test: The same, for the test that follows training.
         predict: The same, for `predict`. Without it, `test` is used, and without that the training rows.
         val_share: The share of `train`'s documents to hold out when there is no `val`. 0 turns validation off.
+        max_rows: The most sequences, examples, edits or tokens to keep of `train`: a seeded sample.
+        max_eval_rows: The same for `val` and for `test`.
         tokenizer: A Hugging Face name or folder, "bpe" or "characters". By default the model's own, else "bpe".
         batch_size: Rows in a training batch on each device.
         eval_batch_size: Rows in any other batch on each device. By default `batch_size`.
@@ -60,10 +87,13 @@ class BaseDataModule(L.LightningDataModule):
         eval_batch_size: int | None = None,
         num_workers: int = 0,
         seed: int | None = None,
+        max_rows: int | None = None,
+        max_eval_rows: int | None = None,
     ) -> None:
         super().__init__()
         require_share(val_share=val_share)
         require_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
+        require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
         require_at_least(0, num_workers=num_workers)
         self.seed = seed_or_default(seed)
         self.save_hyperparameters(logger=False)
@@ -111,6 +141,13 @@ class BaseDataModule(L.LightningDataModule):
                 say(f"No {name} tokenizer is learned: the model's weights come with their own.")
             return required
         return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
+
+    def row_limit(self, split: str) -> int | None:
+        return None if split == "predict" else self.hparams["max_rows" if split == "train" else "max_eval_rows"]
+
+    def sampled(self, split: str, candidates: int) -> np.ndarray:
+        """The places of the candidates that the split's limit keeps, shuffled."""
+        return numpy_rng(self.seed, split, "rows").permutation(candidates)[: self.row_limit(split)]
 
     def content_hash(self, split: str) -> str | None:
         return self.sources[split].fingerprint if split in self.sources else None

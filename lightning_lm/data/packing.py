@@ -1,5 +1,6 @@
 """From sequences to rows, and from rows to padded tensors."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,7 +22,7 @@ def row_bounds(lengths: np.ndarray, grouping: Grouping, block_size: int) -> np.n
     if grouping != "fit_max":
         return np.r_[np.arange(0, len(lengths), grouping), len(lengths)]
     ends = np.r_[0, np.cumsum(lengths)]
-    bounds = [0]
+    bounds = array("q", [0])
     while bounds[-1] < len(lengths):
         fitting = int(np.searchsorted(ends, ends[bounds[-1]] + block_size, side="right")) - 1
         bounds.append(max(fitting, bounds[-1] + 1))

@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.corpus import TextReader
+from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Spans
@@ -65,7 +66,7 @@ class PairReader(TextReader):
                 f"{source} has no row with a completion in column {self.column!r}. Fill it, or name another."
             )
         np.save(folder / _PROMPT_LENGTHS, prompt_lengths)
-        return [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()], False
+        return skipped_notes(skipped, source), False
 
     def _pairs(self, source: Source, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
         columns = {"prompt_column": self.prompt_column, "column": str(self.column)}

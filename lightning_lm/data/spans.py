@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 import numpy as np
 
+from lightning_lm.data.choosing import held_out
 from lightning_lm.data.corpus import Corpus
 from lightning_lm.errors import UserError
-from lightning_lm.randomness import numpy_rng
 
 Overlong = Literal["split", "cut", "drop"]
 
@@ -69,16 +69,9 @@ class Cutter:
     def hold_out(self, corpus: Corpus, share: float, seed: int) -> tuple[Spans, Spans]:
         """The documents of `corpus` as (kept, held out)."""
         units = self._passages(corpus, share) if self.join else Spans.documents(corpus)
-        count = max(1, round(share * len(units)))
-        if count >= len(units):
-            raise UserError(
-                f"val_share={share} leaves nothing to train on: train has {len(units)} "
-                f"{'passage' if self.join else 'document'}(s). Give more text or a val source, lower val_share, "
-                "or read a text file with documents='lines'."
-            )
-        held_out = np.zeros(len(units), bool)
-        held_out[numpy_rng(seed, "hold out").permutation(len(units))[:count]] = True
-        return units.select(~held_out), units.select(held_out)
+        unit, way_out = "passage" if self.join else "document", " Or read a text file with documents='lines'."
+        validates = held_out(len(units), share, seed, unit, way_out)
+        return units.select(~validates), units.select(validates)
 
     def cut(self, documents: Spans, split: str) -> Spans:
         sequences = self._cut(documents, split)

@@ -12,7 +12,8 @@ import torch
 from lightning_lm.console import say
 from lightning_lm.data.cache import digest
 from lightning_lm.data.corpus import TextReader
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.datamodule import BaseDataModule, ListedRows
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.reader import DocumentUnit, read_texts
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source, resolve_source
@@ -22,7 +23,7 @@ from lightning_lm.randomness import numpy_rng
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
 from lightning_lm.workflows.distance_head.model_pass import ModelPass, PassPlan
-from lightning_lm.workflows.distance_head.rows import TextRows, TokenRows
+from lightning_lm.workflows.distance_head.rows import TokenRows
 from lightning_lm.workflows.distance_head.selection import SELECTION_COLUMNS, Balance, Selection
 from lightning_lm.workflows.distance_head.store import Store, TokenTable
 from lightning_lm.workflows.distance_head.targets import TARGET_COLUMNS, Target
@@ -56,8 +57,6 @@ class DistanceHeadDataModule(BaseDataModule):
         balance: Keep as many rows of each class: in all ("class"), or for each input token ("token").
         balance_entropy: Also balance inside each stretch of the small model's entropy of this width.
         thin_high_entropy: Train on a row whose large entropy Hl is above 1 with probability 1/Hl³.
-        max_rows: The most training rows, as a seeded sample.
-        max_eval_rows: The most rows of each set that is measured.
         batch_size: Rows in a training batch on each device.
     """
 
@@ -89,14 +88,12 @@ class DistanceHeadDataModule(BaseDataModule):
         balance: Balance = "none",
         balance_entropy: float | None = None,
         thin_high_entropy: bool = False,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         batch_size: int = 256,
         **kwargs: Any,
     ) -> None:
         super().__init__(train=train, batch_size=batch_size, **kwargs)
         require_at_least(2, block_size=block_size, max_tokens=max_tokens, max_document_tokens=max_document_tokens)
-        require_at_least(2, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        require_at_least(2, max_rows=self.row_limit("train"), max_eval_rows=self.row_limit("val"))
         require_at_least(1, top_k=top_k)
         require_at_least(0, fold=fold)
         if fold and (self.hparams["val"] is not None or not self.val_share):
@@ -132,7 +129,8 @@ class DistanceHeadDataModule(BaseDataModule):
             source = self.source_to_predict()
             if stores.is_store(source.spec):
                 raise UserError(f"{source.spec} is a store, and holds no text to score. Set predict to a text source.")
-            self.rows["predict"] = TextRows(list(read_texts(source, self.reader.column, self.reader.documents)))
+            texts = read_texts(source, self.reader.column, self.reader.documents)
+            self.rows["predict"] = ListedRows("texts", DiskList(texts))
             return
         super().setup(stage)
 
@@ -247,7 +245,7 @@ class DistanceHeadDataModule(BaseDataModule):
         target = target.fitted(training.take(np.arange(len(training)), *TARGET_COLUMNS))
         notes = []
         for split, tokens in self.tokens.items():
-            limit = self.hparams["max_rows" if split == "train" else "max_eval_rows"]
+            limit = self.row_limit(split)
             labels, sets = np.empty(len(tokens), np.float32), {}
             for name, places in tokens.sets.items():
                 selected = self.selection.select(tokens.take(places, *SELECTION_COLUMNS), target, name, limit)

@@ -38,16 +38,3 @@ class TokenRows:
             arrays |= {f"shuffled_{name}": values for name, values in borrowed.items()}
         arrays |= {"place": places, "real": np.full(len(places), len(rows) > 0)}
         return {name: torch.from_numpy(values) for name, values in arrays.items()}
-
-
-@dataclass(frozen=True)
-class TextRows:
-    """Documents for `predict`."""
-
-    texts: list[str]
-
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
-        return {"texts": [self.texts[row] for row in rows]}

@@ -10,6 +10,7 @@
 
 import json
 import mmap
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from lightning_lm.settings import differences
 STORE_FORMAT_VERSION = 1
 MANIFEST = "store.json"
 UNKNOWN_TOKEN = -1
+# Mapping a file costs about as much as reading so many rows one by one.
+_ROWS_WORTH_A_MAP = 16
 
 SCORES = np.dtype(
     [(name, "<f4") for name in ("small_entropy", "large_entropy", "jsd", "small_nll", "large_nll")]
@@ -128,6 +131,19 @@ class Store:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, kind, rows, len(mapped) - rows * kind.itemsize)
 
+    def gather(self, part: str, shard: int, rows: np.ndarray, columns: Sequence[str]) -> dict[str, np.ndarray]:
+        """A shuffled batch has a row or two in each of many shards, and would spend its time mapping them."""
+        if len(rows) >= _ROWS_WORTH_A_MAP:
+            records = self.read(part, shard)
+            return {column: records[column][rows] for column in columns}
+        kind, pieces = self.parts[part], []
+        with self.file(part, shard).open("rb", buffering=0) as file:
+            for row in rows.tolist():
+                file.seek((row - self.shard_rows[shard]) * kind.itemsize, os.SEEK_END)
+                pieces.append(file.read(kind.itemsize))
+        records = np.frombuffer(b"".join(pieces), kind)
+        return {column: records[column] for column in columns}
+
 
 def record_types(widths: Mapping[str, int], top_k: int | None) -> dict[str, np.dtype]:
     parts = {"states": np.dtype([(name, "<f4", (width,)) for name, width in widths.items() if name != "third"])}
@@ -181,7 +197,6 @@ class TokenTable:
             taken |= {column: np.empty(len(rows), kind[column]) for column in wanted}
             for at, places in zip(shards if wanted else (), np.split(order, starts[1:]), strict=False):
                 store, shard = self._shards[at]
-                records, inside = store.read(part, shard), rows[places] - self._offsets[at]
-                for column in wanted:
-                    taken[column][places] = records[column][inside]
+                for column, values in store.gather(part, shard, rows[places] - self._offsets[at], wanted).items():
+                    taken[column][places] = values
         return taken

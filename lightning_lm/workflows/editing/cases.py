@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_lm.data import tokenizers
+from lightning_lm.data.choosing import first_of_each, text_hashes, text_ranks
 from lightning_lm.errors import UserError
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.editing.records import Record
@@ -108,9 +109,8 @@ class EditRows:
     ) -> None:
         self.split, self.records, self.edited = split, records, edited
         self.encoder, self.seed, self.together = encoder, seed, together
-        _, self._topic, self._sizes = np.unique(
-            [record.topic for record in records], return_inverse=True, return_counts=True
-        )
+        self._topic = text_ranks(record.topic for record in records)
+        self._sizes = np.bincount(self._topic)
         self._by_topic, self._starts = np.argsort(self._topic, kind="stable"), self._sizes.cumsum() - self._sizes
         self._order: tuple[int, np.ndarray] = -1, edited
         if len(self._sizes) <= together:
@@ -135,10 +135,8 @@ class EditRows:
     @cached_property
     def compatible(self) -> np.ndarray:
         """The first edit of each fact. Two edits of one fact cannot both hold."""
-        first: dict[tuple[str, str], int] = {}
-        for index in self.edited:
-            first.setdefault((self.records[index].topic, self.records[index].truth), index)
-        return np.array(list(first.values()))
+        facts = text_hashes(f"{self._topic[index]} {self.records[index].truth}" for index in self.edited)
+        return self.edited[first_of_each(facts)]
 
     def can_group(self, together: int) -> bool:
         return together <= len(self.compatible) and together < len(self._sizes)

@@ -1,6 +1,7 @@
 """Edits to learn from and to be judged on, each with its rephrasings and with prompts that must not change."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from lightning_lm.console import say
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.choosing import text_hashes, text_ranks
+from lightning_lm.data.datamodule import BaseDataModule, announce, skipped_notes
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.workflows.editing.cases import Case, EditRows, Encoder, Groups
+from lightning_lm.workflows.editing.cases import EditRows, Encoder, Groups
 from lightning_lm.workflows.editing.records import Record, read_records
 
 
@@ -21,13 +24,14 @@ from lightning_lm.workflows.editing.records import Record, read_records
 class _SingleEdits:
     """For `predict`, which needs no unrelated rows."""
 
-    cases: list[Case]
+    records: Sequence[Record]
+    encoder: Encoder
 
     def __len__(self) -> int:
-        return len(self.cases)
+        return len(self.records)
 
     def batch(self, rows: np.ndarray) -> dict[str, Any]:
-        return {"groups": Groups([[self.cases[row]] for row in rows])}
+        return {"groups": Groups([[self.encoder.case(self.records[row])] for row in rows])}
 
 
 class EditingDataModule(BaseDataModule):
@@ -38,27 +42,22 @@ class EditingDataModule(BaseDataModule):
         test_share: The share of `train`'s subjects to test on when there is no `test`.
         edits_at_once: Train the editor on groups of this many edits, made together. `batch_size` counts groups.
         overfit_rows: Train and validate on the first so many records alone, to check that they can be learned.
-        max_rows: The most edits to keep of `train`: a seeded sample.
-        max_eval_rows: The same for `val` and for `test`.
         batch_size: Groups in a training batch on each device.
     """
 
     def __init__(
         self,
         train: str | Path = "builtin:facts",
+        *,
         test_share: float = 0.0,
         edits_at_once: int = 1,
         overfit_rows: int | None = None,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         batch_size: int = 16,
         **kwargs: Any,
     ) -> None:
         super().__init__(train=train, batch_size=batch_size, **kwargs)
         require_share(test_share=test_share)
-        require_at_least(
-            1, edits_at_once=edits_at_once, overfit_rows=overfit_rows, max_rows=max_rows, max_eval_rows=max_eval_rows
-        )
+        require_at_least(1, edits_at_once=edits_at_once, overfit_rows=overfit_rows)
         self._encoder: Encoder | None = None
 
     def setup(self, stage: str | None = None) -> None:
@@ -75,8 +74,10 @@ class EditingDataModule(BaseDataModule):
         if encoder != self._encoder:
             self._encoder, self.tokenizer, self.rows = encoder, encoder.tokenizer, {}
         if stage == "predict":
-            source = self.source_to_predict()
-            self.rows["predict"] = _SingleEdits([encoder.case(record) for record in read_records(source, Counter())])
+            records = read_records(self.source_to_predict(), Counter())
+            for record in records:  # A prompt that is too long is found before any edit is made.
+                encoder.case(record)
+            self.rows["predict"] = _SingleEdits(records, encoder)
             return
         super().setup(stage)
 
@@ -87,10 +88,9 @@ class EditingDataModule(BaseDataModule):
     def prepare(self) -> dict[str, Rows]:
         assert self._encoder is not None
         options, records = self.hparams, self._read()
-        rows: dict[str, Rows] = {}
+        rows = {}
         for split, own in records.items():
-            edited = numpy_rng(self.seed, split, "rows").permutation(len(own))
-            edited = edited[: options["max_rows" if split == "train" else "max_eval_rows"]]
+            edited = self.sampled(split, len(own))
             if options["overfit_rows"] and split != "test":
                 edited = np.arange(min(options["overfit_rows"], len(own)))
             together = options["edits_at_once"] if split == "train" else 1
@@ -98,31 +98,30 @@ class EditingDataModule(BaseDataModule):
             for record in own:  # A prompt that is too long is found now, and not in the middle of training.
                 self._encoder.case(record)
                 self._encoder.statement(record)
-        say("Data: " + ", ".join(f"{len(part.edited):,} edits of {split}" for split, part in rows.items()) + ".")  # type: ignore[attr-defined]
-        return rows
+        announce({split: part.edited for split, part in rows.items()}, "edits")
+        return dict(rows)
 
-    def _read(self) -> dict[str, list[Record]]:
+    def _read(self) -> dict[str, DiskList[Record]]:
         records = {}
         for split, source in self.sources.items():
             if split != "predict":
                 records[split] = read_records(source, skipped := Counter[str]())
-                say(*(f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()))
+                say(*skipped_notes(skipped, source))
         if self.hparams["overfit_rows"]:
             return {**records, "val": records["train"]}
         shares = {"val": self.val_share, "test": self.hparams["test_share"]}
-        topics = (
-            numpy_rng(self.seed, "hold out").permutation(sorted({record.topic for record in records["train"]})).tolist()
-        )
+        topics = text_ranks(record.topic for record in records["train"])
+        shuffled = numpy_rng(self.seed, "hold out").permutation(topics.max() + 1)
         # From opposite ends, so that one share does not move the other.
-        for split, order in (("val", topics), ("test", topics[::-1])):
+        for split, order in (("val", shuffled), ("test", shuffled[::-1])):
             if shares[split] and split not in records:
-                held = set(order[: max(2, round(shares[split] * len(topics)))])
-                records[split] = [record for record in records["train"] if record.topic in held]
-                records["train"] = [record for record in records["train"] if record.topic not in held]
-        trained = {text for record in records["train"] for text in (record.prompt, *record.rephrasings)}
-        for split in records.keys() - {"train"}:
-            unseen = [record for record in records[split] if record.prompt not in trained]
-            if seen := len(records[split]) - len(unseen):
-                say(f"Left out {seen:,} edits of {split} whose prompts are in train.")
-            records[split] = unseen
+                held = np.isin(topics, order[: max(2, round(shares[split] * len(shuffled)))])
+                records[split], records["train"] = records["train"].select(held), records["train"].select(~held)
+                topics = topics[~held]
+        trained = text_hashes(text for record in records["train"] for text in (record.prompt, *record.rephrasings))
+        for split in sorted(records.keys() - {"train"}):
+            seen = np.isin(text_hashes(record.prompt for record in records[split]), trained)
+            if seen.any():
+                say(f"Left out {seen.sum():,} edits of {split} whose prompts are in train.")
+            records[split] = records[split].select(~seen)
         return records

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_lm.console import say
 from lightning_lm.data.cells import unpacked_list, unpacked_object
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
@@ -36,14 +37,14 @@ class Record:
         return unicodedata.normalize("NFC", self.subject or self.prompt).casefold()
 
 
-def read_records(source: Source, skipped: Counter[str]) -> list[Record]:
-    records, empty = [], []
+def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
+    records, empty = DiskList(restore=_restored), []
     for place, cells in read_rows(source, _LEADING_COLUMNS, skipped):
         row = _fields(cells, place)
         if row.get("alt") == "" or row.get("alternatives") == []:  # Both zsRE files are published with such rows.
             empty.append(place)
         else:
-            records.append(_record(place, row))
+            records.extend([vars(_record(place, row))])
     if empty:
         say(f"Left out {len(empty):,} records with an empty alt or alternatives, first {empty[0]}.")
     if not records:
@@ -57,6 +58,11 @@ def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
     if len(named) < len(cells):
         raise UserError(f"{place} has two columns of one name, in {list(cells)}. Rename one.")
     return {name: value if name in _TEXT_COLUMNS else unpacked_list(value) for name, value in named.items()}
+
+
+def _restored(fields: dict[str, Any]) -> Record:
+    tuples = {"rephrasings": tuple(fields["rephrasings"]), "neighbours": tuple(map(tuple, fields["neighbours"]))}
+    return Record(**fields | tuples)
 
 
 def _record(place: str, row: Mapping[str, Any]) -> Record:

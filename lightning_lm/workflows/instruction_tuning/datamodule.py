@@ -14,7 +14,9 @@ from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.data.chat import ChatFormat
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.choosing import held_out
+from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
@@ -33,19 +35,6 @@ class ModelNeeds:
     room: int | None = None  # The most tokens of an example.
 
 
-@dataclass(frozen=True)
-class QuestionRows:
-    """For `predict`: each conversation up to its last answer, which it need not have."""
-
-    conversations: list[Conversation]
-
-    def __len__(self) -> int:
-        return len(self.conversations)
-
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
-        return {"conversations": [self.conversations[row] for row in rows]}
-
-
 class InstructionDataModule(BaseDataModule):
     """Reads `messages` lists, ShareGPT, Alpaca, Dolly and prompt/completion rows.
 
@@ -56,8 +45,6 @@ class InstructionDataModule(BaseDataModule):
             the method allow it.
         length_group_size: Without `pack`, so many examples of about one length follow each other. Make it at least
             a step's worth.
-        max_rows: The most training examples, as a seeded sample.
-        max_eval_rows: The most examples of each other split.
     """
 
     LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"pack", "length_group_size", "max_rows"}
@@ -69,14 +56,12 @@ class InstructionDataModule(BaseDataModule):
         block_size: int | None = None,
         pack: bool | None = None,
         length_group_size: int = 32,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(train=train, **kwargs)
         require_choice("pack", pack, (True, False, None))
         require_at_least(2, block_size=block_size)
-        require_at_least(1, length_group_size=length_group_size, max_rows=max_rows, max_eval_rows=max_eval_rows)
+        require_at_least(1, length_group_size=length_group_size)
         self._prepared_for: Any = None
         self.packs = False
 
@@ -96,8 +81,9 @@ class InstructionDataModule(BaseDataModule):
             self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
             self._encoder = Encoder(ChatFormat(tokenizer), self._block_size(needs), needs.encoder_decoder)
         if stage == "predict":
-            source = self.source_to_predict()
-            self.rows["predict"] = QuestionRows(list(read_conversations(source, Counter(), answered=False)))
+            # Each conversation up to its last answer, which it need not have.
+            conversations = read_conversations(self.source_to_predict(), Counter(), answered=False)
+            self.rows["predict"] = ListedRows("conversations", DiskList(conversations, Conversation._make))
             return
         super().setup(stage)
 
@@ -121,33 +107,19 @@ class InstructionDataModule(BaseDataModule):
         say(*(note for own in examples.values() for note in own.notes))
         members = {split: np.arange(len(own.store)) for split, own in examples.items()}
         if "val" not in examples and self.val_share:
-            examples["val"], validates = examples["train"], self._held_out(examples["train"].conversation)
+            distinct, numbers = np.unique(examples["train"].conversation, return_inverse=True)
+            validates = held_out(len(distinct), self.val_share, self.seed, "different conversation")[numbers]
+            examples["val"] = examples["train"]
             members |= {"train": np.flatnonzero(~validates), "val": np.flatnonzero(validates)}
         rows = {}
         for split, own in examples.items():
-            limit = self.hparams["max_rows" if split == "train" else "max_eval_rows"]
-            order = np.sort(numpy_rng(self.seed, "sample", split).permutation(members[split])[:limit])
+            order = np.sort(numpy_rng(self.seed, "sample", split).permutation(members[split])[: self.row_limit(split)])
             if split != "train":  # Their order changes no number, so they go by length.
                 order = order[np.argsort(-own.store.lengths[order], kind="stable")]
             rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self.packs, needs.room)
-        say(
-            ", ".join(f"{len(own):,} examples to {split}" for split, own in rows.items()).replace(
-                "to val", "to validate"
-            )
-            + "."
-        )
+        announce(rows, "examples")
         say("One example, with what is learned in ⟦ ⟧:", self._shown(rows["train"]))
         return dict(rows)
-
-    def _held_out(self, conversation: np.ndarray) -> np.ndarray:
-        distinct = np.unique(conversation)
-        count = max(1, round(self.val_share * len(distinct)))
-        if count >= len(distinct):
-            raise UserError(
-                f"val_share={self.val_share} leaves nothing to train on: train has {len(distinct)} different "
-                "conversation(s). Give more, or a val source, or lower val_share."
-            )
-        return np.isin(conversation, numpy_rng(self.seed, "hold out").permutation(distinct)[:count])
 
     def _shown(self, rows: ExampleRows) -> str:
         from lightning_lm.report.wording import printable

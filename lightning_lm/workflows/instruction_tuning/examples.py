@@ -5,6 +5,7 @@ encoder-decoder, the part that is not learned is the source and the rest is the 
 """
 
 import json
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tqdm.auto import tqdm
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.chat import ChatFormat, is_learned
+from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, write_store
@@ -52,7 +54,7 @@ class Encoder:
         def build(folder: Path) -> None:
             skipped: Counter[str] = Counter()
             fates: Counter[str] = Counter()
-            hashes: list[int] = []
+            hashes = array("q")
             unknown, unspelled = self.chat.tokenizer.unk_token_id, 0
             unknown = None if unknown in self.chat.stop_tokens else unknown
 
@@ -69,7 +71,7 @@ class Encoder:
                             yield sequence
 
             write_store(folder, sequences())
-            notes = [f"Skipped {count:,} × {kind} of {source}." for kind, count in skipped.items()]
+            notes = skipped_notes(skipped, source)
             notes += [f"{n:,} of {fates.total():,} examples of {source} {fate}." for fate, n in fates.items() if fate]
             if unspelled:
                 notes.append(f"{unspelled:,} examples of {source} learn the unknown token in place of a character.")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from lightning_lm.console import say
 from lightning_lm.data.corpus import DocumentEnd, TextReader
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.datamodule import BaseDataModule, announce
 from lightning_lm.data.packing import PackedRows, row_bounds
 from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import DocumentUnit
@@ -18,7 +18,6 @@ from lightning_lm.data.sampler import Rows
 from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.tokenizers import end_token
 from lightning_lm.errors import UserError, require_at_least, require_choice
-from lightning_lm.randomness import numpy_rng
 
 Padding = Literal["invisible", "eos"]
 
@@ -75,8 +74,6 @@ class MaskedDiffusionDataModule(BaseDataModule):
             row's length. By default end tokens, unless rows are packed or the tokenizer has none.
         block_size: The most tokens in a row.
         vocab_size: Of a BPE that is learned from `train`.
-        max_rows: The most sequences to keep of `train`: a seeded sample.
-        max_eval_rows: The same for `val` and for `test`.
     """
 
     def __init__(
@@ -93,15 +90,12 @@ class MaskedDiffusionDataModule(BaseDataModule):
         padding: Padding | None = None,
         block_size: int = 128,
         vocab_size: int = 1024,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
         require_choice("overlong", overlong, get_args(Overlong))
         require_choice("padding", padding, (*get_args(Padding), None))
         require_at_least(2, block_size=block_size)
-        require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
         if (join and pack) or (prompt_column and (join or pack)):
             raise UserError("join, pack and prompt_column are three ways to make a row. Set at most one of them.")
         self.block_size = block_size
@@ -125,7 +119,8 @@ class MaskedDiffusionDataModule(BaseDataModule):
         rows: dict[str, Rows] = {
             split: self._rows(split, cutter.cut(spans, split), notes) for split, spans in documents.items()
         }
-        say(*notes, "Data: " + ", ".join(f"{len(part):,} rows of {split}" for split, part in rows.items()) + ".")
+        say(*notes)
+        announce(rows, "rows")
         return {"predict": rows.get("test", rows["train"]), **rows}
 
     @property
@@ -141,9 +136,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
                 raise UserError(f"Every prompt of {split} fills block_size={self.block_size}. Raise it.")
             if dropped := len(sequences) - len(order):
                 notes.append(f"{dropped:,} rows of {split} have no room for a completion and were dropped.")
-        limit = {"train": self.hparams["max_rows"], "predict": None}.get(split, self.hparams["max_eval_rows"])
-        if limit is not None:
-            order = np.sort(numpy_rng(self.seed, split, "rows").permutation(order)[:limit])
+        order = order[np.sort(self.sampled(split, len(order)))]
         lengths = sequences.lengths[order] + len(sequences.corpus.start)
         bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
         packed = PackedRows(sequences, order, bounds, isolate=True)

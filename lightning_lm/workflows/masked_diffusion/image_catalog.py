@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_lm.data.cache import digest
 from lightning_lm.data.cells import unpacked_list
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.images import read_image
 from lightning_lm.data.lines import require_row_size, require_text
 from lightning_lm.data.reader import read_rows
@@ -64,8 +65,9 @@ class Columns:
 class Catalog:
     def __init__(self, source: Source, columns: Columns) -> None:
         self.source, self.columns = source, columns
-        self.samples: list[Sample] = []
-        named: list[tuple[str, int]] = []
+        self.samples: DiskList[Sample] = DiskList(restore=tuple)
+        # Each time that an image is named: its file, or else row, and its number. Copies share a number.
+        self.named: DiskList[tuple[str, int]] = DiskList(restore=tuple)
         self.skipped: Counter[str] = Counter()
         reads_texts = source.argument != "predict"
         numbers: dict[str, int] = {}
@@ -75,13 +77,12 @@ class Catalog:
             images = []
             for name, content in self._images(place, row):
                 images.append(numbers.setdefault(_hash(content), len(numbers)))
-                named.append((name, images[-1]))
+                self.named.extend([(name, images[-1])])
             samples = self._samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
-            self.samples += samples
+            self.samples.extend(samples)
             self.skipped.update(["empty row"] * (not samples))
         self.hashes = list(numbers)
-        self.named = list(dict.fromkeys(named))  # Each file, or else row, with its image's number. Copies share one.
-        self.fingerprint = digest(self.hashes, self.samples)
+        self.fingerprint = digest(self.hashes, self.samples.content_hash())
         others = sorted(seen - {*columns.images, *columns.texts})
         needed = [(columns.images, "image_column", columns.image)]
         for wanted, argument, given in needed + [(columns.texts, "column", columns.text)] * reads_texts:

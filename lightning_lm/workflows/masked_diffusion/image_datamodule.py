@@ -1,7 +1,7 @@
 """Images with captions, texts alone, images alone and interleaved samples, in rows for one diffusion model."""
 
 import json
-from collections import defaultdict
+from array import array
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,9 @@ from tqdm.auto import tqdm
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
-from lightning_lm.data.datamodule import SPLITS, BaseDataModule
+from lightning_lm.data.choosing import first_of_each, held_out, text_hash, text_hashes
+from lightning_lm.data.datamodule import SPLITS, BaseDataModule, announce, skipped_notes
+from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.images import as_picture
 from lightning_lm.data.packing import row_bounds
 from lightning_lm.data.sampler import Rows
@@ -35,6 +37,7 @@ from lightning_lm.workflows.masked_diffusion.image_tokenizers import (
 
 _LONGEST_DEFAULT_CAPTION = 64
 _MOST_PIXEL_CODES = 2**16
+_SAMPLES_PER_CALL = 512
 
 
 class TextImageDataModule(BaseDataModule):
@@ -55,8 +58,6 @@ class TextImageDataModule(BaseDataModule):
         caption_length: The positions of each text. By default the longest training text's and one, up to 64.
         block_size: Pack whole samples into rows of up to this many tokens. By default a row is one sample.
         vocab_size: Of a BPE that is learned from `train`.
-        max_rows: The most samples to keep of `train`: a seeded sample.
-        max_eval_rows: The same for `val` and for `test`.
     """
 
     image_tokenizer: ImageTokenizer
@@ -80,15 +81,12 @@ class TextImageDataModule(BaseDataModule):
         caption_length: int | None = None,
         block_size: int | None = None,
         vocab_size: int = 1024,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
         require_choice("channels", channels, (1, 3))
         require_at_least(2, levels=levels, codebook_size=codebook_size, block_size=block_size)
         require_at_least(1, image_size=image_size, patch_size=patch_size, caption_length=caption_length)
-        require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
         if image_tokenizer == "kmeans" and image_size % patch_size:
             raise UserError(f"patch_size={patch_size} must divide image_size={image_size}.")
         if image_tokenizer == "pixels" and (levels > 256 or levels**channels > _MOST_PIXEL_CODES):
@@ -97,7 +95,7 @@ class TextImageDataModule(BaseDataModule):
             )
         self.columns = Columns(image_column, column, class_names)
         self._catalogs: dict[str, Catalog] = {}
-        self._samples: dict[str, list[Sample]] = {}
+        self._samples: dict[str, DiskList[Sample]] = {}
 
     def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
         return {
@@ -109,11 +107,7 @@ class TextImageDataModule(BaseDataModule):
 
     def prepare(self) -> dict[str, Rows]:
         self._catalogs = {split: Catalog(source, self.columns) for split, source in self.sources.items()}
-        notes = [
-            f"Skipped {n:,} × {kind} of {one.source}."
-            for one in self._catalogs.values()
-            for kind, n in one.skipped.items()
-        ]
+        notes = [note for one in self._catalogs.values() for note in skipped_notes(one.skipped, one.source)]
         self._samples = {split: catalog.samples for split, catalog in self._catalogs.items()}
         if "val" not in self._samples and self.val_share:
             self._catalogs["val"] = self._catalogs["train"]
@@ -140,43 +134,52 @@ class TextImageDataModule(BaseDataModule):
         self.layout = SampleLayout(len(self.tokenizer), self.image_tokenizer.cells, length, end)
         self.block_size = self.hparams["block_size"] or self.layout.cells + length
         rows: dict[str, Rows] = {split: self._rows(split, samples, notes) for split, samples in encoded.items()}
-        say(*notes, "Data: " + ", ".join(f"{len(part):,} rows of {split}" for split, part in rows.items()) + ".")
+        say(*notes)
+        announce(rows, "rows")
         return {**rows, "predict": self._rows_to_caption()}
 
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> Any:
-        texts = [part for sample in self._catalogs["train"].samples for part in sample if isinstance(part, str)]
+        texts = (part for sample in self._catalogs["train"].samples for part in sample if isinstance(part, str))
         return tokenizers.learn_bpe(texts, vocab_size) if kind == "bpe" else tokenizers.learn_characters(texts)
 
-    def _hold_out(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    def _hold_out(self, samples: DiskList[Sample]) -> tuple[DiskList[Sample], DiskList[Sample]]:
         """By image, and a text alone by its words. A sample is held out with all its images, or with none."""
-        units = [tuple(part for part in sample if isinstance(part, int)) or sample[:1] for sample in samples]
-        distinct = list(dict.fromkeys(unit[0] for unit in units))
-        order = numpy_rng(self.seed, "hold out").permutation(len(distinct))
-        held = {distinct[index] for index in order[: max(1, round(self.val_share * len(distinct)))]}
-        while spread := {part for unit in units if not held.isdisjoint(unit) for part in unit} - held:
-            held |= spread
-        kept = [sample for sample, unit in zip(samples, units, strict=True) if unit[0] not in held]
-        if not kept:
-            raise UserError(
-                f"val_share={self.val_share} leaves nothing to train on. Give more images, or a val source."
-            )
-        return kept, [sample for sample, unit in zip(samples, units, strict=True) if unit[0] in held]
+        from scipy.sparse import coo_array, csgraph
 
-    def _images_of(self, split: str) -> list[int]:
-        return sorted({part for sample in self._samples[split] for part in sample if isinstance(part, int)})
+        firsts, links = array("q"), array("q")  # Each sample's first unit, and pairs of images that share a sample.
+        for sample in samples:
+            first, *others = [part for part in sample if isinstance(part, int)] or [~text_hash(str(sample[0]))]
+            firsts.append(first)
+            links.extend(image for other in others for image in (first, other))
+        units, numbers = np.unique(np.r_[firsts, links], return_inverse=True)
+        own, pairs = numbers[: len(firsts)], numbers[len(firsts) :].reshape(-1, 2)
+        graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(units), len(units)))
+        component = csgraph.connected_components(graph, directed=False)[1][own]
+        distinct = component[first_of_each(own)]
+        held = np.isin(component, distinct[held_out(len(distinct), self.val_share, self.seed, "different sample")])
+        if held.all():
+            raise UserError(
+                f"val_share={self.val_share} leaves nothing to train on: samples that share an image are held out "
+                "together. Give more images, or a val source."
+            )
+        return samples.select(~held), samples.select(held)
+
+    def _images_of(self, split: str) -> np.ndarray:
+        images = (part for sample in self._samples[split] for part in sample if isinstance(part, int))
+        return np.unique(np.fromiter(images, np.int64))
 
     def _overlaps(self) -> list[str]:
         """A `val` or `test` source is taken as it is, so it may hold training images."""
         hashes = {
-            split: {self._catalogs[split].hashes[at] for at in self._images_of(split)}
+            split: text_hashes(self._catalogs[split].hashes[at] for at in self._images_of(split))
             for split in SPLITS[:3]
             if split in self.sources
         }
         trained = hashes.pop("train")
         return [
-            f"Warning: {len(own & trained):,} of the {len(own):,} images of {split} are in train too."
+            f"Warning: {shared:,} of the {len(own):,} images of {split} are in train too."
             for split, own in hashes.items()
-            if own & trained
+            if (shared := np.isin(own, trained).sum())
         ]
 
     def _asked_for(self, tokenizer: ImageTokenizer) -> bool:
@@ -192,7 +195,7 @@ class TextImageDataModule(BaseDataModule):
     def _fit_image_tokenizer(self) -> ImageTokenizer:
         name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
         catalog, images = self._catalogs["train"], self._images_of("train")
-        if not images:
+        if not len(images):
             raise UserError(f"{catalog.source} leaves no image to train on. For text, use MaskedDiffusionDataModule.")
         if name == "pixels":
             return PixelLevels(size, channels, self.hparams["levels"])
@@ -220,16 +223,17 @@ class TextImageDataModule(BaseDataModule):
         key = [digest(catalog.hashes), tokenizer.fingerprint]
         return cached_folder("image_codes", key, lambda folder: write_store(folder, codes()))
 
-    def _encoded(self, split: str) -> list[list[np.ndarray | int]]:
-        limit = self.hparams["max_rows" if split == "train" else "max_eval_rows"]
-        kept = np.sort(numpy_rng(self.seed, split, "rows").permutation(len(self._samples[split]))[:limit])
-        samples = [self._samples[split][index] for index in kept]
-        texts = iter(
-            tokenizers.encode(self.tokenizer, [part for one in samples for part in one if isinstance(part, str)])
-        )
-        return [[part if isinstance(part, int) else np.array(next(texts), np.int32) for part in one] for one in samples]
+    def _encoded(self, split: str) -> DiskList[list[list[int] | int]]:
+        kept = self._samples[split].select(np.sort(self.sampled(split, len(self._samples[split]))))
+        encoded: DiskList[list[list[int] | int]] = DiskList()
+        for at in range(0, len(kept), _SAMPLES_PER_CALL):
+            samples = kept[at : at + _SAMPLES_PER_CALL]
+            texts = [part for one in samples for part in one if isinstance(part, str)]
+            tokens = iter(tokenizers.encode(self.tokenizer, texts))
+            encoded.extend([part if isinstance(part, int) else next(tokens) for part in one] for one in samples)
+        return encoded
 
-    def _rows(self, split: str, samples: list[list[np.ndarray | int]], notes: list[str]) -> ImageRows:
+    def _rows(self, split: str, samples: DiskList[list[list[int] | int]], notes: list[str]) -> ImageRows:
         layout, packs = self.layout, self.hparams["block_size"] is not None
         if cut := sum(
             len(part) > layout.caption_length for one in samples for part in one if not isinstance(part, int)
@@ -237,8 +241,8 @@ class TextImageDataModule(BaseDataModule):
             notes.append(
                 f"{cut:,} texts of {split} are longer than caption_length={layout.caption_length}, and were cut."
             )
-        lengths = np.array(
-            [sum(layout.cells if isinstance(p, int) else layout.caption_length for p in one) for one in samples]
+        lengths = np.fromiter(
+            (sum(layout.cells if isinstance(p, int) else layout.caption_length for p in one) for one in samples), int
         )
         if packs and lengths.max() > self.block_size:
             raise UserError(
@@ -253,23 +257,30 @@ class TextImageDataModule(BaseDataModule):
 
     def _rows_to_caption(self) -> ImageRows:
         split = next(split for split in ("predict", "test", "train") if split in self._samples)
-        catalog, images = self._catalogs[split], set(self._images_of(split))
-        named = [(name, image) for name, image in catalog.named if image in images]
-        samples: Any = [[image, np.zeros(0, int)] for _, image in named]
-        return ImageRows(
-            self.layout, self._codes(catalog), samples, np.arange(len(named) + 1), [name for name, _ in named]
-        )
+        catalog = self._catalogs[split]
+        named = catalog.named.select(first_of_each(text_hashes(f"{image} {name}" for name, image in catalog.named)))
+        named = named.select(np.isin(np.fromiter((image for _, image in named), int), self._images_of(split)))
+        samples: DiskList[list[list[int] | int]] = DiskList([image, []] for _, image in named)
+        names: DiskList[str] = DiskList(name for name, _ in named)
+        return ImageRows(self.layout, self._codes(catalog), samples, np.arange(len(named) + 1), names)
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"image tokenizer (content hash)": self.image_tokenizer.fingerprint}
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
         """For `SampleQuality`: a seeded sample of the validation images, each with all its captions."""
-        captions = defaultdict(list)
-        for image, *rest in self._samples.get("val", ()):
-            if isinstance(image, int) and len(rest) == 1 and isinstance(rest[0], str):
-                captions[image].append(rest[0])
-        chosen = sorted(numpy_rng(self.seed, "captioned").permutation(list(captions))[:count].tolist())
+
+        def pairs() -> Iterator[tuple[int, str]]:
+            for image, *rest in self._samples.get("val", ()):
+                if isinstance(image, int) and len(rest) == 1 and isinstance(rest[0], str):
+                    yield image, rest[0]
+
+        images = np.fromiter((image for image, _ in pairs()), int)
+        chosen = sorted(numpy_rng(self.seed, "captioned").permutation(images[first_of_each(images)])[:count].tolist())
+        captions: dict[int, list[str]] = {image: [] for image in chosen}
+        for image, caption in pairs():
+            if image in captions:
+                captions[image].append(caption)
         pixels = (
             self._catalogs["val"].pixels(self.image_tokenizer.size, self.image_tokenizer.channels, chosen)
             if chosen
@@ -279,8 +290,12 @@ class TextImageDataModule(BaseDataModule):
 
     def reconstructions(self, count: int) -> list[tuple[Image, Image]]:
         """Images beside what their codes decode to. They are held out if any are, since a codebook fits its own."""
-        split = "val" if "val" in self._samples and self._images_of("val") else "train"
-        catalog, tokenizer, chosen = self._catalogs[split], self.image_tokenizer, self._images_of(split)[:count]
+        split = "val" if "val" in self._samples and len(self._images_of("val")) else "train"
+        catalog, tokenizer, chosen = (
+            self._catalogs[split],
+            self.image_tokenizer,
+            self._images_of(split)[:count].tolist(),
+        )
         store = TokenStore(self._codes(catalog))
         decoded = tokenizer.decode(np.stack([store[number] for number in chosen])) if chosen else ()
         pairs = zip(catalog.pixels(tokenizer.size, tokenizer.channels, chosen), decoded, strict=True)

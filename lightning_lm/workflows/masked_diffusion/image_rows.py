@@ -37,7 +37,7 @@ class ImageRows:
 
     layout: SampleLayout
     codes: Path
-    samples: Sequence[Sequence[np.ndarray | int]]
+    samples: Sequence[Sequence[list[int] | int]]
     bounds: np.ndarray
     names: Sequence[str] | None = None  # For `predict`: each sample's image.
 
@@ -58,7 +58,7 @@ class ImageRows:
         names = {"names": [self.names[row] for row in rows]} if self.names is not None else {}
         return {**batch, "places": places, "filler": filler.bool(), **names}
 
-    def _columns(self, sample: Sequence[np.ndarray | int], store: TokenStore) -> np.ndarray:
+    def _columns(self, sample: Sequence[list[int] | int], store: TokenStore) -> np.ndarray:
         """[3, positions]: tokens, places, and 1 at each end token after a text's first."""
         layout, columns = self.layout, []
         for part in sample:
@@ -68,5 +68,5 @@ class ImageRows:
                 )
             else:
                 at = np.arange(layout.caption_length)
-                columns.append([np.array(layout.text(part.tolist())), 0 * at, at > len(part)])
+                columns.append([np.array(layout.text(part)), 0 * at, at > len(part)])
         return np.concatenate(columns, axis=1)

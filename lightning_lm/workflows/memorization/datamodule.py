@@ -50,9 +50,7 @@ class MemorizationDataModule(BaseDataModule):
             probe does.
         padding_side: Where a short row is padded.
         deduplicate: Drop repeats of a training sequence first, so that `duplication` alone decides the copies.
-        fraction: The share of the training sequences to keep: N of them.
-        max_rows: The most that N may be.
-        max_eval_rows: The most sequences to keep of `val` and of `test`.
+        fraction: The share of the training sequences to keep: N of them, and at most `max_rows`.
         duplication: [share, copies] pairs: share × N sequences appear so many times, and the total stays N.
         random_share: The share of each split that is replaced by random sequences.
         random_kind: Strings of random digits, or uniform token ids, with which capacity is measured.
@@ -82,8 +80,6 @@ class MemorizationDataModule(BaseDataModule):
         padding_side: PaddingSide = "right",
         deduplicate: bool = True,
         fraction: float = 1.0,
-        max_rows: int | None = None,
-        max_eval_rows: int | None = None,
         duplication: list[tuple[float, int]] | None = None,
         random_share: float = 0.0,
         random_kind: RandomKind = "digits",
@@ -111,7 +107,7 @@ class MemorizationDataModule(BaseDataModule):
                 "Raise it, or leave sequence_length unset."
             )
         self.reader = TextReader(column, documents, document_end, max(1, self.num_workers))
-        choice = fraction, max_rows, max_eval_rows, self.hparams["duplication"] or []
+        choice = fraction, self.row_limit("train"), self.row_limit("val"), self.hparams["duplication"] or []
         self.mixture = Mixture(*choice, random_share, random_kind, word_shuffle, self.sequence_length, self.seed)
         self.canaries = Canaries(canary_format, canaries, canary_repeats, canary_candidates, self.seed)
         self.sequences: SequenceSet

@@ -1,15 +1,15 @@
 """Which validation sequences share a long run of tokens with the training set, wherever the two were cut."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from lightning_lm.data.store import TokenStore
 
 SHARED_RUN = 50
-# These two bound the memory. The training set is read once for each batch of validation tokens.
-_VALIDATION_TOKENS = 1 << 22
-_STREAMED_TOKENS = 1 << 18
+_STREAMED_TOKENS = 1 << 16
 _BASE = 0x9E3779B97F4A7C15  # Odd, so it has an inverse modulo 2^64.
 
 
@@ -19,12 +19,31 @@ def leaked(store: TokenStore, trained: int, val: np.ndarray, start: Sequence[int
     That is the store's first `trained` sequences, read end to end and without the `start` token, so that a run is
     also found where the edge of a block divides it.
     """
-    found = np.zeros(len(val), bool)
-    batches = np.cumsum(store.lengths[val]) // _VALIDATION_TOKENS
-    for batch in np.unique(batches):
-        places = np.flatnonzero(batches == batch)
-        sequences = [_without(store[index], start) for index in val[places]]
-        found[places] = _found_in(_stream(store.tokens[: store.offsets[trained]], start), sequences)
+    found, widths = np.zeros(len(val), bool), set()
+    if not len(val):
+        return found
+    # The validation windows' hashes are sorted on disk, so that the training set is read once, in little memory.
+    hashes, count = _zeros_on_disk(store.folder, int(store.lengths[val].sum()), np.uint64), 0
+    # A table of their low bits spares most training windows the search.
+    known = _zeros_on_disk(store.folder, 1 << (8 * len(hashes)).bit_length(), bool)
+    low_bits = np.uint64(len(known) - 1)
+    for width, own, _ in _windows_of(store, val, start):
+        widths.add(width)
+        hashes[count : count + len(own)], known[own & low_bits] = own, True
+        count += len(own)
+    hashes = hashes[:count]
+    hashes.sort()
+
+    seen = _zeros_on_disk(store.folder, count, bool)
+    for windows in map(_Windows, _stream(store.tokens[: store.offsets[trained]], start)):
+        for width in widths:
+            candidates = windows.hashes(width)
+            candidates = candidates[known[candidates & low_bits]]
+            places = np.searchsorted(hashes, candidates) % count
+            seen[places[hashes[places] == candidates]] = True
+
+    for _, own, owners in _windows_of(store, val, start):
+        found[owners[seen[np.searchsorted(hashes, own)]]] = True
     return found
 
 
@@ -42,33 +61,25 @@ class _Windows:
         return differences * self.inverses[: len(differences)]
 
 
-def _found_in(stream: Iterator[np.ndarray], sequences: list[np.ndarray]) -> np.ndarray:
-    lengths = np.array([len(sequence) for sequence in sequences])
-    owners = np.repeat(np.arange(len(sequences), dtype=np.int32), lengths)
-    remaining = np.repeat(lengths.cumsum(), lengths) - np.arange(len(owners))
-    widths = np.minimum(lengths, SHARED_RUN)[owners]
-    own = _Windows(np.concatenate(sequences))
-    # A table of the hashes' low bits spares most training windows the search.
-    known = np.zeros(1 << (16 * len(owners)).bit_length(), bool)
-    low_bits = np.uint64(len(known) - 1)
-    searches = []
-    for width in np.unique(widths).tolist():
-        starts = np.flatnonzero((widths == width) & (remaining >= width))
-        hashes, inverse = np.unique(own.hashes(width)[starts], return_inverse=True)
-        known[hashes & low_bits] = True
-        searches.append((width, hashes, np.zeros(len(hashes), bool), inverse, owners[starts]))
+def _windows_of(
+    store: TokenStore, val: np.ndarray, start: Sequence[int]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """A few sequences and one width at a time: the width, the windows' hashes, and their sequences' places in `val`."""
+    batches = np.cumsum(store.lengths[val]) // _STREAMED_TOKENS
+    for places in np.split(np.arange(len(val)), np.flatnonzero(np.diff(batches)) + 1):
+        sequences = [_without(store[index], start) for index in val[places]]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        owners, widths = np.repeat(places, lengths), np.repeat(np.minimum(lengths, SHARED_RUN), lengths)
+        remaining = np.repeat(lengths.cumsum(), lengths) - np.arange(len(owners))
+        windows = _Windows(np.concatenate(sequences))
+        for width in np.unique(widths).tolist():
+            starts = np.flatnonzero((widths == width) & (remaining >= width))
+            yield width, windows.hashes(width)[starts], owners[starts]
 
-    for windows in map(_Windows, stream):
-        for width, hashes, seen, _, _ in searches:
-            candidates = windows.hashes(width)
-            candidates = candidates[known[candidates & low_bits]]
-            places = np.searchsorted(hashes, candidates) % len(hashes)
-            seen[places[hashes[places] == candidates]] = True
 
-    found = np.zeros(len(sequences), bool)
-    for _, _, seen, inverse, of_window in searches:
-        found[of_window[seen[inverse]]] = True
-    return found
+def _zeros_on_disk(folder: Path, count: int, kind: type) -> np.ndarray:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return np.asarray(np.memmap(file, kind, "w+", shape=max(count, 1)))
 
 
 def _stream(tokens: np.ndarray, start: Sequence[int]) -> Iterator[np.ndarray]:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
+from lightning_lm.data.choosing import first_of_each
 from lightning_lm.data.spans import Spans
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, start_tokens
-from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
+from lightning_lm.errors import UserError, require_choice, require_share
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.memorization.sequence_set import Entry
 
@@ -34,7 +35,7 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
 
 def without_repeats(sequences: Spans) -> Spans:
     hashes = np.fromiter((sequence_hash(sequences[i]) for i in range(len(sequences))), np.uint64, len(sequences))
-    return sequences.select(np.sort(np.unique(hashes, return_index=True)[1]))
+    return sequences.select(first_of_each(hashes))
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,6 @@ class Mixture:
 
     def __post_init__(self) -> None:
         require_share(fraction=self.fraction, random_share=self.random_share)
-        require_at_least(1, max_rows=self.max_rows, max_eval_rows=self.max_eval_rows)
         require_choice("random_kind", self.random_kind, get_args(RandomKind))
         if self.random_kind != "digits" and not self.random_share:
             raise UserError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -37,32 +38,36 @@ def write_sequence_set(
 
     `start` is the token that opens every sequence, if there is one.
     """
-    ids, splits, kinds, copies, order = array("Q"), array("b"), array("b"), array("q"), array("q")
-    in_place = array("b")  # For each of `order`: whether it keeps the place that it has in the source.
-    trained: dict[int, int] = {}
+    hashes, split_numbers, kind_numbers, counts = array("Q"), array("b"), array("b"), array("q")
 
-    def new_sequences() -> Iterator[np.ndarray | list[int]]:
+    def all_sequences() -> Iterator[np.ndarray | list[int]]:
         for split, kind, tokens, count in entries:
-            hashed = sequence_hash(tokens)
-            index = trained.setdefault(hashed, len(ids)) if split == "train" else len(ids)
-            if index == len(ids):
-                ids.append(hashed)
-                splits.append(_SPLITS.index(split))
-                kinds.append(_KINDS.index(kind))
-                copies.append(0)
-                yield tokens
-            if split == "train":
-                copies[index] += count
-                order.extend([index] * count)
-                in_place.extend([kind == "text"] + [False] * (count - 1))
+            hashes.append(sequence_hash(tokens))
+            split_numbers.append(_SPLITS.index(split))
+            kind_numbers.append(_KINDS.index(kind))
+            counts.append(count)
+            yield tokens
 
-    write_store(folder, new_sequences())
+    write_store(folder, all_sequences())
+    trained = split_numbers.count(_SPLITS.index("train"))
+    _, firsts, twins = np.unique(np.asarray(hashes)[:trained], return_index=True, return_inverse=True)
+    kept = np.r_[np.sort(firsts), np.arange(trained, len(hashes))]
+    if len(kept) < len(hashes):
+        _keep_only(folder, kept)
+    ids, splits, kinds = (np.asarray(column)[kept] for column in (hashes, split_numbers, kind_numbers))
+    repeats = np.asarray(counts)[:trained]
+    order = np.repeat(np.searchsorted(kept, firsts[twins]), repeats)
+    copies = np.bincount(order, minlength=len(kept))
+    in_place = np.zeros(len(order), bool)  # For each of `order`: whether it keeps the place that it has in the source.
+    in_place[repeats.cumsum() - repeats] = np.asarray(kind_numbers)[:trained] == _KINDS.index("text")
     # Further copies and made-up rows are scattered: packed side by side, a copy could be read off its twin.
     places = np.where(
         in_place, np.cumsum(in_place), numpy_rng(seed, "scatter").random(len(order)) * (np.count_nonzero(in_place) + 1)
     )
-    scattered = np.asarray(order)[np.argsort(places, kind="stable")]
-    leaks = _leaks(TokenStore(folder), np.asarray(splits), start)
+    scattered = order[np.argsort(places, kind="stable")]
+    leaks = splits == _SPLITS.index("val")
+    val = np.flatnonzero(leaks)
+    leaks[val] = leaked(TokenStore(folder), len(firsts), val, start)
     np.savez(folder / "sequences.npz", ids=ids, splits=splits, kinds=kinds, copies=copies, order=scattered, leaks=leaks)
     manifest = {"format_version": MANIFEST_FORMAT_VERSION, "checksum": _checksum(folder), **details}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
@@ -86,8 +91,7 @@ class SequenceSet:
         self.store = TokenStore(folder)
         with np.load(folder / "sequences.npz") as table:
             self.ids, self.copies, self.order = table["ids"], table["copies"], table["order"]
-            self._splits, self._kinds = table["splits"], table["kinds"]
-            self._leaks = table["leaks"] if "leaks" in table else _leaks(self.store, self._splits)  # Not in format 1.
+            self._splits, self._kinds, self._leaks = table["splits"], table["kinds"], table["leaks"]
 
     def members(self, split: str, kind: str | None = None) -> np.ndarray:
         chosen = self._splits == _SPLITS.index(split)
@@ -120,11 +124,11 @@ class SequenceSet:
             yield {**row, "input_ids": self.store[index].tolist()}
 
 
-def _leaks(store: TokenStore, splits: np.ndarray, start: Sequence[int] = ()) -> np.ndarray:
-    leaks = splits == _SPLITS.index("val")
-    trained = int(np.count_nonzero(splits == _SPLITS.index("train")))
-    leaks[leaks.copy()] = leaked(store, trained, np.flatnonzero(leaks), start)
-    return leaks
+def _keep_only(folder: Path, kept: np.ndarray) -> None:
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+        for name in _FILES[:2]:
+            (folder / name).rename(Path(scratch, name))
+        write_store(folder, map(TokenStore(Path(scratch)).__getitem__, kept))
 
 
 def _checksum(folder: Path) -> str:

@@ -5,9 +5,10 @@ from lightning_lm.data.store import TokenStore, write_store
 from lightning_lm.workflows.memorization import leaks
 
 
+@pytest.mark.parametrize("streamed", [5, 200])
 @pytest.mark.parametrize("start", [[], [9]])
-def test_leaks_are_those_of_a_plain_search_whatever_the_batches(tmp_path, monkeypatch, start):
-    for name, value in {"SHARED_RUN": 8, "_VALIDATION_TOKENS": 200, "_STREAMED_TOKENS": 5}.items():
+def test_leaks_are_those_of_a_plain_search_whatever_the_batches(tmp_path, monkeypatch, start, streamed):
+    for name, value in {"SHARED_RUN": 8, "_STREAMED_TOKENS": streamed}.items():
         monkeypatch.setattr(leaks, name, value)
     rng = np.random.default_rng(0)
     texts = ["".join(map(str, rng.integers(3, size=rng.integers(1, 20)))) for _ in range(160)]
