@@ -34,3 +34,28 @@ def test_labels_skip_padding_and_first_tokens_but_not_the_token_that_pads():
         [none, none, none, none, 0],
         [none] * 5,
     ]
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_random_rows_are_collated_as_a_plain_loop_does(side, isolate):
+    names = "input_ids", "attention_mask", "position_ids", "segments", "offsets", "labels"
+    for rng in map(np.random.default_rng, range(50)):
+        rows = [[rng.integers(3, size=rng.integers(1, 6)) for _ in range(size)] for size in rng.integers(4, size=3)]
+        lines = [[] for _ in rows]
+        for line, row in zip(lines, rows, strict=True):
+            for number, sequence in enumerate(row, start=1):
+                for offset, token in enumerate(sequence):
+                    position, segment = (offset, number) if isolate else (len(line), 1)
+                    line.append((token, 1, position, segment, offset, token if position else IGNORED))
+        width, batch = max(2, *map(len, lines)), collate(rows, side, isolate)
+        for at, line in enumerate(lines):
+            padding = [(0, 0, 0, 0, 0, IGNORED)] * (width - len(line))
+            found = list(zip(*(batch[name][at].tolist() for name in names), strict=True))
+            assert found == (padding + line if side == "left" else line + padding)
+        assert batch["padded"] == any(len(line) < width for line in lines)
+        # Under plain causal attention, a token sees all that is before it.
+        sees_others = [
+            own[at] and set(own[:at]) - {own[at]} for own in batch["segments"].tolist() for at in range(width)
+        ]
+        assert batch["needs_mask"] or not any(sees_others)

@@ -56,3 +56,24 @@ def test_a_single_document_is_divided_only_when_it_is_joined(tmp_path):
     cutter = Cutter(10, True, "split", [])
     assert cutter.hold_out(single, 0.1, 0)[1].lengths.sum() == 400
     assert "too few documents" in cutter.notes[0]
+
+
+@pytest.mark.parametrize("start", [[], [0]])
+@pytest.mark.parametrize("manner", ["join", "split", "cut", "drop"])
+def test_random_documents_are_cut_as_a_plain_loop_does(tmp_path, manner, start):
+    rng = np.random.default_rng(0)
+    documents = Spans.documents(corpus(tmp_path, rng.integers(1, 20, 60), start))
+    for length in range(2, 12):
+        kept = documents.select(rng.random(60) < 0.8)
+        texts, room = [tokens[len(start) :] for tokens in listed(kept)], length - len(start)
+        if manner == "join":
+            runs = [texts[0]]
+            for text in texts[1:]:
+                runs += [runs.pop() + text] if text[0] == runs[-1][-1] + 1 else [text]
+            pieces = [run[at : at + room] for run in runs for at in range(0, len(run) - room + 1, room)]
+        elif manner == "split":
+            pieces = [text[at : at + room] for text in texts for at in range(0, len(text), room)]
+        else:
+            pieces = [text[:room] for text in texts if manner == "cut" or len(text) <= room]
+        cutter = Cutter(length, manner == "join", manner.replace("join", "split"), [])
+        assert listed(cutter.cut(kept, "train")) == [start + piece for piece in pieces if len(start + piece) >= 2]

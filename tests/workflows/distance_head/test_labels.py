@@ -128,3 +128,23 @@ def test_losses_are_as_defined():
     full, top = entropy(q, logits.softmax(-1), axis=1), q.log().topk(5)
     assert top_k_divergence(logits, top.indices, top.values).numpy() == pytest.approx(full, abs=1e-5)
     assert (top_k_divergence(logits, top.indices[:, :2], top.values[:, :2]).numpy() < full).all()
+
+
+@pytest.mark.parametrize("binning", ["equal", "quantile"])
+def test_random_values_fall_in_the_bins_that_a_plain_count_gives(binning):
+    for rng in map(np.random.default_rng, range(40)):
+        bins, rows = int(rng.integers(2, 9)), int(rng.integers(30, 90))
+        small, large = rng.uniform(0, 4, (2, rows)).astype(np.float32)
+        given, inside = columns(small, large), (small >= 1) & (small < 3.5)
+        bin_range = (1, 3) if binning == "equal" else None
+        target = Target("large_entropy", bins, binning, bin_range, band=(1, 3.5)).fitted(given)
+        found = target.labels(given)
+        assert np.isnan(found).tolist() == (~inside).tolist()
+        assert found[inside].tolist() == [
+            sum(edge <= value for edge in target.edges) for value in large[inside].tolist()
+        ]
+        if binning == "equal":
+            assert found[inside].tolist() == np.clip((large[inside] - 1) / 2 * bins // 1, 0, bins - 1).tolist()
+        else:
+            assert all(abs((found < at).sum() - inside.sum() * at / bins) <= 1 for at in range(bins))
+        assert target.fitted(columns(small, large + 1)) == target  # Evaluation keeps the training rows' edges.

@@ -11,7 +11,7 @@ from lightning_lm import InstructionDataModule, InstructionTuningModule, UserErr
 from lightning_lm.data.chat import ChatFormat
 from lightning_lm.data.sampler import BatchPlan
 from lightning_lm.data.sources import resolve_source
-from lightning_lm.workflows.instruction_tuning.examples import Encoder
+from lightning_lm.workflows.instruction_tuning.examples import Encoder, _packed
 from tests import running
 
 CHATML = (
@@ -184,3 +184,33 @@ def test_packing_and_grouping_lose_no_token_and_spare_padding(seed, tiny):
     assert sorted(plan.order(0)) == list(range(300)) and plan.order(0).tolist() != plan.order(1).tolist()
     with pytest.raises(UserError, match="Set pack=False"):
         prepared(source, tiny, method="prompt_tuning", pack=True)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_labels_of_random_conversations_are_their_answers_and_nothing_else(pack, tiny):
+    rng, end = np.random.default_rng(0), "<|endoftext|>"
+    words = ["a", "the", "é", "<|user|>", end, "b\nc"]
+    rows = [
+        turns(*(" ".join(rng.choice(words, rng.integers(1, 3))) for _ in range(2 * rng.integers(1, 3))))
+        for _ in range(40)
+    ]
+    for messages in rows:
+        messages[1]["weight"] = int(len(messages) == 2 or rng.integers(2))
+    data = prepared(write([{"messages": messages} for messages in rows]), tiny, pack=pack, batch_size=7)
+    learned = []
+    for batch in data.train_dataloader():
+        labelled = batch["labels"] >= 0
+        assert batch["labels"][labelled].equal(batch["input_ids"][labelled]) and batch["position_ids"][labelled].all()
+        for labels, segments in zip(batch["labels"], batch["segments"], strict=True):
+            learned += [labels[(segments == number + 1) & (labels >= 0)] for number in range(segments.max())]
+    answers = ["".join(one["content"] + end for one in messages[1::2] if one.get("weight", 1)) for messages in rows]
+    assert sorted(map(data.tokenizer.decode, learned)) == sorted(answers)
+
+
+def test_random_examples_are_packed_whole_and_within_the_context():
+    for rng in map(np.random.default_rng, range(200)):
+        widest = int(rng.integers(1, 40))
+        lengths = rng.integers(1, widest + 1, rng.integers(1, 20))
+        lines = _packed([np.full(length, number) for number, length in enumerate(lengths)], widest)
+        assert all(0 < sum(map(len, line)) <= widest for line in lines)
+        assert sorted((one[0], len(one)) for line in lines for one in line) == list(enumerate(lengths))
