@@ -42,9 +42,30 @@ def find_recipes(names: list[str]) -> list[Path]:
 
 def _readable(file: Path) -> Path:
     try:
-        content = yaml.safe_load(file.read_bytes())
+        text = file.read_text(encoding="utf-8-sig")
+        content = yaml.safe_load(text)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise UserError(f"{file} is no recipe: expected YAML with keys such as model, data and trainer.")
+    _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), file)
     return file
+
+
+def _refuse_repeated_keys(node: yaml.Node, file: Path) -> None:
+    """YAML's loaders keep the last, so that a second `trainer:` would silently drop all of the first."""
+    children = node.value if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if key.value in lines:
+                raise UserError(
+                    f"{file} has the key {key.value!r} on line {lines[key.value]} and again on line "
+                    f"{key.start_mark.line + 1}. Join the two."
+                )
+            lines[key.value] = key.start_mark.line + 1
+            children.append(value)
+    for child in children:
+        _refuse_repeated_keys(child, file)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -21,7 +20,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.loading import transformer_blocks
-from lightning_lm.models.sharding import is_sharded, local
+from lightning_lm.models.sharding import local, require_unsharded
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
 from lightning_lm.settings import differences, plain, seed_or_default
 from lightning_lm.training import checkpoint_format as saved_format
@@ -34,6 +33,7 @@ from lightning_lm.training.run_end import is_at_end, stopped_early
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import StepLoss, diverged
 from lightning_lm.training.strategy import FSDP2Strategy
+from lightning_lm.training.throughput import Throughput, peak_operations, step_operations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -106,7 +106,7 @@ class BaseModule(L.LightningModule):
         self._as_built = True
         self._data_without_trainer: BaseDataModule | None = None
         self._rate_multiplier: Callable[[int, int], float]
-        self._tokens, self._seconds, self._batch_started = torch.zeros(()), 0.0, 0.0
+        self.throughput = Throughput()
 
     # What a workflow provides.
 
@@ -128,6 +128,19 @@ class BaseModule(L.LightningModule):
     def frozen_pretrained_names(self) -> list[str]:
         """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
         return []
+
+    def has_given_weights(self) -> bool:
+        """Whether `build_model` loads any, so that the model is worth measuring before it is trained."""
+        return bool(self.revisions)
+
+    def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> Tensor | int:
+        """For `perf/tokens_per_second`, given what `summed_loss` has counted."""
+        return count
+
+    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        """For `perf/arithmetic_share`. By default all positions pass the body, and the loss's tokens the head."""
+        head = step_operations([self.model.get_output_embeddings()])  # type: ignore[operator]
+        return (step_operations(self.model.modules()) - head) * batch["input_ids"].numel() + head * tokens
 
     # Building.
 
@@ -221,9 +234,8 @@ class BaseModule(L.LightningModule):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
         self.inherited = [name for name in self.frozen_pretrained_names() if not weights[name].equal(current[name])]
         self.load_state_dict(weights)
-        if (
-            self._trainer is not None and self.trainer.state.fn == "fit"
-        ):  # Another split validates on its training rows.
+        # Another split would validate on the source's training rows.
+        if self._trainer is not None and self.trainer.state.fn == "fit":
             check_split(self._trained_on, self.data, "fit")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -255,9 +267,10 @@ class BaseModule(L.LightningModule):
     def on_train_start(self) -> None:
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
         self._trained_on, self._as_built = {}, False
+        self.throughput = Throughput(peak_operations(self.trainer))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._batch_started = time.perf_counter()
+        self.throughput.run()
         align_logging_step(self.trainer)
         micro_batch = batch_idx % self.trainer.accumulate_grad_batches
         reseed_torch(self.device, self.seed, self.global_step, micro_batch, self.global_rank)
@@ -266,25 +279,25 @@ class BaseModule(L.LightningModule):
             group["lr"] = group["initial_lr"] * multiplier
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        loss = self.step_loss.add(self.trainer, *self.summed_loss(batch), batch_idx)
+        loss_sum, count = self.summed_loss(batch)
+        loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
+        self.throughput.tokens += (tokens := self.tokens_in_loss(batch, count))
+        if self.throughput.peak:
+            self.throughput.operations += self.training_operations(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
         self.log("train/learning_rate", torch.tensor(self.trainer.optimizers[0].param_groups[0]["lr"]), batch_size=1)
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._tokens = self.step_loss.totals[1] + self._tokens
         # On a GPU, only at steps that wait for the device anyway.
         if self.device.type == "cpu" or self._logs_step(self.global_step + 1):
             self.step_loss.require_finite(self.global_step + 1)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         stepped = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
-        tokens = float(self._tokens) if stepped and self._logs_step(self.global_step) else None
-        self._seconds += time.perf_counter() - self._batch_started
-        if tokens is not None:
+        if stepped and self._logs_step(self.global_step):
             self.log("loss", self.step_loss.mean, prog_bar=True, logger=False, batch_size=1)
-            self.log("perf/tokens_per_second", tokens / self._seconds, batch_size=1)
-            self._tokens, self._seconds = torch.zeros(()), 0.0
+            self.log_dict(self.throughput.take(self.trainer), batch_size=1)
 
     def _logs_step(self, step: int) -> bool:
         return step % (self.trainer.log_every_n_steps or 50) == 0  # type: ignore[attr-defined]
@@ -292,12 +305,12 @@ class BaseModule(L.LightningModule):
     # Evaluation.
 
     def on_validation_start(self) -> None:
+        self.throughput.pause()
         stage = plain(self.trainer.state.fn)
         if stage == "fit" or self.trainer.ckpt_path is not None:  # A checkpoint was checked as it was loaded.
             return
         check_split(self._trained_on, self.data, stage)
-        imported = any(value for name, value in self.hparams.items() if name.endswith("_checkpoint"))
-        if self._as_built and not (self.revisions or imported):
+        if self._as_built and not self.has_given_weights():
             say("Warning: the model has random weights. To measure a run, name it with --ckpt_path RUN.")
 
     on_test_start = on_predict_start = on_validation_start
@@ -323,8 +336,7 @@ class BaseModule(L.LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
-        if is_sharded(self):
-            raise UserError("A sharded model cannot be exported as it is. Load its checkpoint with from_run first.")
+        require_unsharded(self, "be exported")
         with folder_written_aside(Path(folder)) as target:
             self.model.save_pretrained(target)  # type: ignore[operator]
             self.tokenizer.save_pretrained(target)

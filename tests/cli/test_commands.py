@@ -162,3 +162,15 @@ def test_a_mistake_is_named_and_leaves_no_folder(words, message, capsys):
     assert message in printed and len(printed.splitlines()) < 12
     assert len(printed[printed.index("lightning-lm: error") :].splitlines()) <= 2
     assert runs() == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"trainer:\n  max_steps: 1\n  devices: 1\n  max_steps: 2\n", "'max_steps' on line 2 and again on line 4"),
+        ("trainer: {}".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_recipe_that_would_be_misread_is_refused(content, cause, capsys):
+    Path("mine.yaml").write_bytes(content)
+    assert cause in refusal(capsys, "fit", "-c", "memorization/quickstart", "-c", "mine.yaml")

@@ -264,6 +264,9 @@ class DistanceHeadModule(BaseModule):
         total = torch.stack(list(sums.values())).sum()
         return sums[self.model.headline].detach() + (total - total.detach()), real.sum()
 
+    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        return self.model.training_operations() * tokens
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().on_before_optimizer_step(optimizer)
         if self.training_error.update_called:

@@ -36,7 +36,15 @@ from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import Assessment, Method, Scores
 from lightning_lm.workflows.editing.finetuning import FineTuning
 from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers
-from lightning_lm.workflows.editing.objective import Grouped, edit_factors, editor_loss
+from lightning_lm.workflows.editing.objective import (
+    CHANGED,
+    KEPT,
+    Grouped,
+    Items,
+    edit_factors,
+    editor_loss,
+    loss_operations,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -183,6 +191,12 @@ class EditingModule(Application, BaseModule):
         if self.training:
             self.editor.observe(factors)
         return editor_loss(self.editable, groups, self.editor(factors, len(groups)), self.hparams["edit_weight"]), count
+
+    def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> int:
+        return sum(Items.of(batch["groups"].cases, *CHANGED, *KEPT).sizes)
+
+    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> int:
+        return loss_operations(self.editable, self.editor, batch["groups"].cases)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # By now all ranks have the same gradients and loss, so they decide alike.

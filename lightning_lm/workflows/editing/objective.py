@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_lm.training.throughput import forward_operations
 from lightning_lm.workflows.editing.cases import Case, Item
+from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors
 
 Grouped = Sequence[Sequence[Case]]
+CHANGED, KEPT = ("edit", "rephrasings"), ("neighbours", "unrelated")
 
 
 class Items(NamedTuple):
@@ -61,9 +64,28 @@ def edit_factors(model: EditableModel, groups: Grouped, earlier: Edit) -> dict[s
 
 def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: float) -> Tensor:
     """Summed over cases. With rephrasings alone in the loss, success on the prompt itself decays."""
-    changed, kept = Items.of(groups, "edit", "rephrasings"), Items.of(groups, "neighbours", "unrelated")
+    changed, kept = Items.of(groups, *CHANGED), Items.of(groups, *KEPT)
     with torch.no_grad():
         before = model.split.logits(model.states(kept.items, kept.owners, {}))
     logits = model.split.logits(model.states(changed.items + kept.items, changed.owners + kept.owners, edit))
     answers, after = logits.split([sum(changed.sizes), sum(kept.sizes)])
     return edit_weight * changed.summed_means(changed.nll(answers)) + kept.summed_means(divergence(before, after))
+
+
+def loss_operations(model: EditableModel, editor: Editor, groups: Grouped) -> int:
+    """Of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
+    edits = Items.of(groups, "edit")
+    body = [(name, own) for name, own in model.model.named_modules() if own is not model.split.linear]
+    first_edited = next(at for at, (name, _) in enumerate(body) if name in model.layers)
+
+    def one_pass(items: Items, start: int = 0) -> int:
+        answers, prompts = sum(items.sizes), sum(len(item.prompt) for item in items.items)
+        causal, total = not model.model.config.is_encoder_decoder, forward_operations([model.split.linear]) * answers
+        for name, layer in body[start:]:
+            positions = prompts + answers - len(items.items) if causal else answers if "decoder" in name else prompts
+            total += forward_operations([layer]) * positions
+        return total
+
+    with_gradient = Items.of(groups, "edit", *CHANGED, *KEPT)
+    passes = one_pass(Items.of(groups, *KEPT)) + one_pass(with_gradient) + one_pass(with_gradient, first_edited)
+    return passes + editor.training_operations() * sum(len(one.prompt) + len(one.answer) - 1 for one in edits.items)

@@ -32,6 +32,7 @@ from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import require_shardable
+from lightning_lm.training.throughput import step_operations
 from lightning_lm.workflows.instruction_tuning import conversations, exports, page
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
 from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
@@ -215,6 +216,13 @@ class InstructionTuningModule(BaseModule):
             return self.split.cross_entropy(self.split.states(**inputs)[0][learned], targets[learned])[0]
 
         return call_gathered(self.model, loss), learned.sum()
+
+    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        total = super().training_operations(batch, tokens)
+        if self.base.kind == "seq2seq":  # The decoder reads the answer, and not the input.
+            decoder = step_operations(self.model.get_decoder().modules())
+            total += decoder * (batch["labels"].numel() - batch["input_ids"].numel())
+        return total
 
     def on_train_start(self) -> None:
         super().on_train_start()

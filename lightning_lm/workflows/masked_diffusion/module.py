@@ -163,6 +163,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
             return ImageSetup.restored(record.architecture.get("images"))
         return exported_images(self.backbone.mdlm_checkpoint) if self.backbone.mdlm_checkpoint else None
 
+    def has_given_weights(self) -> bool:
+        return bool(self.revisions or self.backbone.mdlm_checkpoint)
+
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
         self._start_tokens = tokenizers.start_tokens(self.tokenizer)
         if saved is None and (run := self.hparams["init_from"]) is not None:
@@ -272,6 +275,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
             rows, is_image = batch["dropped"].untouched[:, None], costs.image_positions(batch)
             self.training_losses.add(each * rows, batch["counted"] & rows, is_image)
         return loss, batch["counted"].sum()
+
+    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        return self.denoiser.training_operations(batch["noise"][0].masked, costs.image_positions(batch))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().on_before_optimizer_step(optimizer)

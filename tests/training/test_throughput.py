@@ -1,0 +1,51 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import running
+from tests.contracts.discovery import TRAINED, instance, tiny_config
+
+
+class Products(TorchDispatchMode):
+    """Counts the operations of every product of two matrices that is really computed."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+            self.total += 2 * args[-2].numel() * args[-1].shape[1]
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("recipe", [*TRAINED, "instruction_tuning/flan_t5", "editing/zsre"])
+def test_the_operations_of_a_step_are_about_those_that_torch_does(recipe, tiny, monkeypatch):
+    monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1)
+    config, products = tiny_config(recipe, tiny), Products()
+    module, data = instance(config["model"]), instance(config["data"])
+    watch = LambdaCallback(
+        on_train_batch_start=lambda *_: products.__enter__(),
+        on_after_backward=lambda *_: products.__exit__(None, None, None),
+    )
+    running.trainer(max_steps=2, limit_val_batches=0, callbacks=[watch]).fit(module, data)
+    # Of two blocks, the first's spared input gradient shows. Editing's count also leaves out padding.
+    tolerance = {"instruction_tuning": 0.06, "editing": 0.2}.get(recipe.partition("/")[0], 0.01)
+    assert int(module.throughput.operations) == pytest.approx(products.total, rel=tolerance)
+
+
+def test_rates_are_counts_over_the_time_without_validations(tiny, monkeypatch):
+    now = itertools.count(1)
+    monkeypatch.setattr("lightning_lm.training.throughput.time", SimpleNamespace(perf_counter=lambda: next(now)))
+    monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1000)
+    config = tiny_config("memorization", tiny)
+    module, data = instance(config["model"]), instance(config["data"])
+    module.tokens_in_loss, module.training_operations = lambda *_: 30, lambda *_: 200
+    module.validation_step = lambda *_: next(now)
+    trainer = running.trainer(max_steps=2, log_every_n_steps=2, val_check_interval=1, limit_val_batches=2)
+    trainer.fit(module, data)
+    # The clock ticks once in each of the two steps.
+    assert trainer.callback_metrics["perf/tokens_per_second"] == 30
+    assert trainer.callback_metrics["perf/arithmetic_share"] == pytest.approx(0.2)
