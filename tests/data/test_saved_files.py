@@ -58,7 +58,7 @@ def edits(file):
 
 def captions(file, class_names=None):
     (file.parent / "é 1.png").write_bytes(b"an image")
-    return Catalog(resolve_images(str(file), "train"), Columns(None, None, class_names)).samples
+    return list(Catalog(resolve_images(str(file), "train"), Columns(None, None, class_names)).samples)
 
 
 def questions(file):
