@@ -2,8 +2,25 @@
 
 import subprocess
 import sys
+import time
 
-COMPARISONS = ("generation_metrics", "diffusion", "distance_head", "mmlu", "instruction_tuning", "editing")
+from benchmarks import RESULTS
 
+COMPARISONS = (
+    "causal_training",
+    "generation_metrics",
+    "diffusion",
+    "distance_head",
+    "mmlu",
+    "instruction_tuning",
+    "editing",
+)
+
+RESULTS.unlink(missing_ok=True)  # Or a comparison that fails would keep an older figure.
+start, failed = time.monotonic(), []
 for name in COMPARISONS:
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]]).returncode:
+        failed.append(name)
+    print(f"{(time.monotonic() - start) / 60:.1f} minutes so far", flush=True)
+if failed:
+    sys.exit(f"These failed, and {RESULTS} lacks their figures: {', '.join(failed)}")

@@ -103,22 +103,13 @@ def same_law(mine, other):
 
 
 def main():
-    parser = harness.parser(__doc__)
-    for name, default in {"layers": 4, "length": 128, "batch": 8, "steps": 128}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--widths", type=int, nargs="+", default=[256, 768])
-    parser.add_argument("--no-sampling", action="store_true")
-    options = parser.parse_known_args()[0]
-    for width in list(options.widths):
-        options.width = width
-        suffix = "" if options.width == 256 else f"_width_{options.width}"
-        sides = [partial(training, options, loss) for loss in (our_loss, plain_loss)]
-        harness.compare(f"diffusion_training{suffix}", "the plain method", *sides, same_losses, options.turns)
-        if options.no_sampling:
-            continue
-        # One turn: the plain method takes minutes.
-        sides = [partial(sampling, options, method) for method in (our_samples, plain_samples)]
-        harness.compare(f"diffusion_sampling{suffix}", "the plain method", *sides, same_law, turns=1)
+    sizes = {"layers": (4, 12), "width": (256, 768), "length": (128, 1024), "batch": (8, 8), "steps": (128, 1024)}
+    options = harness.options(harness.parser(__doc__), **sizes)
+    sides = [partial(training, options, loss) for loss in (our_loss, plain_loss)]
+    harness.compare("diffusion_training", "the plain method", *sides, same_losses, options.turns)
+    # One turn: the plain method takes minutes.
+    sides = [partial(sampling, options, method) for method in (our_samples, plain_samples)]
+    harness.compare("diffusion_sampling", "the plain method", *sides, same_law, turns=1)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import lightning as L
 import torch
 from torch.nn import functional as F
 
-from benchmarks.harness import QUIET, compare, in_own_process, parser
+from benchmarks import harness
 from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, import_shards
 from lightning_lm.data.builtin import python_docs
 from lightning_lm.data.sampler import BatchPlan
@@ -35,19 +34,20 @@ def save_states(folder, documents):
         CachedHead(model, VOCABULARY)
 
 
-def ours(folder, device):
+def ours(folder, options):
     def work():
         store = Path(tempfile.mkdtemp(dir=folder))
-        import_shards(folder / "small", folder / "large", store, *MODELS.values(), device=device)
+        import_shards(folder / "small", folder / "large", store, *MODELS.values(), device=options.device)
         module = DistanceHeadModule(learning_rate=RATE)
         data = DistanceHeadDataModule(store, *MODELS.values(), val_share=0, batch_size=BATCH)
-        L.Trainer(accelerator=device, devices=1, max_epochs=EPOCHS, **QUIET).fit(module, data)
+        harness.trainer(options, max_epochs=EPOCHS).fit(module, data)
         return module.model.probes["final"].network[0].weight.flatten().tolist()
 
     return work
 
 
-def plain(folder, device):
+def plain(folder, options):
+    device = options.device
     heads = [CachedHead(Pretrained(name), VOCABULARY).head(device).weight for name in MODELS.values()]
 
     @torch.no_grad()
@@ -85,11 +85,9 @@ def plain(folder, device):
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, turns=1)
-    arguments.add_argument("--documents", type=int, default=8, help=f"of {LENGTH} tokens each")
-    options = arguments.parse_known_args()[0]
+    options = harness.options(harness.parser(__doc__, turns=1), documents=(8, 64))
     with tempfile.TemporaryDirectory() as scratch:
-        in_own_process(partial(save_states, Path(scratch), options.documents))
-        sides = (partial(side, Path(scratch), options.device) for side in (ours, plain))
+        harness.in_own_process(partial(save_states, Path(scratch), options.documents))
+        sides = (partial(side, Path(scratch), options) for side in (ours, plain))
         check = partial(torch.testing.assert_close, rtol=0, atol=1e-4)
-        compare("distance_head", "targets recomputed each epoch", *sides, check, options.turns)
+        harness.compare("distance_head", "targets recomputed each epoch", *sides, check, options.turns)

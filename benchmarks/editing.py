@@ -10,7 +10,7 @@ import torch
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from benchmarks.harness import compare, parser
+from benchmarks import harness
 from lightning_lm import EditingDataModule, EditingModule
 from lightning_lm.models.batching import right_padded
 from lightning_lm.workflows.editing.low_rank import Factors
@@ -81,12 +81,9 @@ def plain_edit(module, case):
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, turns=1)
+    arguments = harness.parser(__doc__, turns=2)
     arguments.add_argument("--edits", default="builtin:facts", help="any source of edits")
-    arguments.add_argument("--model", default="distilbert/distilgpt2", help="a causal model")
-    arguments.add_argument("--steps", type=int, default=4)
-    options = arguments.parse_known_args()[0]
+    options = harness.options(arguments, model=("distilbert/distilgpt2", "openai-community/gpt2-large"), steps=(3, 20))
     sides = (partial(training, options, backward) for backward in (ours, plain))
-    compare(
-        "editing", "one edit at a time", *sides, partial(torch.testing.assert_close, rtol=1e-3, atol=0), options.turns
-    )
+    check = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
+    harness.compare("editing", "one edit at a time", *sides, check, options.turns)

@@ -117,7 +117,7 @@ def check(mine, other):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--run", type=Path, help="a finished quickstart run; by default one is trained")
-    options = parser.parse_known_args()[0]
+    options = harness.options(parser)
     with tempfile.TemporaryDirectory() as scratch:
         run = options.run or Path(scratch) / "run"
         if options.run is None:

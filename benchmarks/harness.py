@@ -5,6 +5,7 @@ import importlib
 import json
 import multiprocessing
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import lightning as L
 import psutil
 import torch
 
-RESULTS = Path(__file__).parent / "results.json"
-# For a Trainer that only trains.
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+from benchmarks import RESULTS
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # A side sets itself up, untimed, and returns the work to time. The work returns plain values to compare.
 Side = Callable[[], Callable[[], Any]]
@@ -32,9 +34,32 @@ class Measurement(NamedTuple):
 
 def parser(description: str | None, turns: int = 3) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--turns", type=int, default=turns)
     return parser
+
+
+def options(parser: argparse.ArgumentParser, **sizes: tuple[Any, Any]) -> argparse.Namespace:
+    """Each size is an option, with one default for a CPU and one for a GPU. Other scripts' options are passed over."""
+    on_gpu = parser.parse_known_args([word for word in sys.argv[1:] if word not in ("-h", "--help")])[0].device != "cpu"
+    for name, (small, large) in sizes.items():
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(small),
+            default=large if on_gpu else small,
+            help=f"{small}, or on a GPU {large}",
+        )
+    return parser.parse_known_args()[0]
+
+
+def local_or_hub(name: str, hub: str) -> str:
+    return str(SHARED_DATA / name) if (SHARED_DATA / name).exists() else hub
+
+
+def trainer(options: argparse.Namespace, **settings: Any) -> L.Trainer:
+    """One that only trains."""
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(accelerator=options.device, devices=1, **quiet, **settings)
 
 
 def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[[Any, Any], None], turns: int) -> None:

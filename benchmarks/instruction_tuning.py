@@ -17,7 +17,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.harness import QUIET, compare, parser
+from benchmarks import harness
 from lightning_lm import InstructionDataModule, InstructionTuningModule
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.training.pretrained import Pretrained
@@ -39,11 +39,9 @@ def ours(file, options):
     module = InstructionTuningModule(
         options.model, learning_rate=RATE, schedule="linear", betas=(0.9, 0.999), weight_decay=0
     )
-    data = InstructionDataModule(file, block_size=MAX_LENGTH, val_share=0, batch_size=options.batch_size)
+    data = InstructionDataModule(file, block_size=MAX_LENGTH, val_share=0, batch_size=options.batch)
     mean = MeanLoss()
-    trainer = L.Trainer(
-        accelerator=options.device, devices=1, max_epochs=1, gradient_clip_val=1, callbacks=[mean], **QUIET
-    )
+    trainer = harness.trainer(options, max_epochs=1, gradient_clip_val=1, callbacks=[mean])
     trainer.strategy.connect(module)
     data.trainer = trainer
     data.setup()
@@ -60,7 +58,7 @@ def trl(file, options, **tuning):
     named = Pretrained(options.model)
     settings = SFTConfig(
         file.with_name("trl"),
-        per_device_train_batch_size=options.batch_size,
+        per_device_train_batch_size=options.batch,
         num_train_epochs=1,
         bf16=False,
         use_cpu=options.device == "cpu",
@@ -88,12 +86,11 @@ def check(mine, theirs):
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, turns=1)
-    arguments.add_argument("--dolly", default="hf:databricks/databricks-dolly-15k", help="any source of conversations")
-    arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    arguments.add_argument("--rows", type=int, default=32)
-    arguments.add_argument("--batch-size", type=int, default=8)
-    options = arguments.parse_known_args()[0]
+    arguments = harness.parser(__doc__, turns=1)
+    dolly = harness.local_or_hub("dolly_train.jsonl", "hf:databricks/databricks-dolly-15k")
+    arguments.add_argument("--dolly", default=dolly, help="any source of conversations")
+    models = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    options = harness.options(arguments, model=models, rows=(32, 1024), batch=(8, 8))
     conversations = islice(read_conversations(resolve_source(options.dolly, "train"), Counter()), options.rows)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "rows.jsonl"
@@ -103,11 +100,5 @@ if __name__ == "__main__":
             ("instruction_tuning", "TRL's SFTTrainer", {}),
             ("instruction_tuning_tuned", "TRL's SFTTrainer, grouped by length and with no recomputation", TUNED),
         ):
-            compare(
-                name,
-                baseline,
-                partial(ours, file, options),
-                partial(trl, file, options, **tuning),
-                check,
-                options.turns,
-            )
+            sides = partial(ours, file, options), partial(trl, file, options, **tuning)
+            harness.compare(name, baseline, *sides, check, options.turns)

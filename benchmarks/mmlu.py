@@ -13,7 +13,7 @@ import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from benchmarks.harness import compare, in_own_process, parser
+from benchmarks import harness
 from lightning_lm.data.mmlu import HUB_SOURCE, read_questions
 from lightning_lm.training.mmlu import Exam, Protocol
 from lightning_lm.training.pretrained import Pretrained
@@ -50,7 +50,7 @@ def ours(options):
     return work
 
 
-def harness(folder, options, batch_size, limit=None):
+def theirs(folder, options, batch_size, limit=None):
     model = HFLM(options.model, device=options.device, dtype="float32", batch_size=batch_size)
     manager = TaskManager(include_path=str(folder), include_defaults=False)
     tasks = manager.load(sorted(options.subjects))
@@ -66,24 +66,29 @@ def harness(folder, options, batch_size, limit=None):
 
 
 def trial_seconds(folder, options, batch_size):
-    work = harness(folder, options, batch_size, limit=max(8, max(options.batch_sizes)))
+    work = theirs(folder, options, batch_size, limit=options.largest_batch)
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, turns=1)
-    arguments.add_argument("--mmlu", dest="data", default=HUB_SOURCE, help="the original folder, or the hub's")
-    arguments.add_argument("--model", default="distilbert/distilgpt2")
+    arguments = harness.parser(__doc__, turns=1)
+    arguments.add_argument(
+        "--mmlu",
+        dest="data",
+        default=harness.local_or_hub("mmlu", HUB_SOURCE),
+        help="the original folder, or the hub's",
+    )
     arguments.add_argument("--subjects", nargs="+", default=["abstract_algebra", "college_biology"])
-    arguments.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 2, 4, 8], help="for the harness to try")
-    options = arguments.parse_known_args()[0]
+    models = "distilbert/distilgpt2", "openai-community/gpt2-xl"
+    options = harness.options(arguments, model=models, largest_batch=(8, 64))
+    sizes = [2**power for power in range(options.largest_batch.bit_length())]
     with tempfile.TemporaryDirectory() as scratch:
         write_tasks(folder := Path(scratch), options)
-        trials = {size: in_own_process(partial(trial_seconds, folder, options, size)) for size in options.batch_sizes}
+        trials = {size: harness.in_own_process(partial(trial_seconds, folder, options, size)) for size in sizes}
         best = min(trials, key=trials.get)
         print("The harness's seconds by batch size:", {size: round(seconds, 1) for size, seconds in trials.items()})
         check = partial(torch.testing.assert_close, rtol=0, atol=1e-3)
-        sides = partial(ours, options), partial(harness, folder, options, best)
-        compare("mmlu", f"lm-evaluation-harness, batch size {best}", *sides, check, options.turns)
+        sides = partial(ours, options), partial(theirs, folder, options, best)
+        harness.compare("mmlu", f"lm-evaluation-harness, batch size {best}", *sides, check, options.turns)

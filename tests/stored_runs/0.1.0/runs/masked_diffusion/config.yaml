@@ -1,0 +1,146 @@
+seed_everything: 0
+model:
+  class_path: lightning_lm.MaskedDiffusionModule
+  init_args:
+    layers: 2
+    width: 16
+    head_size: 8
+    condition_width: 8
+    dropout: 0.0
+    time_conditioning: false
+    mup_base_width: null
+    mdlm_checkpoint: null
+    pretrained: null
+    revision: null
+    parameterization: subs
+    diffusion_steps: null
+    noise: loglinear
+    sigma_min: 0.0001
+    sigma_max: 20.0
+    noise_power: 1.0
+    time_sampling: count
+    min_snr_gamma: null
+    eval_draws: 2
+    sampler: null
+    sampling_steps: 4
+    guidance: 0.0
+    guidance_schedule: constant
+    text_weight: 1.0
+    image_weight: 1.0
+    modality_dropout: 0.0
+    attention_dropout: 0.0
+    text_given: 0.0
+    image_given: 0.0
+    learning_rate: 0.002
+    weight_decay: 0.01
+    betas:
+    - 0.9
+    - 0.95
+    optimizer: adamw
+    schedule: cosine
+    warmup_steps: 0
+    schedule_cycles: 2
+    schedule_power: 1.0
+    decay_per_epoch: 0.95
+    decay_after_epoch: 0
+    drop_at_epoch: null
+    init_from: null
+    compile: false
+    trust_remote_code: false
+    seed: null
+data:
+  class_path: lightning_lm.MaskedDiffusionDataModule
+  init_args:
+    train: text.txt
+    column: null
+    prompt_column: null
+    documents: lines
+    document_end: newline
+    join: false
+    pack: false
+    overlong: split
+    padding: invisible
+    block_size: 40
+    vocab_size: 300
+    val: null
+    test: null
+    predict: null
+    val_share: 0.1
+    tokenizer: characters
+    batch_size: 4
+    eval_batch_size: 3
+    num_workers: 0
+    seed: null
+    max_rows: 21
+    max_eval_rows: 7
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks:
+  - class_path: lightning_lm.callbacks.SampleQuality
+    init_args:
+      count: 3
+      judge: null
+      length: null
+      every_n_steps: null
+      temperature: 1.0
+      top_k: null
+      top_p: 1.0
+      real_texts: null
+      batch_size: null
+      float32: true
+      model_attr: model
+      tokenizer: null
+      seed: 0
+      clip: null
+  - class_path: lightning_lm.callbacks.EMA
+    init_args:
+      decay: 0.999
+      warmup: true
+      start_step: 0
+      every_n_steps: 1
+      offload: false
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 4
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+checkpoints:
+  every_n_steps: 4
+  every_n_epochs: null
+  count: null
+  monitor: null
+  mode: min
