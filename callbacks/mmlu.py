@@ -15,6 +15,7 @@ from lightning_lm.models.causality import require_causal
 from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.mmlu import Chat, Exam, LongPrompts, Protocol
+from lightning_lm.training.progress import ends_step
 
 STATE_FORMAT_VERSION = 1
 
@@ -105,7 +106,7 @@ class MMLU(L.Callback):
             log_at_once(trainer, self._metrics(trainer, loglikelihoods))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *arguments: Any) -> None:
-        stepped = (arguments[-1] + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        stepped = ends_step(trainer, arguments[-1])
         if self.every_n_steps and stepped and trainer.global_step % self.every_n_steps == 0:
             self._measure_outside_validation(trainer)
 

@@ -3,6 +3,7 @@ model:
   class_path: lightning_lm.EditingModule
   init_args:
     pretrained: distilbert/distilgpt2
+    edit_weight: 0.25
     learning_rate: 0.0002
     schedule: cosine
     warmup_steps: 10

@@ -28,7 +28,7 @@ from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.evaluation_checks import check_split, keep_average
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
-from lightning_lm.training.progress import align_logging_step, total_steps
+from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
 from lightning_lm.training.run_end import is_at_end, stopped_early
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import StepLoss, diverged
@@ -294,8 +294,7 @@ class BaseModule(L.LightningModule):
             self.step_loss.require_finite(self.global_step + 1)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        stepped = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
-        if stepped and self._logs_step(self.global_step):
+        if ends_step(self.trainer, batch_idx) and self._logs_step(self.global_step):
             self.log("loss", self.step_loss.mean, prog_bar=True, logger=False, batch_size=1)
             self.log_dict(self.throughput.take(self.trainer), batch_size=1)
 

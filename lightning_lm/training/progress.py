@@ -31,6 +31,11 @@ def last_stepped_position(trainer: L.Trainer) -> Position:
     return Position(epoch, batches - batches % trainer.accumulate_grad_batches)
 
 
+def ends_step(trainer: L.Trainer, batch_idx: int) -> bool:
+    """Whether the optimizer steps after this batch."""
+    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+
+
 def total_steps(trainer: L.Trainer) -> float:
     """The step at which the run will end, once training has started.
 

@@ -21,7 +21,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json, written_aside
 from lightning_lm.settings import differences
 
@@ -45,11 +45,7 @@ class Store:
             self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         except ValueError as error:
             raise UserError(f"{folder / MANIFEST} is damaged ({error}). Delete the store to make it again.") from error
-        if (version := self.manifest["format_version"]) > STORE_FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has store format {version}, and this version of lightning_lm reads up to "
-                f"{STORE_FORMAT_VERSION}. Upgrade lightning_lm."
-            )
+        require_known_format(folder, self.manifest["format_version"], STORE_FORMAT_VERSION)
 
     @classmethod
     def create(cls, folder: Path, **manifest: Any) -> Self:

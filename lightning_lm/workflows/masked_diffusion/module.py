@@ -19,9 +19,10 @@ from lightning_lm.models.sharding import call_gathered
 from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
-from lightning_lm.training.metrics_log import log_table
+from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.training.progress import ends_step
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.workflows.masked_diffusion import costs, image_page, page
 from lightning_lm.workflows.masked_diffusion import noise as keyed
@@ -279,11 +280,13 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
         return self.denoiser.training_operations(batch["noise"][0].masked, costs.image_positions(batch))
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        super().on_before_optimizer_step(optimizer)
-        if self.images and self._logs_step(self.global_step + 1):
-            self.log_dict(self.training_losses.take_named("train"), batch_size=1)
-        self.training_losses.reset()
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
+        if self.images and ends_step(self.trainer, batch_idx):
+            if self._logs_step(self.global_step):
+                # `log` would repeat an earlier step's loss for a modality that this one lacks.
+                log_at_once(self.trainer, self.training_losses.take_named("train"))
+            self.training_losses.reset()
 
     def _position_bounds(self, batch: dict[str, Any], record: bool) -> Tensor:
         """Each position's part of its row's NELBO, averaged over the draws."""

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import shutil
@@ -160,6 +161,12 @@ def test_splits_and_folds_share_no_document(make_data):
     assert 2400 < len(folds[0].stores["train"]) <= 2500
 
 
+def memory_in_use():
+    """Without the freed blocks that glibc keeps, which depend on what ran before and on the number of steps."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return psutil.Process().memory_info().rss
+
+
 def test_memory_is_flat_when_the_store_grows_tenfold(make_data):
     small = prepared(make_data()).stores["train"]
 
@@ -173,7 +180,7 @@ def test_memory_is_flat_when_the_store_grows_tenfold(make_data):
 
         def train():
             sizes, module = [], DistanceHeadModule()
-            module.on_train_batch_end = lambda *_: sizes.append(psutil.Process().memory_info().rss)
+            module.on_train_batch_end = lambda *_: sizes.append(memory_in_use())
             running.trainer(max_epochs=1).fit(module, make_data(str(folder), val_share=0, batch_size=256))
             Path("peak").write_text(str(max(sizes)))
 
