@@ -54,7 +54,7 @@ def _readable(file: Path) -> Path:
     return file
 
 
-def _refuse_repeated_keys(node: yaml.Node, file: Path) -> None:
+def _refuse_repeated_keys(node: yaml.Node | None, file: Path) -> None:
     """YAML's loaders keep the last, so that a second `trainer:` would silently drop all of the first."""
     children = node.value if isinstance(node, yaml.SequenceNode) else []
     if isinstance(node, yaml.MappingNode):

@@ -30,7 +30,7 @@ def compare(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The entropy of p, that of q, and their Jensen–Shannon divergence."""
     log_p, log_q = log_p.clamp(min=_LEAST_LOG_P), log_q.clamp(min=_LEAST_LOG_P)
     p, q = log_p.exp(), log_q.exp()
-    log_m = torch.logaddexp(log_p, log_q).sub_(math.log(2))
+    log_m = (p + q).mul_(0.5).log_()
     # Not H(m) − (H(p) + H(q))/2, in which a small divergence is lost between large entropies.
-    divergence = ((p * (log_p - log_m)).sum(-1) + (q * (log_q - log_m)).sum(-1)) / 2
+    divergence = (log_p - log_m).mul_(p).addcmul_(q, log_q - log_m).sum(-1) / 2
     return -(p * log_p).sum(-1), -(q * log_q).sum(-1), divergence.clamp(0, math.log(2))

@@ -21,7 +21,7 @@ from lightning_lm.models.split_model import SplitModel
 from lightning_lm.training.pretrained import Pretrained
 
 # On a CPU, this many logits and what is made of them stay in its cache.
-_LOGITS_COMPARED_AT_ONCE = 2**18
+_LOGITS_COMPARED_AT_ONCE = 2**17
 
 
 def load_split(model: Pretrained, device: torch.device, device_map: Any = None) -> SplitModel:

@@ -61,8 +61,8 @@ def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
 
 
 def _restored(fields: dict[str, Any]) -> Record:
-    tuples = {"rephrasings": tuple(fields["rephrasings"]), "neighbours": tuple(map(tuple, fields["neighbours"]))}
-    return Record(**fields | tuples)
+    fields["rephrasings"], fields["neighbours"] = tuple(fields["rephrasings"]), tuple(map(tuple, fields["neighbours"]))
+    return Record(**fields)
 
 
 def _record(place: str, row: Mapping[str, Any]) -> Record:

@@ -128,7 +128,7 @@ class Catalog:
                 yield name, _image_bytes(file, f"{place}: the image {name!r}")
 
     def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
-        cell = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
+        cell: Any = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
         values = unpacked_list(cell)
         if not isinstance(values, list) or any(isinstance(one, dict) for one in values):  # A caption may be JSON.
             values = [cell]
