@@ -282,7 +282,7 @@ class BaseModule(L.LightningModule):
         loss_sum, count = self.summed_loss(batch)
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
         self.throughput.tokens += (tokens := self.tokens_in_loss(batch, count))
-        if self.throughput.peak:
+        if self.throughput.peak or self.device.type == "cuda":
             self.throughput.operations += self.training_operations(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
         self.log("train/learning_rate", torch.tensor(self.trainer.optimizers[0].param_groups[0]["lr"]), batch_size=1)
@@ -295,7 +295,8 @@ class BaseModule(L.LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if ends_step(self.trainer, batch_idx) and self._logs_step(self.global_step):
-            self.log("loss", self.step_loss.mean, prog_bar=True, logger=False, batch_size=1)
+            # Lightning reads a progress bar's value again after every later batch, which on a GPU would wait.
+            self.log("loss", self.step_loss.mean.cpu(), prog_bar=True, logger=False, batch_size=1)
             self.log_dict(self.throughput.take(self.trainer), batch_size=1)
 
     def _logs_step(self, step: int) -> bool:

@@ -1,5 +1,6 @@
 """How fast a run trains: tokens a second, and on a GPU its peak memory and its share of the card's arithmetic."""
 
+import re
 import time
 from collections.abc import Iterable
 
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 
 from lightning_lm.models.anatomy import linear_shape
 from lightning_lm.training.ranks import summed_over_ranks
+
+# Lightning matches a part of the name, and would give an L40S the peak of an L4, or an A4000 that of an A40.
+_TAKEN_FOR_ANOTHER_CARD = re.compile(r"\b(L4|A40|A100|T4)0")
 
 
 def forward_operations(layers: Iterable[nn.Module]) -> int:
@@ -28,9 +32,12 @@ def step_operations(layers: Iterable[nn.Module]) -> int:
 
 def peak_operations(trainer: L.Trainer) -> int | None:
     """A second, of one device at the run's precision. None for a CPU, and for a card that Lightning does not know."""
+    device = trainer.strategy.root_device
+    if device.type == "cuda" and _TAKEN_FOR_ANOTHER_CARD.search(torch.cuda.get_device_name(device)):
+        return None
     halves = {"bf16": torch.bfloat16, "16": torch.float16}
     weights = max(trainer.lightning_module.parameters(), key=Tensor.numel)
-    return get_available_flops(trainer.strategy.root_device, halves.get(trainer.precision.split("-")[0], weights.dtype))
+    return get_available_flops(device, halves.get(trainer.precision.split("-")[0], weights.dtype))
 
 
 class Throughput:
@@ -57,6 +64,8 @@ class Throughput:
         tokens, operations = summed_over_ranks(counts).tolist()
         self.pause()
         metrics = {"perf/tokens_per_second": tokens / self._seconds}
+        if operations:
+            metrics["perf/operations_per_second"] = operations / self._seconds
         if self.peak:
             metrics["perf/arithmetic_share"] = operations / self._seconds / (self.peak * trainer.world_size)
         if device.type == "cuda":

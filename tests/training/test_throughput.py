@@ -6,6 +6,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_lm.training.step_loss import StepLoss
+from lightning_lm.training.throughput import peak_operations
 from tests import running
 from tests.contracts.discovery import TRAINED, instance, tiny_config
 
@@ -49,3 +51,40 @@ def test_rates_are_counts_over_the_time_without_validations(tiny, monkeypatch):
     # The clock ticks once in each of the two steps.
     assert trainer.callback_metrics["perf/tokens_per_second"] == 30
     assert trainer.callback_metrics["perf/arithmetic_share"] == pytest.approx(0.2)
+    assert trainer.callback_metrics["perf/operations_per_second"] == 200
+
+
+def test_the_loss_is_fetched_only_at_logged_steps(tiny, monkeypatch):
+    config, fetched_at = tiny_config("memorization", tiny), set()
+    trainer = running.trainer(max_steps=3, log_every_n_steps=2, limit_val_batches=0)
+
+    class OnDevice(torch.Tensor):
+        def cpu(self):
+            fetched_at.add(trainer.global_step)
+            return self.as_subclass(torch.Tensor)
+
+        def item(self):
+            return self.cpu().item()
+
+    monkeypatch.setattr(StepLoss, "mean", property(lambda self: self.totals[0].as_subclass(OnDevice)))
+    watch = LambdaCallback(on_train_end=lambda *_: monkeypatch.delattr(OnDevice, "cpu"))  # Teardown may fetch.
+    trainer.callbacks.append(watch)
+    trainer.fit(instance(config["model"]), instance(config["data"]))
+    assert fetched_at == {2}
+
+
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("NVIDIA H100 80GB HBM3", 989.4e12),
+        ("NVIDIA L4", 121e12),
+        ("NVIDIA L40S", None),
+        ("NVIDIA RTX A4000", None),
+    ],
+)
+def test_a_card_has_its_own_peak_or_none(card, peak, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
+    strategy = SimpleNamespace(root_device=torch.device("cuda"))
+    trainer = SimpleNamespace(strategy=strategy, precision="bf16-mixed", lightning_module=torch.nn.Linear(1, 1))
+    assert peak_operations(trainer) == peak
