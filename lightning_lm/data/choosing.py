@@ -20,8 +20,8 @@ def text_hashes(texts: Iterable[str]) -> np.ndarray:
 
 def text_ranks(texts: Iterable[str]) -> np.ndarray:
     """Each text's place among the different ones, in sorted order."""
-    # NumPy's usual type would pad every text to the longest.
-    return np.unique(np.fromiter(texts, np.dtypes.StringDType()), return_inverse=True)[1]
+    # NumPy's usual type would pad every text to the longest, and its StringDType compares only up to a NUL.
+    return np.unique(np.fromiter(texts, object), return_inverse=True)[1]
 
 
 def first_of_each(keys: np.ndarray) -> np.ndarray:

@@ -37,3 +37,7 @@ def test_texts_are_ranked_in_pythons_order(count):
     texts = random_texts(np.random.default_rng(0), count)
     distinct = sorted(set(texts))
     assert text_ranks(iter(texts)).tolist() == [distinct.index(text) for text in texts]
+
+
+def test_texts_that_differ_only_after_a_nul_rank_apart():
+    assert text_ranks(["a\0c", "a\0b", "a\0c"]).tolist() == [1, 0, 1]
