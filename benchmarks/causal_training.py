@@ -75,7 +75,9 @@ def hugging_face(folder, options, rows):
         save_strategy="no",
         disable_tqdm=True,
     )
-    trainer = Trainer(model, settings, train_dataset=Dataset.from_dict({"input_ids": rows, "labels": rows}))
+    # A row's first token is never predicted, but the Trainer would count its label in the mean.
+    dataset = Dataset.from_dict({"input_ids": rows, "labels": [[-100, *row[1:]] for row in rows]})
+    trainer = Trainer(model, settings, train_dataset=dataset)
     return lambda: trainer.train().training_loss
 
 

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import RESULTS
 
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"  # Where the tests look for real data too.
 
 # A side sets itself up, untimed, and returns the work to time. The work returns plain values to compare.
 Side = Callable[[], Callable[[], Any]]

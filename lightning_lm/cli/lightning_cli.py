@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -28,6 +29,16 @@ from lightning_lm.training.run_lookup import RUNS, find_checkpoint, find_run, is
 
 # How the first process tells the ranks that Lightning starts for it which folder it chose.
 _FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"
+
+
+class _ProgressBar(RichProgressBar):
+    def _get_train_description(self, current_epoch: int) -> str:
+        """Lightning's own reads "Epoch 3/-2" in a run that is limited by steps."""
+        return super()._get_train_description(current_epoch).replace("/-2", "")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class LanguageModelCLI(RecipeCLI):
@@ -70,8 +81,7 @@ class LanguageModelCLI(RecipeCLI):
             raise self.folder.occupied()
         options.trainer.default_root_dir = os.environ[_FOLDER_VARIABLE] = str(self.folder.path)
         options.ckpt_path = self.checkpoint and str(self.checkpoint)
-        loggers = options.trainer.logger if isinstance(options.trainer.logger, list) else [options.trainer.logger]
-        for logger in loggers:
+        for logger in _as_list(options.trainer.logger):
             if logger and logger is not True and logger.class_path.endswith("WandbLogger"):
                 self._continue_in_wandb(logger.init_args)
 
@@ -81,6 +91,9 @@ class LanguageModelCLI(RecipeCLI):
         added: list[Any] = [self.recorder]
         if config.get("enable_checkpointing") is not False:
             added.append(self._get(self.config_init, "checkpoints"))
+        has_bar = any(isinstance(callback, ProgressBar) for callback in _as_list(config.get("callbacks")))
+        if config.get("enable_progress_bar") is not False and not has_bar:
+            added.append(_ProgressBar())
         return super()._instantiate_trainer(config, [*callbacks, *added])
 
     def after_instantiate_classes(self) -> None:

@@ -92,7 +92,8 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> str:
     """The text of token ids, special tokens included and spaces untouched."""
-    return str(tokenizer.decode(np.asarray(tokens, np.int64).tolist(), clean_up_tokenization_spaces=False))
+    # As an array, since transformers checks the type of each entry of a list.
+    return str(tokenizer.decode(np.asarray(tokens, np.int64), clean_up_tokenization_spaces=False))
 
 
 def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> list[str]:

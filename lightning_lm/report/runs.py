@@ -66,6 +66,8 @@ def _load_run(folder: RunFolder, name: str) -> LoadedRun:
         if "step" in row:
             for metric, value in row.items():
                 by_step[metric][int(row["step"])] = value
+    if "val/loss_before" in latest and (record.get("stage") or "fit") == "fit":  # That is where the curve starts.
+        by_step["val/loss"].setdefault(0, latest["val/loss_before"])
     finished = bool(record.get("finished", bool(summary)))
     # A run that was resumed and then killed still has the summary of its earlier end.
     final = {**latest, **summary} if finished else {**summary, **latest}

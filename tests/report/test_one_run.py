@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from lightning_lm.report.runs import load_runs
 from lightning_lm.report.sequence_map import State, sequence_states
 
 MEMORIZED = {
@@ -119,3 +120,9 @@ def test_finding_says_how_much_was_recited_of_how_much_text(make_run, page_of, a
         "In this audit, the model recites 50% of 200 sequences of the given text exactly "
         f"({sample}mean continuation: 10 tokens)."
     )
+
+
+def test_the_validation_curve_starts_at_the_untuned_models_loss(make_run):
+    (run,) = load_runs([make_run(metrics={"val/loss": {5: 2.0, 10: 1.5}, "val/loss_before": {5: 3.0, 10: 3.0}})])
+    assert list(run.history["val/loss"].items()) == [(0, 3.0), (5, 2.0), (10, 1.5)]
+    assert run.final["val/loss"] == 1.5
