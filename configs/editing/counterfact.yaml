@@ -7,7 +7,7 @@ model:
     learning_rate: 0.0002
     schedule: cosine
     warmup_steps: 10
-    finetune_up_to: 25
+    finetune_up_to: 5
 data:
   class_path: lightning_lm.EditingDataModule
   init_args:

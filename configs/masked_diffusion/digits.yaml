@@ -1,4 +1,4 @@
-# One model draws, captions and inpaints handwritten digits (no downloads, about ten minutes on two cores)
+# One model draws, captions and inpaints handwritten digits (no downloads, ten to twenty minutes on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:

@@ -20,6 +20,9 @@ from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.workflows.editing.cases import Item
 
+# Beyond this, as after many edits, a copy of a group's terms for each of its rows costs more than the products.
+_TERMS_WORTH_COPYING = 64
+
 
 class Term(NamedTuple):
     """For each group, the change Σₖ dₖuₖᵀ to one weight."""
@@ -30,6 +33,17 @@ class Term(NamedTuple):
     def change(self) -> Tensor:
         """[G, O, I]"""
         return self.d.mT @ self.u
+
+    def outputs(self, inputs: Tensor, owners: Tensor | None) -> Tensor:
+        """What the change adds for each row of `inputs`, which has the terms of group `owners[row]`."""
+        inputs = inputs.to(self.u.dtype)
+        if owners is None or len(self.u) == 1:
+            return inputs @ self.u[0].mT @ self.d[0]
+        inputs = inputs.reshape(len(owners), -1, inputs.shape[-1])
+        if self.u.shape[1] <= _TERMS_WORTH_COPYING:
+            return inputs @ self.u[owners].mT @ self.d[owners]
+        by_group = [inputs[owners == group] @ self.u[group].mT @ self.d[group] for group in owners.unique().tolist()]
+        return torch.cat(by_group)[owners.argsort(stable=True).argsort()]
 
     def compact(self) -> "Term":
         """The same change in fewer terms, if it has far more than its rank can be."""
@@ -107,11 +121,7 @@ class EditableModel:
 
         def change(name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             if name in edit:
-                u, d = edit[name]
-                shared = owners is None or len(u) == 1
-                u, d = (u[0], d[0]) if shared else (u[owners], d[owners])
-                read = inputs[0].to(u.dtype).reshape(1 if shared else len(u), -1, u.shape[-1])
-                output = output + (read @ u.mT @ d).reshape(output.shape).to(output.dtype)
+                output = output + edit[name].outputs(inputs[0], owners).reshape(output.shape).to(output.dtype)
             if seen is not None:
                 seen[name].append((inputs[0], output.requires_grad_(), owners))
             return output

@@ -350,3 +350,13 @@ def test_the_commands(tiny, capsys):
         capsys, "edit", "run", "--prompt", "a b " * 99, "--target", "c"
     )
     assert "--target" in running.refusal(capsys, "edit", "run", "--prompt", "a")
+
+
+@pytest.mark.parametrize("terms", [3, 100])
+def test_each_row_gets_the_change_of_its_own_group(terms):
+    generator, owners = torch.Generator().manual_seed(0), torch.tensor([2, 0, 3, 2, 0])
+    u, d, inputs = (
+        torch.randn(shape, generator=generator).double() for shape in ((4, terms, 6), (4, terms, 7), (5, 2, 6))
+    )
+    expected = torch.stack([row @ Term(u, d).change()[owner].T for row, owner in zip(inputs, owners, strict=True)])
+    torch.testing.assert_close(Term(u, d).outputs(inputs, owners), expected)
