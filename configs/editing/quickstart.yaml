@@ -1,4 +1,4 @@
-# An editor learns to change what distilgpt2 says of one country and no other (about ten minutes on two cores)
+# An editor learns to change what distilgpt2 says of a country (ten to twenty minutes on two cores)
 model:
   class_path: lightning_lm.EditingModule
   init_args:
