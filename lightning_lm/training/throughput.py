@@ -24,7 +24,7 @@ def forward_operations(layers: Iterable[nn.Module]) -> int:
 def step_operations(layers: Iterable[nn.Module]) -> int:
     """For one position: forward, as much again for the input's gradient, and again for a trained weight's."""
     return sum(
-        operations * (2 + layer.weight.requires_grad)  # type: ignore[operator]
+        operations * (2 + bool(layer.weight.requires_grad))
         for layer in layers
         if (operations := forward_operations([layer]))
     )
