@@ -7,7 +7,7 @@ model:
     learning_rate: 0.0002
     schedule: cosine
     warmup_steps: 10
-    finetune_up_to: 5
+    finetune_up_to: 1  # For groups of edits, the baselines take far longer than the editor.
 data:
   class_path: lightning_lm.EditingDataModule
   init_args:
