@@ -29,7 +29,7 @@ from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.evaluation_checks import check_split, keep_average
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
-from lightning_lm.training.run_end import is_at_end, stopped_early
+from lightning_lm.training.resume import data_position, prepare_resume
 from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import StepLoss, diverged
 from lightning_lm.training.strategy import FSDP2Strategy
@@ -358,7 +358,7 @@ class BaseModule(L.LightningModule):
             revisions=self.revisions,
             omitted=omitted,
             data=self.data.fingerprint() if ours else {},
-            position=saved_format.data_position(self.trainer, self.data) if ours else {},
+            position=data_position(self.trainer, self.data) if ours else {},
         ).write(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -381,7 +381,7 @@ class BaseModule(L.LightningModule):
         if self._trainer is not None:
             keep_average(self.trainer, checkpoint)
             if resuming:
-                self._resume(checkpoint)
+                prepare_resume(self.trainer, self.data, self.configure_optimizers().state_dict(), checkpoint)
             else:
                 check_split(record.data, self.data, plain(self.trainer.state.fn))
 
@@ -398,19 +398,3 @@ class BaseModule(L.LightningModule):
         if not changed and record.tokenizer_fingerprint != tokenizers.tokenizer_fingerprint(self.tokenizer):
             changed.append("the tokenizer differs")
         return changed
-
-    def _resume(self, checkpoint: dict[str, Any]) -> None:
-        if isinstance(self.data, BaseDataModule):
-            saved_format.restore_position(self.trainer, self.data, checkpoint)
-        at_end, today = is_at_end(self.trainer, checkpoint), self.configure_optimizers().state_dict()
-        if not checkpoint.get("optimizer_states"):
-            # A stripped run takes no more steps, but may still owe its summary or its test.
-            if "callbacks" not in checkpoint or not (at_end or stopped_early(self.trainer, checkpoint)):
-                raise UserError(
-                    "The checkpoint holds weights only, so its run cannot go on. Start from it with init_from."
-                )
-            checkpoint.update(optimizer_states=[today], lr_schedulers=[])
-            self.trainer.should_stop = not at_end
-        # Adam's moments are the checkpoint's; the rate, decay, betas and kernel are today's.
-        checkpoint["optimizer_states"][0]["param_groups"] = today["param_groups"]
-        say(f"Resuming from step {checkpoint['global_step']}")

@@ -1,0 +1,52 @@
+"""Going on from a checkpoint: with the first row that it has not seen, and with today's optimizer settings."""
+
+from typing import Any
+
+import lightning as L
+
+from lightning_lm.console import say
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.errors import UserError
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.progress import Position, continue_from, last_stepped_position
+from lightning_lm.training.run_end import is_at_end, stopped_early
+
+
+def data_position(trainer: L.Trainer, data: BaseDataModule) -> dict[str, int]:
+    """The position in rows, which keeps its meaning when the batch size or the number of ranks changes."""
+    if "train" not in data.rows or trainer.train_dataloader is None:
+        return {}
+    epoch, batches = last_stepped_position(trainer)
+    complete = batches >= trainer.num_training_batches
+    return {"epoch": epoch, "rows": data.rows_seen(epoch, batches), "epoch_complete": complete}
+
+
+def prepare_resume(trainer: L.Trainer, data: object, today: dict[str, Any], checkpoint: dict[str, Any]) -> None:
+    """Rewrite the checkpoint before Lightning loads it. `today` is the state of a new optimizer."""
+    if isinstance(data, BaseDataModule):
+        _restore_position(trainer, data, checkpoint)
+    at_end = is_at_end(trainer, checkpoint)
+    if not checkpoint.get("optimizer_states"):
+        # A stripped run takes no more steps, but may still owe its summary or its test.
+        if "callbacks" not in checkpoint or not (at_end or stopped_early(trainer, checkpoint)):
+            raise UserError("The checkpoint holds weights only, so its run cannot go on. Start from it with init_from.")
+        checkpoint.update(optimizer_states=[today], lr_schedulers=[])
+        trainer.should_stop = not at_end
+    # Adam's moments are the checkpoint's; the rate, decay, betas and kernel are today's.
+    checkpoint["optimizer_states"][0]["param_groups"] = today["param_groups"]
+    say(f"Resuming from step {checkpoint['global_step']}")
+
+
+def _restore_position(trainer: L.Trainer, data: BaseDataModule, checkpoint: dict[str, Any]) -> None:
+    """Make the Trainer and the data module go on with the first row that the checkpoint has not seen."""
+    saved = CheckpointRecord.read(checkpoint).position
+    if not saved:
+        return
+    if saved["epoch_complete"]:
+        batches = -(-saved["rows"] // data.rows_per_batch)
+    else:
+        # If a step is larger now, the first one is partial: `resumed_at` keeps out the rows that were seen.
+        accumulation = trainer.accumulate_grad_batches
+        batches = saved["rows"] // (data.rows_per_batch * accumulation) * accumulation
+    data.resumed_at = (saved["epoch"], saved["rows"])
+    continue_from(checkpoint["loops"], Position(saved["epoch"], batches), bool(saved["epoch_complete"]))
