@@ -94,7 +94,8 @@ def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mo
     found = parts(model, "feed_forward_input") | parts(model, "feed_forward_output")
     if not found:
         raise UserError(
-            f"The feed-forward layers of a {model.config.model_type} model cannot be found. Name some in weights."
+            f"The feed-forward layers of a {model.config.model_type} model cannot be found. "
+            "Name some in target_modules."
         )
     stacks: dict[str, dict[int, list[str]]] = {}
     for name in filter(found.__contains__, modules):

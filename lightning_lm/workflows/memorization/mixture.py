@@ -12,7 +12,7 @@ import numpy as np
 from lightning_lm.data.choosing import first_of_each
 from lightning_lm.data.spans import Spans
 from lightning_lm.data.store import sequence_hash
-from lightning_lm.data.tokenizers import decode, encode, encode_prompt, start_tokens
+from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_choice, require_share
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.memorization.sequence_set import Entry
@@ -132,7 +132,7 @@ class Mixture:
         if not self.word_shuffle:
             return tokens
         start = sequences.corpus.start
-        end = [int(tokens[-1])] if tokens[-1] == tokenizer.eos_token_id else []
+        end = [int(tokens[-1])] if tokens[-1] == end_token(tokenizer) else []
         words = decode(tokenizer, tokens[~np.isin(tokens, tokenizer.all_special_ids)]).split()
         numpy_rng(self.seed, "words", sequence_hash(tokens)).shuffle(words)
         shuffled = start + encode(tokenizer, [" ".join(words)])[0][: self.length - len(start) - len(end)] + end
