@@ -85,7 +85,7 @@ def plain(folder, options):
 
 
 if __name__ == "__main__":
-    options = harness.options(harness.parser(__doc__, turns=1), documents=(4, 64))
+    options = harness.options(harness.parser(__doc__, turns=1), documents=(8, 64))
     with tempfile.TemporaryDirectory() as scratch:
         harness.in_own_process(partial(save_states, Path(scratch), options.documents))
         sides = (partial(side, Path(scratch), options) for side in (ours, plain))
