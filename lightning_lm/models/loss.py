@@ -10,10 +10,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+# A CPU multiplies by a large head a quarter faster in slices of this many ids, whose logits stay in its cache.
+_IDS_AT_ONCE = 512
+
 
 def chunk_positions(vocab_size: int, device: torch.device) -> int:
     """Enough for an efficient product with the head. Beyond that, a CPU is faster while the logits fit its cache."""
     return max(256, 2**19 // vocab_size) if device.type == "cpu" else min(16_384, max(1024, 2**28 // vocab_size))
+
+
+def _is_sliced(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and len(weight) > 8 * _IDS_AT_ONCE
+
+
+def _product(states: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """states Wᵀ, with no gradient."""
+    size = _IDS_AT_ONCE if _is_sliced(weight) else len(weight)
+    for rows, logits in zip(weight.split(size), out.split(size, 1), strict=True):
+        torch.mm(states, rows.T, out=logits)
+    return out
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,11 @@ class Head:
     softcap: float | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.finish(F.linear(states, self.weight, self.bias).float())
+        needs_linear = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        if needs_linear or states.ndim != 2 or not _is_sliced(self.weight):
+            return self.finish(F.linear(states, self.weight, self.bias).float())
+        linear = _product(states, self.weight, states.new_empty(len(states), len(self.weight)))
+        return self.finish(linear if self.bias is None else linear.add_(self.bias))
 
     def finish(self, linear: Tensor) -> Tensor:
         scaled = linear if self.scale == 1 else linear * self.scale
@@ -81,7 +100,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             for start in range(0, len(states), chunk):
                 part = slice(start, start + chunk)
                 wanted = targets[part, None]
-                linear = torch.mm(states[part], weight.T, out=buffer[: len(wanted)]).to(exact)
+                linear = _product(states[part], weight, buffer[: len(wanted)]).to(exact)
                 logits = head.finish(linear if bias is None else linear.add_(bias))
                 slope = None if head.softcap is None else 1 - (logits / head.softcap).square()
                 log_p = torch.log_softmax(logits, -1, out=logits)

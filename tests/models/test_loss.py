@@ -28,6 +28,19 @@ def test_loss_and_gradients_equal_the_plain_ones(chunk, scale, softcap):
     torch.testing.assert_close(torch.autograd.grad(3 * total, leaves), torch.autograd.grad(3 * plain @ weights, leaves))
 
 
+def test_a_large_head_in_slices_equals_the_plain_one():
+    states, weight, bias, targets, _ = problem(vocabulary=5000, dtype=torch.float32)
+    head, logits = Head(weight, bias, 0.5), (states @ weight.T + bias) * 0.5
+    with torch.no_grad():
+        torch.testing.assert_close(head(states), logits)
+        assert head(states[:0]).shape == (0, 5000)
+    totals = (
+        chunked_cross_entropy(states, head, targets, chunk=16)[0],
+        F.cross_entropy(logits, targets, reduction="sum"),
+    )
+    torch.testing.assert_close(*((total, *torch.autograd.grad(total, (states, weight, bias))) for total in totals))
+
+
 def test_mixed_precision_keeps_float32_losses_and_gradients():
     states, weight, _, targets, _ = problem(dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
