@@ -1,7 +1,7 @@
 """What a callback needs of the module and the Trainer that it finds itself in."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,6 +15,16 @@ from lightning_lm.errors import UserError
 @runtime_checkable
 class AveragesWeights(Protocol):
     def averaged(self, pl_module: L.LightningModule) -> AbstractContextManager[None]: ...
+
+
+@runtime_checkable
+class AddsToModel(Protocol):
+    def untuned(self) -> AbstractContextManager[None]: ...
+
+
+def starting_model(pl_module: L.LightningModule) -> AbstractContextManager[None]:
+    """Before training, without what the module has added: an untrained prompt is noise that training removes."""
+    return pl_module.untuned() if isinstance(pl_module, AddsToModel) else nullcontext()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import lightning as L
 import numpy as np
 import torch
 
-from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
+from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model, starting_model
 from lightning_lm.console import say
 from lightning_lm.data.mmlu import HUB_SOURCE, Split
 from lightning_lm.errors import UserError, require_at_least, require_known_format
@@ -99,7 +99,8 @@ class MMLU(L.Callback):
     ) -> None:
         # Not at the start of training, when a later callback may have yet to open the run's folder.
         if self.before_training and trainer.global_step == batch_idx == 0:
-            loglikelihoods = self._loglikelihoods(trainer)
+            with starting_model(pl_module):
+                loglikelihoods = self._loglikelihoods(trainer)
             correct = torch.from_numpy(self.exam.correct(loglikelihoods))
             self._before = {"exam": self.exam.fingerprint, "correct": correct}
             log_table(trainer, "mmlu_before", self.exam.rows(loglikelihoods), large=True)

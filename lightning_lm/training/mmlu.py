@@ -1,6 +1,7 @@
 """MMLU by lm-evaluation-harness's protocol: the log-probabilities of " A" to " D" after a few solved examples.
 
 It departs from it in one default: a prompt that is too long loses examples, where the harness cuts it from the left.
+The categories are the authors', with anatomy in "other" and not in "stem".
 """
 
 import math

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
@@ -67,12 +67,12 @@ class InstructionTuningModule(BaseModule):
         dtype: The type of the pretrained weights.
         quantization: Load the frozen weights in "8bit" or "4bit".
         dropout: Every dropout rate of the pretrained model. By default as its config says.
-        gradient_checkpointing: Recompute each block in the backward pass, to save memory.
+        activation_checkpointing: Recompute each block in the backward pass, to save memory.
         predict_length: The most tokens of an answer in `predict`, and by default in `generate`.
         learning_rate: The peak rate.
     """
 
-    RESUMABLE = BaseModule.RESUMABLE | {"revision", "gradient_checkpointing", "predict_length"}
+    RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length"}
     report_sections = page.SECTIONS
     model: Any
 
@@ -97,7 +97,7 @@ class InstructionTuningModule(BaseModule):
         dtype: DType = "float32",
         quantization: Quantization | None = None,
         dropout: float | None = None,
-        gradient_checkpointing: bool = False,
+        activation_checkpointing: bool = False,
         predict_length: int = 256,
         learning_rate: float = 3e-4,
         **kwargs: Any,
@@ -158,7 +158,7 @@ class InstructionTuningModule(BaseModule):
         grow_vocabulary(model, len(self.tokenizer))
         self.chat = ChatFormat(self.tokenizer)
         model.generation_config.eos_token_id = self.chat.stop_tokens
-        if self.hparams["gradient_checkpointing"]:
+        if self.hparams["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         added: Any = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
         model = self.method.apply(model, added)
@@ -167,11 +167,11 @@ class InstructionTuningModule(BaseModule):
 
     def _require_strategy_fits(self) -> None:
         strategy = self._trainer.strategy if self._trainer else None
-        recomputes = self.hparams["gradient_checkpointing"] or getattr(strategy, "activation_checkpointing", False)
+        recomputes = self.hparams["activation_checkpointing"] or getattr(strategy, "activation_checkpointing", False)
         if recomputes and self.method.method == "prefix_tuning":
             raise UserError(
-                "Prefix tuning passes its prefix as a cache, which gradient checkpointing drops. Turn "
-                "gradient_checkpointing (or activation_checkpointing) off, or choose another method."
+                "Prefix tuning passes its prefix as a cache, which recomputing a block drops. Turn "
+                "activation_checkpointing off, or choose another method."
             )
         require_shardable(strategy, self.base.quantization)
 
@@ -236,11 +236,14 @@ class InstructionTuningModule(BaseModule):
             splits = ["val"] * validates_during_fit(self.trainer) + ["test"] * ("test" in self.data.rows)
             self._losses_before = {self._rows_key(split): self._loss_before(split) for split in splits}
 
+    def untuned(self) -> AbstractContextManager[None]:
+        """Before the first step: the model that the run starts from, without a new prompt or prefix."""
+        return self.method.switched_off(self.model) if self.hparams["init_from"] is None else nullcontext()
+
     def _loss_before(self, split: str) -> float:
         loader = self.data.val_dataloader() if split == "val" else self.data.test_dataloader()
         limit = getattr(self.trainer, f"limit_{split}_batches")
-        untuned = self.method.switched_off(self.model) if self.hparams["init_from"] is None else nullcontext()
-        with evaluating(self), untuned, self.trainer.precision_plugin.forward_context():
+        with evaluating(self), self.untuned(), self.trainer.precision_plugin.forward_context():
             for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
                 self.evaluation_loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))
         return float(self.evaluation_loss.take())

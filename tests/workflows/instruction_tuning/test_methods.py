@@ -10,8 +10,8 @@ import yaml
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError, load_model
-from lightning_lm.callbacks import Checkpointer
+from lightning_lm import InstructionDataModule, InstructionTuningModule, RunFolder, UserError, load_model
+from lightning_lm.callbacks import MMLU, Checkpointer, RunRecorder
 from lightning_lm.cli.recipes import shipped
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.models.next_token import NextToken, PromptGroup
@@ -130,6 +130,18 @@ def test_a_method_trains_what_it_should_and_reloads(method, kind, tiny):
     expected = torch.stack([logits(module.model, prompt, [0])[-1].log_softmax(-1) for prompt in prompts])
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
     assert reader.shares_prefix == (kind != "t5")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.parametrize("method", ["prompt_tuning", "prefix_tuning", "unipelt"])
+def test_mmlu_before_is_the_pretrained_models(method, kind, tiny):
+    def loglikelihoods(method):
+        module = InstructionTuningModule(base(tiny, kind), method=method, virtual_tokens=3)
+        callbacks = [MMLU(tiny.mmlu, shots=0, max_length=30), RunRecorder()]
+        running.trainer(max_steps=1, callbacks=callbacks, default_root_dir=method).fit(module, few_rows())
+        return np.array([row["loglikelihoods"] for row in RunFolder(Path(method)).table("mmlu_before")])
+
+    np.testing.assert_allclose(loglikelihoods(method), loglikelihoods("full"), atol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["compacter", "unipelt", "prefix_tuning"])
@@ -254,7 +266,7 @@ def test_mistakes_are_named(tiny):
         ({"method": "bitfit", "target_modules": ["mlp"]}, "no meaning"),
         ({"method": "parallel_adapter", "pretrained": tiny.folder("opt")}, "does not fit a opt model"),
         ({"method": "compacter", "kronecker_dimension": 5}, "must divide"),
-        ({"method": "prefix_tuning", "gradient_checkpointing": True}, "gradient checkpointing drops"),
+        ({"method": "prefix_tuning", "activation_checkpointing": True}, "recomputing a block drops"),
         ({"method": "none"}, "use `validate`"),
         ({"method": "full", "quantization": "4bit"}, "frozen base"),
     ):

@@ -5,7 +5,7 @@ model:
     pretrained: gpt2-0-initializer_range-0.2
     target_modules: null
     rank: 4
-    edit_weight: 0.1
+    edit_weight: 0.25
     step_rate_share: 0.1
     many_edits:
     - 2

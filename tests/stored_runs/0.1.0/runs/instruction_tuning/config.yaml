@@ -21,7 +21,7 @@ model:
     dtype: float32
     quantization: null
     dropout: 0.0
-    gradient_checkpointing: false
+    activation_checkpointing: false
     predict_length: 256
     learning_rate: 0.01
     weight_decay: 0.01
