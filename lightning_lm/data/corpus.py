@@ -45,7 +45,7 @@ class TextReader:
     column: str | None = None
     documents: DocumentUnit = "lines"
     document_end: DocumentEnd = "eos"
-    num_proc: int = 1
+    num_workers: int = 1
 
     def __post_init__(self) -> None:
         require_choice("documents", self.documents, get_args(DocumentUnit))
@@ -103,7 +103,7 @@ class TextReader:
         return documents.notes, tokenized
 
     def _read(self, source: Source) -> Documents:
-        return read_documents(source, column=self.column, documents=self.documents, num_proc=self.num_proc)
+        return read_documents(source, column=self.column, documents=self.documents, num_workers=self.num_workers)
 
     def _encoded(self, texts: Iterator[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
         end = []

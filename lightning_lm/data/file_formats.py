@@ -175,7 +175,9 @@ def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> I
     names = _plain(header[:named])
     for number, row in _table_rows(file, delimiter, _is_spaced(header[:named])):
         place = f"{file}, line {number}"
-        if not _filled(row):
+        # pandas writes an empty text as "", and later rows keep their numbers only if it counts.
+        is_empty_text = row == [""] and len(header) == 1 and number > header_line and not isinstance(column, tuple)
+        if not _filled(row) and not is_empty_text:
             skipped["empty row"] += 1
         elif number < header_line:
             skipped["title row"] += 1
@@ -222,7 +224,7 @@ def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]
                 for other in delimiters if _filled(row) == 1 else ():
                     for below in _opening(file, other, 2)[1:]:
                         if _filled(below[1]) > 1 and _matching(below[1], column):
-                            raise _two_headers(file, (number, row), below)
+                            raise _two_headers(file, column, (number, row), below)
                 return delimiter, number, row
 
     # A title has one cell, so it can be told from a header only where the header has more.
@@ -244,7 +246,7 @@ def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]
         return delimiter, 0, []
     for number, row in rows:
         if _matching(row, column):
-            raise _two_headers(file, rows[0], (number, row))
+            raise _two_headers(file, column, rows[0], (number, row))
     number, header = next((item for item in rows if _filled(item[1]) > 1), rows[0])
     if column is None and _filled(header) == 1 and not "".join(header).strip().isidentifier():
         raise UserError(
@@ -254,11 +256,11 @@ def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]
     return delimiter, number, header
 
 
-def _two_headers(file: SourceFile, *rows: tuple[int, list[str]]) -> UserError:
+def _two_headers(file: SourceFile, column: Wanted, *rows: tuple[int, list[str]]) -> UserError:
     first, second = (f"line {number}, {reprlib.repr(row)}" for number, row in rows)
+    way_out = "" if isinstance(column, tuple) else ", or set column to a name in the first"
     return UserError(
-        f"{file}: the header could be {first}, or {second}. Delete any title rows above the header, or set column to "
-        "a name in the first."
+        f"{file}: the header could be {first}, or {second}. Delete any title rows above the header{way_out}."
     )
 
 

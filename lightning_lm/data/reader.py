@@ -62,7 +62,7 @@ class _Tally:
 
 
 def read_documents(
-    source: Source, *, column: str | None = None, documents: DocumentUnit = "lines", num_proc: int = 1
+    source: Source, *, column: str | None = None, documents: DocumentUnit = "lines", num_workers: int = 1
 ) -> Documents:
     """The documents of `source`, in order, without the empty ones.
 
@@ -70,14 +70,14 @@ def read_documents(
         source: What `resolve_source` returned.
         column: The column that holds them. By default `text`, else `input_ids`, else the only one.
         documents: What one document of a plain text file is.
-        num_proc: Processes to share several files between. It does not change the result.
+        num_workers: Processes to share several files between. It does not change the result.
     """
     require_choice("documents", documents, get_args(DocumentUnit))
-    require_at_least(1, num_proc=num_proc)
+    require_at_least(1, num_workers=num_workers)
 
     def build(folder: Path) -> None:
         if source.files:
-            tally = _write_files(source.files, folder, column, documents, num_proc)
+            tally = _write_files(source.files, folder, column, documents, num_workers)
         else:
             tally = _Tally()
             cells = _hub_cells(source, source.hub, column, folder) if source.hub else _builtin_cells(source, column)
@@ -155,15 +155,15 @@ def _shard_path(folder: Path, index: int) -> Path:
 
 
 def _write_files(
-    files: Sequence[SourceFile], folder: Path, column: str | None, documents: str, num_proc: int
+    files: Sequence[SourceFile], folder: Path, column: str | None, documents: str, num_workers: int
 ) -> _Tally:
     write = partial(_write_file_group, column=column, documents=documents)
-    if num_proc == 1 or len(files) == 1:
+    if num_workers == 1 or len(files) == 1:
         return write(files, _shard_path(folder, 0))
-    count = min(len(files), num_proc * _SHARDS_PER_PROCESS)
+    count = min(len(files), num_workers * _SHARDS_PER_PROCESS)
     groups = [files[len(files) * index // count : len(files) * (index + 1) // count] for index in range(count)]
     total = _Tally()
-    with ProcessPoolExecutor(min(num_proc, count)) as pool:
+    with ProcessPoolExecutor(min(num_workers, count)) as pool:
         for tally in pool.map(write, groups, [_shard_path(folder, index) for index in range(count)]):
             total.skipped += tally.skipped
             for kind, place in tally.kinds.items():

@@ -104,7 +104,7 @@ def _hub_source(spec: str, argument: str) -> Source:
     label = f"{argument}={spec!r}"
     # A slice such as train[:1%] has a colon of its own.
     name, config, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
-    split = split or _DEFAULT_SPLITS.get(argument, "train")
+    split = split or _DEFAULT_SPLITS.get(argument.partition("_")[0], "train")  # A domain is test_<name>.
     if not name or name.startswith("//"):
         raise UserError(f"{label}: expected {_HUB_FORM}, such as hf:Salesforce/wikitext:wikitext-103-raw-v1:train.")
 

@@ -218,7 +218,7 @@ def test_bad_files_are_refused_with_the_place_and_cause(name, content, message):
         ("x.csv", {"column": "txet"}, "no column 'txet'.*Did you mean 'text'"),
         ("x.txt", {"column": "body"}, "plain text, which has no column 'body'"),
         ("x.txt", {"documents": "line"}, "documents='line'.*'lines'"),
-        ("x.txt", {"num_proc": 0}, "num_proc=0"),
+        ("x.txt", {"num_workers": 0}, "num_workers=0"),
     ],
 )
 def test_bad_options_are_refused(name, options, message):
@@ -270,7 +270,7 @@ def test_a_file_that_changes_before_it_is_read_does_not_poison_the_cache():
 def test_several_processes_give_the_same_result(monkeypatch):
     for index in range(11):
         write(f"d/{index:02d}.txt", f"{index}a\n\n{index}b\n")
-    together = read("d", num_proc=2)
+    together = read("d", num_workers=2)
     monkeypatch.setenv("LIGHTNING_LM_CACHE", "another cache")
     alone = read("d")
     assert len(together.dataset.cache_files) > 1
@@ -278,7 +278,7 @@ def test_several_processes_give_the_same_result(monkeypatch):
     assert together.notes == alone.notes == ["Skipped 11 empty rows of train='d'."]
 
 
-@pytest.mark.parametrize("num_proc", [1, 2])
+@pytest.mark.parametrize("num_workers", [1, 2])
 @pytest.mark.parametrize(
     ("second", "message"),
     [
@@ -287,11 +287,11 @@ def test_several_processes_give_the_same_result(monkeypatch):
         ("", "is empty"),
     ],
 )
-def test_one_bad_file_among_several_is_named(num_proc, second, message):
+def test_one_bad_file_among_several_is_named(num_workers, second, message):
     write("d/a.jsonl", '{"text": "a"}')
     write("d/b.jsonl", second)
     with pytest.raises(UserError, match=message):
-        read("d", num_proc=num_proc)
+        read("d", num_workers=num_workers)
 
 
 def test_the_builtin_text_is_read_by_paragraph_whatever_documents_says():
@@ -306,8 +306,9 @@ def test_a_hugging_face_repository_in_a_folder():
     assert values("hf:repo", argument="val") == values("hf:repo::validation") == ["c"]
     write("repo/validation.parquet", parquet(id=[4], text=["d"]))
     assert values("hf:repo::validation") == ["d"]
-    with pytest.raises(UserError, match="no split 'test'; the splits are train, validation"):
-        read("hf:repo", "test")
+    for argument in ("test", "test_code"):
+        with pytest.raises(UserError, match="no split 'test'; the splits are train, validation"):
+            read("hf:repo", argument)
     with pytest.raises(UserError, match=r"cannot be opened.*hf:NAME::SPLIT"):
         read("hf:repo:train")
 

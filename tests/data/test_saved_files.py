@@ -253,6 +253,11 @@ def test_an_array_is_parsed_as_by_the_json_module_wherever_its_pieces_end(piece_
             read(broken)
 
 
+@pytest.mark.parametrize("rows", ['text\na\n""\n\nb\n', "id,text\n1,a\n2,\n\n3,b\n"])
+def test_an_empty_text_keeps_its_place_and_a_blank_line_has_none(rows):
+    assert list(read_texts(source(written("x.csv", rows)))) == ["a", "", "b"]
+
+
 def test_an_array_is_streamed():
     file = written("x.json", json.dumps([{"text": "a" * 5000}] * 1000))
     rows = read_texts(source(file))
