@@ -27,6 +27,8 @@ def test_a_gpu_agrees_with_the_cpu(workflow, setting, tiny):
     if setting == "fsdp" and hasattr(tiny_of(workflow), "NO_FSDP"):
         pytest.skip("this workflow refuses FSDP2")
     words, tolerance = SETTINGS[setting]
+    if hasattr(tiny_of(workflow), "NO_COMPILE"):
+        words = [word for word in words if "compile" not in word]
     ranks = min(2, torch.cuda.device_count()) if setting == "fsdp" else 1
     config = tiny_config(workflow, tiny, dropout=0.0, max_steps=6)
     expected = fit(config, "cpu", "-c", "callbacks/ema").summary()

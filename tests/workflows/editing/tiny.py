@@ -2,7 +2,7 @@
 
 DROPOUT = None
 SGD_RATE = 1e-5
-NO_FSDP = True
+NO_FSDP = NO_COMPILE = True
 
 
 def shrink(config, tiny):
