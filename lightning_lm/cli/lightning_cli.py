@@ -36,6 +36,10 @@ class _ProgressBar(RichProgressBar):
         """Lightning's own reads "Epoch 3/-2" in a run that is limited by steps."""
         return super()._get_train_description(current_epoch).replace("/-2", "")
 
+    def get_metrics(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """A narrow terminal wraps a name at a space, and would otherwise cut it short."""
+        return {name.replace("/", " "): value for name, value in super().get_metrics(*arguments, **options).items()}
+
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

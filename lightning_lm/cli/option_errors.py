@@ -46,7 +46,8 @@ def short_message(message: str, known_options: Callable[[], Iterable[str]]) -> s
     expected = [_plain(line) for line in reasons if line.startswith("Expected ")]
     others = [line for line in reasons if not line.startswith("Expected ")]
     reason = others[0] if others else f"expected {' or '.join(dict.fromkeys(expected))}"
-    return f"{option}{f' {value[1]}' if value else ''}: {reason}."
+    hint = ' YAML keeps text such as "007" or "no" only in quotes.' if "str" in expected and not others else ""
+    return f"{option}{f' {value[1]}' if value else ''}: {reason}.{hint}"
 
 
 def _plain(expectation: str) -> str:

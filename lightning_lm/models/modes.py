@@ -35,7 +35,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
     if narrow and is_sharded(model):
         raise UserError(
             "A model sharded in 16 bits cannot be measured in float32. Train with precision='bf16-mixed', which keeps "
-            "float32 weights, or set float32=False to measure in 16 bits."
+            "float32 weights, or, for a callback, set its float32=False."
         )
     matmul = torch.get_float32_matmul_precision()
     try:

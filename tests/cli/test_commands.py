@@ -151,12 +151,14 @@ def test_wandb_gets_numbers_and_tables_and_continues_its_run(config, monkeypatch
         (["--trainer.val_check_interval=1000"], "val_check_interval"),
         (["-c", "memorization/quikstart"], "Did you mean 'memorization/quickstart'?"),
         (["-c", "table.csv"], "table.csv is no recipe"),
+        (["-c", "unquoted.yaml"], '--data.column 7: expected str or null. YAML keeps text such as "007"'),
         (["--ckpt_path=nowhere"], "There is no run 'nowhere'"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(words, message, capsys):
     Path("empty.txt").touch()
     Path("table.csv").write_text("title,text\na,b\n")
+    Path("unquoted.yaml").write_text("data: {init_args: {column: 007}}")
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
     printed = refusal(capsys, *QUICKSTART, "--trainer.enable_progress_bar=false", *words)
     assert message in printed and len(printed.splitlines()) < 12

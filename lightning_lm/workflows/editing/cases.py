@@ -116,7 +116,8 @@ class EditRows:
         if len(self._sizes) <= together:
             raise UserError(
                 f"{split} has too few records to draw unrelated ones from: expected at least {together + 1} different "
-                f"subjects or prompts, and it has {len(self._sizes)}. Give it more, or change val_share."
+                f"subjects or prompts, and it has {len(self._sizes)}. Give it more, or change "
+                f"{'test' if split == 'test' else 'val'}_share."
             )
 
     def __len__(self) -> int:
