@@ -1,4 +1,4 @@
-# distilgpt2 on CounterFact: give --data.train and --data.test (half an hour to train, and as long to test)
+# distilgpt2 on CounterFact: give --data.train and --data.test (half an hour to train, and 20 minutes to test)
 model:
   class_path: lightning_lm.EditingModule
   init_args:

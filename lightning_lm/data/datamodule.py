@@ -70,8 +70,9 @@ class BaseDataModule(L.LightningDataModule):
 
     # Arguments that may change when a run resumes. Sources are compared by content instead.
     RESUMABLE: ClassVar[frozenset[str]] = frozenset({*SPLITS, "batch_size", "eval_batch_size", "num_workers"})
-    # Other arguments that an evaluation of a checkpoint may change: they move no row into training or out of it.
-    LEAVES_SPLIT: ClassVar[frozenset[str]] = frozenset({"max_rows", "max_eval_rows", "tokenizer", "vocab_size"})
+    # Other arguments that an evaluation of a checkpoint may change: no held-out row becomes a trained one.
+    # `max_rows` is among them only where nothing is measured on "the trained rows", which it chooses.
+    LEAVES_SPLIT: ClassVar[frozenset[str]] = frozenset({"max_eval_rows", "tokenizer", "vocab_size"})
 
     tokenizer: PreTrainedTokenizerBase
 

@@ -49,6 +49,20 @@ def test_another_split_of_the_training_text_is_named(config, tiny, capsys):
     assert "rows that count as trained may not" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("workflow", ["memorization", "masked_diffusion"])
+def test_max_rows_is_kept_where_it_chooses_the_rows_to_recite(workflow, tiny):
+    config = tiny_config(workflow, tiny)
+    trained(config)
+    with pytest.raises(UserError, match=r"data\.max_rows was 21 and is now 30"):
+        loss(config, max_rows=30)
+
+
+def test_max_rows_may_change_where_only_held_out_rows_are_measured(tiny):
+    config = tiny_config("instruction_tuning", tiny)
+    trained(config)
+    assert loss(config, max_rows=5) == loss(config)
+
+
 def test_random_weights_are_announced(config, capsys):
     loss(config)
     assert "random weights" in capsys.readouterr().out

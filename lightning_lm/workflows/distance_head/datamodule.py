@@ -61,7 +61,7 @@ class DistanceHeadDataModule(BaseDataModule):
     """
 
     RESUMABLE = BaseDataModule.RESUMABLE | {"store", "device_map", "domains"}
-    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"balance", "balance_entropy", "layers", "top_k"}
+    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"balance", "balance_entropy", "max_rows", "layers", "top_k"}
 
     def __init__(
         self,

@@ -45,6 +45,8 @@ class EditingDataModule(BaseDataModule):
         batch_size: Groups in a training batch on each device.
     """
 
+    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"max_rows"}
+
     def __init__(
         self,
         train: str | Path = "builtin:facts",

@@ -47,7 +47,7 @@ class InstructionDataModule(BaseDataModule):
             a step's worth.
     """
 
-    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"pack", "length_group_size"}
+    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"pack", "length_group_size", "max_rows"}
 
     def __init__(
         self,

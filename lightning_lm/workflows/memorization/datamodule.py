@@ -63,8 +63,6 @@ class MemorizationDataModule(BaseDataModule):
         manifest: The `manifest` folder of a run. Its sequences and tokenizer replace everything that chooses them.
     """
 
-    LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT - {"max_rows"}  # It decides which sequences count as trained.
-
     def __init__(
         self,
         train: str | Path = "builtin:python-docs",
