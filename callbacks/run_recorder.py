@@ -190,6 +190,7 @@ class RunRecorder(L.Callback):
             return
         module, data = trainer.lightning_module, getattr(trainer, "datamodule", None)
         in_wandb = (logger.version for logger in trainer.loggers if isinstance(logger, WandbLogger) and not continues)
+        reported = list(getattr(module, "reported_parameters", module.parameters)())
         changes = self._resumed.get("changes", []) + self._changes(trainer)
         self._identity = {
             "id": next(in_wandb, self.folder.id()),
@@ -204,8 +205,8 @@ class RunRecorder(L.Callback):
             finished=False,
             stages_done=[],
             parameters={
-                "total": sum(p.numel() for p in module.parameters()),
-                "trainable": sum(p.numel() for p in module.parameters() if p.requires_grad),
+                "total": sum(p.numel() for p in reported),
+                "trainable": sum(p.numel() for p in reported if p.requires_grad),
             },
             packages=environment.package_versions(),
             hardware=environment.hardware(trainer),

@@ -54,5 +54,7 @@ def main(command: str, arguments: list[str]) -> None:
     if len(records) > 1:
         shares = [fmean(answer["holds"] for answer in answers) for answers in (after, before)]
         print(f"{shares[0]:.1%} of {len(records):,} edits hold, against {shares[1]:.1%} before.")
+    elif not after[0]["holds"]:
+        print("The edit does not hold: greedy decoding does not give the target.")
     if options.to:
         print(f"Saved the edited model to {options.to}")

@@ -108,4 +108,4 @@ def _settings_table(conditions: Sequence[Condition]) -> Table:
         ]
         for condition in conditions
     ]
-    return Table(header, rows, "What each condition is made of.", text_columns=len(header))
+    return Table(header, rows, "What each condition is made of. Null settings are left out.", text_columns=len(header))

@@ -21,7 +21,7 @@ class Condition:
 
     label: str
     runs: Sequence[LoadedRun]
-    distinguishing: Mapping[str, str]  # every setting that differs between the page's conditions
+    distinguishing: Mapping[str, str]  # of the settings that differ between the page's conditions, those it sets
 
     def values(self, metric: str) -> list[float]:
         return [run.final[metric] for run in self.runs if metric in run.final]
@@ -58,7 +58,10 @@ def group_conditions(runs: Sequence[LoadedRun]) -> list[Condition]:
     pools.sort(key=lambda pool: [_value_order(_treatment(pool[0]).get(key)) for key in keys])
     names = _short_names(keys)
     settings = [{names[key]: setting_text(_treatment(pool[0]).get(key)) for key in keys} for pool in pools]
-    return [Condition(*parts) for parts in zip(_labels(pools, settings), pools, settings, strict=True)]
+    return [
+        Condition(label, pool, {names[key]: own[names[key]] for key in keys if key in _treatment(pool[0])})
+        for label, pool, own in zip(_labels(pools, settings), pools, settings, strict=True)
+    ]
 
 
 def data_differs(runs: Iterable[LoadedRun]) -> bool:
@@ -179,6 +182,6 @@ def _names_for_label(settings: Sequence[Mapping[str, str]]) -> list[str]:
 
 
 def _shortened(value: str) -> str:
-    value = " ".join(value.split())
+    value = " ".join(value.split()).removeprefix("lightning_lm.")
     # Paths and class names differ at their ends.
     return value if len(value) <= _LONGEST_VALUE_IN_LABEL else "…" + value[1 - _LONGEST_VALUE_IN_LABEL :]

@@ -122,6 +122,8 @@ def _notices(runs: Sequence[LoadedRun]) -> Iterator[str]:
             )
             apart = " It is averaged with no other run." if len(runs) > 1 else ""
             yield f"{run.name} is unfinished: it is still running, or it was stopped.{reached}{apart}"
+    if len({run.record.get("module") for run in runs} - {None}) > 1:
+        yield "These runs are of different modules, so their losses may measure different things."
     for original, repeat in repeated_runs(runs):
         yield (
             f"{original.name} and {repeat.name} have the same settings and the same seed. "

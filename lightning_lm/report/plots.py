@@ -18,6 +18,7 @@ from lightning_lm.report.wording import abbreviated
 
 _MOST_POINTS = 1000
 _MOST_MARKED_POINTS = 15
+_LEAST_SIZE_RATIO = 1.05  # One model with two different adapters is one size.
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def parameter_plot(
         if condition.parameters and (estimate := condition.estimate(metric)) and math.isfinite(estimate.mean)
     ]
     sizes = sorted({size for _, size, _ in points})
-    if len(sizes) < 2:
+    if not sizes or sizes[-1] < _LEAST_SIZE_RATIO * sizes[0]:
         return None
 
     def draw(figure: Figure) -> None:
@@ -103,11 +104,8 @@ def parameter_plot(
                 axes.errorbar(size, estimate.mean, estimate.margin, color=style["color"], capsize=3, linewidth=1.2)
             handles += axes.plot(size, estimate.mean, linestyle="none", markersize=7, clip_on=False, **style)
             labels.append(conditions[index].label + (f" (n = {estimate.n})" if estimate.n > 1 else ""))
-        axes.set_xscale("log")
         axes.set_xlabel("Parameters (log scale)")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if sizes[-1] < 1000 * sizes[0] else (1,)))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: abbreviated(value)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        use_log_counts(axes, decades=3)
         _set_y_axis(axes, y_label, shares)
         add_legend(figure, handles, labels)
 
@@ -117,6 +115,15 @@ def parameter_plot(
     if left_out := [condition.label for index, condition in enumerate(conditions) if index not in drawn]:
         caption += f" Left out, because a run has no such number: {'; '.join(left_out)}."
     return Plot(name, caption, draw, size=(8.0, 2.7))
+
+
+def use_log_counts(axes: Axes, decades: float) -> None:
+    """A log scale for the x values already drawn. Up to a span of `decades`, there is room for ticks at 2 and 5."""
+    axes.set_xscale("log")
+    low, high = axes.dataLim.intervalx
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 10**decades * low else (1,)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: abbreviated(value)))
+    axes.xaxis.set_minor_formatter(NullFormatter())
 
 
 def _draw_curve(axes: Axes, curve: Curve, earlier: Sequence[Curve]) -> Artist:

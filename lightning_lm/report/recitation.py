@@ -17,7 +17,7 @@ _RECITATION_COLUMNS = (
     Column("sequences", "Sequences", count),
     Column("continuation_tokens", "Continuation (tokens)", count),
     Column("exact_match", "Exact match", fine_percent),
-    Column("matched_prefix", "Matched prefix (tokens)", count),
+    Column("matched_prefix", "Matched prefix (tokens)", number),
     Column("teacher_forced_accuracy", "Teacher-forced accuracy", fine_percent),
     Column("generated_accuracy", "Generated accuracy", fine_percent),
     Column("bleu_cumulative_4", "Cumulative BLEU-4", number),

@@ -27,6 +27,7 @@ from lightning_lm.training import checkpoint_format as saved_format
 from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.evaluation_checks import check_split, keep_average
+from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
 from lightning_lm.training.resume import data_position, prepare_resume
@@ -132,6 +133,10 @@ class BaseModule(L.LightningModule):
     def has_given_weights(self) -> bool:
         """Whether `build_model` loads any, so that the model is worth measuring before it is trained."""
         return bool(self.revisions)
+
+    def reported_parameters(self) -> list[nn.Parameter]:
+        """Those that the run's record counts as the model's size."""
+        return list(self.parameters())
 
     def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> Tensor | int:
         """For `perf/tokens_per_second`, given what `summed_loss` has counted."""
@@ -299,8 +304,16 @@ class BaseModule(L.LightningModule):
             self.log("loss", self.step_loss.mean.cpu(), prog_bar=True, logger=False, batch_size=1)
             self.log_dict(self.throughput.take(self.trainer), batch_size=1)
 
+    def on_train_end(self) -> None:
+        if 0 < self.global_step < self._logging_interval and self.throughput.has_run:  # Too short to have logged.
+            log_at_once(self.trainer, self.throughput.take(self.trainer))
+
+    @property
+    def _logging_interval(self) -> int:
+        return self.trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
+
     def _logs_step(self, step: int) -> bool:
-        return step % (self.trainer.log_every_n_steps or 50) == 0  # type: ignore[attr-defined]
+        return step % self._logging_interval == 0
 
     # Evaluation.
 

@@ -50,6 +50,10 @@ class Throughput:
         self._seconds = 0.0
         self._since: float | None = None
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._since or self._seconds)
+
     def run(self) -> None:
         self._since = self._since or time.perf_counter()
 

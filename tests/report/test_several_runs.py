@@ -113,6 +113,17 @@ def test_sizes_are_compared_and_plotted(make_run, page_of):
     assert page.plots["capacity_by_size"].parent.name == "comparison_plots"
 
 
+def test_nearly_equal_sizes_are_not_plotted_against(make_run, page_of):
+    runs = [make_run(f"r{n}", {"val/loss": n}, model={"rank": n}, parameters={"total": 10**6 + n}) for n in (1, 2)]
+    assert "loss_by_size" not in page_of(*runs).plots
+
+
+@pytest.mark.parametrize("other", ["A", "B"])
+def test_losses_of_different_modules_come_with_a_notice(other, make_run, page_of):
+    page = page_of(make_run("a", {"val/loss": 1}, module="A"), make_run("b", {"val/loss": 2}, module=other))
+    assert ("different modules" in page.html) == (other == "B")
+
+
 @pytest.mark.parametrize(
     ("losses", "finding"),
     [

@@ -26,19 +26,21 @@ class Products(TorchDispatchMode):
 @pytest.mark.parametrize("recipe", [*TRAINED, "instruction_tuning/flan_t5", "editing/zsre"])
 def test_the_operations_of_a_step_are_about_those_that_torch_does(recipe, tiny, monkeypatch):
     monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1)
-    config, products = tiny_config(recipe, tiny), Products()
+    config, products, counted = tiny_config(recipe, tiny), Products(), []
     module, data = instance(config["model"]), instance(config["data"])
     watch = LambdaCallback(
         on_train_batch_start=lambda *_: products.__enter__(),
         on_after_backward=lambda *_: products.__exit__(None, None, None),
+        on_train_end=lambda *_: counted.append(int(module.throughput.operations)),
     )
     running.trainer(max_steps=2, limit_val_batches=0, callbacks=[watch]).fit(module, data)
     # Of two blocks, the first's spared input gradient shows. Editing's count also leaves out padding.
     tolerance = {"instruction_tuning": 0.06, "editing": 0.2}.get(recipe.partition("/")[0], 0.01)
-    assert int(module.throughput.operations) == pytest.approx(products.total, rel=tolerance)
+    assert counted == [pytest.approx(products.total, rel=tolerance)]
 
 
-def test_rates_are_counts_over_the_time_without_validations(tiny, monkeypatch):
+@pytest.mark.parametrize("interval", [2, 50], ids=["at a logged step", "in a run that ends before one"])
+def test_rates_are_counts_over_the_time_without_validations(interval, tiny, monkeypatch):
     now = itertools.count(1)
     monkeypatch.setattr("lightning_lm.training.throughput.time", SimpleNamespace(perf_counter=lambda: next(now)))
     monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1000)
@@ -46,7 +48,7 @@ def test_rates_are_counts_over_the_time_without_validations(tiny, monkeypatch):
     module, data = instance(config["model"]), instance(config["data"])
     module.tokens_in_loss, module.training_operations = lambda *_: 30, lambda *_: 200
     module.validation_step = lambda *_: next(now)
-    trainer = running.trainer(max_steps=2, log_every_n_steps=2, val_check_interval=1, limit_val_batches=2)
+    trainer = running.trainer(max_steps=2, log_every_n_steps=interval, val_check_interval=1, limit_val_batches=2)
     trainer.fit(module, data)
     # The clock ticks once in each of the two steps.
     assert trainer.callback_metrics["perf/tokens_per_second"] == 30

@@ -198,6 +198,12 @@ class DistanceHeadModule(BaseModule):
     def frozen_pretrained_names(self) -> list[str]:
         return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
 
+    def reported_parameters(self) -> list[nn.Parameter]:
+        """The headline probe's and what it reads through, without the control and the other layers' probes."""
+        own = f"probes.{self.model.headline}."
+        named = self.model.named_parameters()
+        return [parameter for name, parameter in named if name.startswith(own) or not name.startswith("probes.")]
+
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         def described(outline: dict[str, Any]) -> dict[str, Any]:
             read = {f"{role}_model": outline["models"].get(role, {}).get("commit") for role in self._roles}

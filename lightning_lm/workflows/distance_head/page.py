@@ -28,7 +28,7 @@ def probe_section(runs: Sequence[LoadedRun]) -> Section | None:
         return Section("Against the baselines", [_runs_table(conditions, *pair) for pair in sets], finding)
     run, series = runs[0], _series(runs[0])
     blocks: list[Block | None] = [
-        plots.roc(series["roc"]) if headline == "auroc" else plots.predicted(series["predicted"]),
+        plots.roc(series["roc"]) if headline == "auroc" else plots.predicted(series["predicted"], _target(run)),
         *(_baseline_table(run, *pair) for pair in sets),
         plots.by_depth(run.final, f"{first}/{headline}", _METRICS[headline][headline]),
         *map(_confusion_table, series["confusion"]),
@@ -69,10 +69,14 @@ def _subject(run: LoadedRun, group: str) -> str:
     return "min_entropy" if f"{group}/auroc_mutual_information" in run.final else "probe"
 
 
+def _target(run: LoadedRun) -> str:
+    return run.settings.get("model.target", "the target")
+
+
 def _claim(run: LoadedRun, group: str, headline: str) -> str:
     final, key = run.final, f"{group}/{headline}"
     best = max((name for name in BASELINES if f"{key}_{name}" in final), key=lambda name: final[f"{key}_{name}"])
-    subject = "the probe" if _subject(run, group) == "probe" else "the in-context test"
+    subject = f"the probe for {_target(run)}" if _subject(run, group) == "probe" else "the in-context test"
     margin, low, high = final[f"{key}_margin"], final.get(f"{key}_margin_low"), final.get(f"{key}_margin_high")
     opening = f"{subject} has {_METRICS[headline][headline]} {final[key]:.3f} on held-out documents"
     rival = f"the best baseline ({NAMES[best]}, {final[f'{key}_{best}']:.3f})"
@@ -89,8 +93,8 @@ def _baseline_table(run: LoadedRun, group: str, headline: str) -> Table:
     metrics = {key: title for key, title in _METRICS[headline].items() if f"{group}/{key}" in final}
 
     def cell(key: str) -> str:
-        span = f" ({final[key + '_low']:.3f} to {final[key + '_high']:.3f})" if f"{key}_low" in final else ""
-        return f"{final[key]:.3f}{span}" if key in final else "–"
+        span = f" ({final[key + '_low']:z.3f} to {final[key + '_high']:z.3f})" if f"{key}_low" in final else ""
+        return f"{final[key]:z.3f}{span}" if key in final else "–"
 
     suffixes = {_subject(run, group): "", **{name: f"_{name}" for name in ("mutual_information", *BASELINES)}}
     rows = [

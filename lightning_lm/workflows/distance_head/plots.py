@@ -47,12 +47,12 @@ def deferral(series: Series) -> Plot | None:
     return _lines("deferral", caption, series, finish)
 
 
-def predicted(series: Series) -> Plot | None:
+def predicted(series: Series, target: str) -> Plot | None:
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         axes.plot(series[0]["x"], series[0]["y"], ".", markersize=3, alpha=0.4, markeredgewidth=0)
         _diagonal(axes, series[0]["y"])
-        axes.set(xlabel="Target", ylabel="Predicted")
+        axes.set(xlabel=f"True value of {target}", ylabel="Predicted")
 
     return Plot("predicted", "Predicted against true, for a sample of held-out tokens.", draw) if series else None
 
@@ -84,7 +84,8 @@ def entropies(series: Mapping[str, Any]) -> Plot:
         axes.set(xlabel="Small model's entropy (nats)", ylabel="Large model's entropy (nats)")
         add_legend(figure, bands, ["epistemic", "aleatoric"])
 
-    return Plot("entropies", "Both models' entropies on a sample of held-out tokens, with the labels' bands.", draw)
+    caption = "Both models' entropies on a sample of held-out tokens, with the bands that define gap labels."
+    return Plot("entropies", caption, draw)
 
 
 def by_depth(final: Mapping[str, float], metric: str, label: str) -> Plot | None:

@@ -121,7 +121,7 @@ def _claim(run: LoadedRun, split: str) -> str:
     claim = f"the editor makes {ours[0]} of {edits} hold"
     claim += f", and {ours[1]} of their rephrasings," if len(ours) > 2 else ""
     claim += f" and leaves {ours[-1]} of the locality prompts unchanged"
-    return f"{claim}; fine-tuning reaches {', '.join(shares('_finetune'))}"
+    return f"{claim}; for fine-tuning, these shares are {', '.join(shares('_finetune'))}"
 
 
 def _rows(conditions: Sequence[Condition]) -> list[tuple[str, Condition, str]]:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from lightning_lm.report import Condition, LoadedRun, Paragraph, Plot, Section, Table, describe_result, group_conditions
 from lightning_lm.report.blocks import Block
 from lightning_lm.report.conditions import data_differs
 from lightning_lm.report.findings import sentence
+from lightning_lm.report.plots import use_log_counts
 from lightning_lm.report.style import GREY, add_legend, marker_style
-from lightning_lm.report.wording import ABSENT, abbreviated, number
+from lightning_lm.report.wording import ABSENT, number
 
 _COSTS: dict[str, Callable[[LoadedRun], float | None]] = {
     "Trained parameters": lambda run: (run.record.get("parameters") or {}).get("trainable"),
@@ -84,9 +84,11 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> 
                 elif one.runs[0].is_audit:
                     handles[one.label] = axes.axhline(estimate.mean, color=GREY, linestyle="--")
             axes.set_xlabel(name)
-        panels[0].set(xscale="log", ylabel=label)
-        panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: abbreviated(value)))
-        panels[0].xaxis.set_minor_formatter(NullFormatter())
+        panels[0].set_ylabel(label)
+        use_log_counts(panels[0], decades=1.5)
+        panels[0].set_xlim(panels[0].dataLim.x0 / 2.5, panels[0].dataLim.x1 * 2.5)  # Wide enough for two ticks.
+        for axes in panels[1:]:
+            axes.set_xlim(0, 1.1 * max(axes.get_xlim()))
         add_legend(figure, list(handles.values()), list(handles))
 
     caption = f"{label}, against what it cost."

@@ -59,15 +59,17 @@ def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
 
 def _loss_by_time(conditions: Sequence[Condition], split: str) -> Plot:
     def draw(figure: Figure) -> None:
-        axes, lines = figure.subplots(), []
+        axes, lines = figure.subplots(), {}
+        times = (np.arange(TIME_BINS) + 0.5) / TIME_BINS
         for index, condition in enumerate(conditions):
             estimates = [condition.estimate(time_bin_name(split, place)) for place in range(TIME_BINS)]
             losses = [estimate.mean if estimate else math.nan for estimate in estimates]
-            lines += axes.plot((np.arange(TIME_BINS) + 0.5) / TIME_BINS, losses, marker="o", **line_style(index))
+            if any(estimates):
+                lines[condition.label] = axes.plot(times, losses, marker="o", **line_style(index))[0]
         axes.set(xlabel="Time (0 is clean text, 1 is all masks)", ylabel="Nats per masked token", xlim=(0, 1))
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         if len(conditions) > 1:
-            add_legend(figure, lines, [condition.label for condition in conditions])
+            add_legend(figure, list(lines.values()), list(lines))
 
     return Plot("loss_by_time", "Cross-entropy of the masked tokens at the last evaluation.", draw, (8.0, 2.8))
 

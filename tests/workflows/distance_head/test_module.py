@@ -75,6 +75,9 @@ def test_a_probe_learns_and_its_control_does_not(make_data):
     assert summary["val/r2"] > 0.95 and summary["val/r2_layer_0"] > 0.95 and summary["val/r2_shuffled_labels"] < 0.1
     assert summary["train/loss"] < 0.1 * labels.var()  # The headline's alone.
     page = Path("run/report.html").read_text()
+    width = data.stores["train"].manifest["widths"]["final"]
+    assert f"{width + 2} parameters" in page  # One probe's, with a weight for the entropy and a bias.
+    assert "the probe for small_entropy" in page
     assert (
         summary["val/r2_entropy_only"] == pytest.approx(1) and "no margin over the best baseline (small entropy" in page
     )

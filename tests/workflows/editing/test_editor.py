@@ -331,11 +331,11 @@ def test_the_commands(tiny, capsys):
     )
     capsys.readouterr()
     running.command("edit", "run", "--prompt", "The sky is", "--target", "green")
-    before = EditingModule.from_run("run").ask("The sky is", "green")
-    assert (
-        f"before: p(target) = {before['probability']:<9.3g} {before['continuation']!r}\n  after:"
-        in capsys.readouterr().out
-    )
+    module, said = EditingModule.from_run("run"), capsys.readouterr().out
+    before = module.ask("The sky is", "green")
+    assert f"before: p(target) = {before['probability']:<9.3g} {before['continuation']!r}\n  after:" in said
+    with module.edit([("The sky is", "green")]):
+        assert ("does not hold" in said) != module.ask("The sky is", "green")["holds"]
     Path("edits.csv").write_text("Prompt;Target\nThe sky is;green\nGrass is;None\n")
     running.command("edit", "run", "--edits", "edits.csv", "--to", "edited")
     assert "of 2 edits hold" in capsys.readouterr().out
