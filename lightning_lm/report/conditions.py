@@ -54,13 +54,15 @@ def group_conditions(runs: Sequence[LoadedRun]) -> list[Condition]:
             pools.append([run])
         else:
             pool.append(run)
-    keys = _differing_keys([_treatment(pool[0]) for pool in pools])
-    pools.sort(key=lambda pool: [_value_order(_treatment(pool[0]).get(key)) for key in keys])
+    treated = [(pool, _treatment(pool[0])) for pool in pools]
+    keys = _differing_keys([treatment for _, treatment in treated])
+    treated.sort(key=lambda pair: [_value_order(pair[1].get(key)) for key in keys])
     names = _short_names(keys)
-    settings = [{names[key]: setting_text(_treatment(pool[0]).get(key)) for key in keys} for pool in pools]
+    settings = [{names[key]: setting_text(treatment.get(key)) for key in keys} for _, treatment in treated]
+    labels = _labels([pool for pool, _ in treated], settings)
     return [
-        Condition(label, pool, {names[key]: own[names[key]] for key in keys if key in _treatment(pool[0])})
-        for label, pool, own in zip(_labels(pools, settings), pools, settings, strict=True)
+        Condition(label, pool, {names[key]: setting_text(treatment[key]) for key in keys if key in treatment})
+        for label, (pool, treatment) in zip(labels, treated, strict=True)
     ]
 
 

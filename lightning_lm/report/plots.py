@@ -85,7 +85,7 @@ def line_plot(
 def parameter_plot(
     name: str, caption: str, conditions: Sequence[Condition], metric: str, y_label: str, *, shares: bool = False
 ) -> Plot | None:
-    """The final value of `metric` against parameters, or None unless it is known at two sizes."""
+    """The final value of `metric` against parameters, or None unless it is known at two clearly different sizes."""
     points = [
         (index, condition.parameters, estimate)
         for index, condition in enumerate(conditions)
