@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import torch
 from torch import nn
@@ -62,6 +62,7 @@ def load_model(
             f"{str(name)!r} has no weights for {missing[0]} ({len(missing)} in all), which would stay random: "
             f"expected a {kind} language model. Name one that was trained as such."
         )
+    _keep_4bit_layers_exact(model)
     return model
 
 
@@ -182,6 +183,16 @@ def _quantization_config(quantization: Quantization, dtype: DType) -> Any:
     if quantization == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def _keep_4bit_layers_exact(model: nn.Module) -> None:
+    """On CPUs with AVX512-BF16, bitsandbytes would repack 4-bit weights at the first evaluation.
+
+    The kernel for that layout rounds to bfloat16 and has no backward pass, so later training loses gradients silently.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            cast(Any, layer).support_avx512bf16_for_cpu = False
 
 
 def _auto_class(kind: ModelKind) -> Any:

@@ -82,3 +82,29 @@ def test_a_bad_setting_is_not_blamed_on_the_connection(kind, overrides, message)
 def test_settings_that_do_not_fit_the_weights_are_named(tiny):
     with pytest.raises(UserError, match=r"^The weights of .* cannot be loaded with the settings \{'n_embd': 16\}"):
         load_model(tiny.folder(), config_overrides={"n_embd": 16})
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("width", [64, 80])
+def test_a_4bit_model_has_the_logits_and_gradients_of_its_rounded_weights(width, stored, tiny, monkeypatch):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    # So that every CPU meets the kernel that bitsandbytes chooses for some.
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True, raising=False)
+    folder = tiny.folder("llama", hidden_size=64, intermediate_size=width, initializer_range=0.1)
+    model, plain = load_model(folder, quantization="4bit"), load_model(folder)
+    for name, layer in model.named_modules():
+        if isinstance(layer, bitsandbytes.nn.Linear4bit):
+            rounded = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+            plain.get_submodule(name).weight.data = rounded
+    if stored:
+        model.save_pretrained("stored")
+        model = load_model("stored")
+
+    def evaluated_then_trained(model):
+        tokens = torch.arange(5, 25).view(2, 10)
+        with torch.no_grad():
+            logits = model(tokens).logits
+        model.train()(tokens, labels=tokens).loss.backward()
+        return logits, model.get_input_embeddings().weight.grad
+
+    torch.testing.assert_close(evaluated_then_trained(model), evaluated_then_trained(plain), rtol=0, atol=1e-5)

@@ -91,6 +91,21 @@ def test_a_batch_of_low_rank_edits_is_each_edit_alone_in_real_weights(kind, toge
     assert (outputs - plain.logits(model, items.items[-1])).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_a_quantized_base_gives_nearly_the_plain_ones_gradients(quantization, tiny):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny.folder("llama", hidden_size=64, intermediate_size=64)
+
+    def gradients(quantization):
+        module, data = EditingModule(folder, quantization=quantization, rank=4, finetune_steps=1), few()
+        running.trainer().validate(module, data, verbose=False)
+        factors = edit_factors(module.editable, first_groups(data, "val"), {})
+        return [own.term(3).change() for own in factors.values()]
+
+    for found, expected in zip(gradients(quantization), gradients(None), strict=True):
+        assert (found - expected).norm() < 0.3 * expected.norm()
+
+
 def test_edits_in_one_batch_do_not_touch_each_other(tiny):
     module, data = trained(tiny)
     groups = first_groups(data)
