@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
     from lightning_lm.workflows.memorization.module import MemorizationModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DistanceHeadDataModule",
     "DistanceHeadModule",

@@ -24,9 +24,10 @@ from lightning_lm.models.sharding import local, require_unsharded
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
 from lightning_lm.settings import differences, plain, seed_or_default
 from lightning_lm.training import checkpoint_format as saved_format
+from lightning_lm.training.averaged_weights import keep_average
 from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
 from lightning_lm.training.checkpoint_format import CheckpointRecord
-from lightning_lm.training.evaluation_checks import check_split, keep_average
+from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
@@ -271,7 +272,8 @@ class BaseModule(L.LightningModule):
 
     def on_train_start(self) -> None:
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
-        self._trained_on, self._as_built = {}, False
+        self._trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
+        self._as_built = False
         self.throughput = Throughput(peak_operations(self.trainer))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

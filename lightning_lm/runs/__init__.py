@@ -1,0 +1,1 @@
+"""What is on disk: the files that runs and commands write."""
