@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from tqdm.auto import tqdm
 
 from lightning_lm.console import say
@@ -131,7 +131,7 @@ class ModelPass:
         with tqdm(None, self.models[role].label, total, unit=" tokens", disable=bool(rank) or not todo) as bar:
             for timeout in (0, -1):  # First what is free, then what others have taken and may have dropped.
                 for store, plan, shard in todo:
-                    with suppress(Timeout), FileLock(store.folder / f"shard-{shard:05d}.lock", timeout):
+                    with suppress(Timeout), store.shard_lock(shard, timeout):
                         if not is_done(store, shard):
                             yield store, plan.shard_windows(shard), shard, bar.update
 

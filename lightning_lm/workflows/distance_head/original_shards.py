@@ -21,13 +21,13 @@ from lightning_lm.console import say
 from lightning_lm.data.cache import digest
 from lightning_lm.data.lines import require_text
 from lightning_lm.data.sources import hash_file
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.models.foreign_pickles import load_plain_pickle
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, compare_rows
-from lightning_lm.workflows.distance_head.store import UNKNOWN_TOKEN, Store, record_types, require_room
+from lightning_lm.workflows.distance_head.store import UNKNOWN_TOKEN, Store, record_types, require_room, written_records
 from lightning_lm.workflows.distance_head.windows import FINAL
 
 _LONGEST_DOCUMENT = 2048
@@ -64,6 +64,10 @@ def import_shards(
         top_k: Also store the large model's most likely tokens.
         device: Where the heads run.
     """
+    require_at_least(1, top_k=top_k)
+    for name, file in {"filter_file": filter_file, "prompts": prompts}.items():
+        if file is not None and not Path(file).is_file():
+            raise UserError(f"{name}={str(file)!r}: no such file. Name one, or leave it out.")
     require_free_folder(Path(to))
     models = {
         "small": Pretrained(str(small_model), small_revision),
@@ -110,10 +114,10 @@ def import_shards(
             rows = sum(len(document["token"]) for document in group)
             require_room(folder, rows * sum(kind.itemsize for kind in parts.values()))
             for part, kind in parts.items():
-                records = np.empty(rows, kind)
-                for column in kind.names or ():
-                    np.concatenate([document[column] for document in group], out=records[column], casting="same_kind")
-                np.save(folder / Store.file_name(part, len(shard_rows)), records)
+                with written_records(folder / Store.file_name(part, len(shard_rows)), kind, rows) as records:
+                    for column in kind.names or ():
+                        pieces = [document[column] for document in group]
+                        np.concatenate(pieces, out=records[column], casting="same_kind")
             shard_rows.append(rows)
         if not shard_rows:
             raise UserError("The shards hold no token, or the filter keeps none.")

@@ -6,8 +6,11 @@
 - `third`: a third model's final states, if asked for.
 - `top`: the large model's most likely tokens, if asked for.
 - `scores`: the fields of `SCORES`. It is written last, so it marks its shard as done.
+
+Each file has its checksum beside it. A damaged file is made again in the cache, and is an error anywhere else.
 """
 
+import itertools
 import json
 import mmap
 import os
@@ -21,8 +24,9 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 
+from lightning_lm.data.cache import announce_rebuild, cache_root, checksums_file, find_damage, write_checksums
 from lightning_lm.errors import UserError, require_known_format
-from lightning_lm.files import write_json, written_aside
+from lightning_lm.files import written_aside
 from lightning_lm.settings import differences
 
 STORE_FORMAT_VERSION = 1
@@ -41,29 +45,48 @@ SCORES = np.dtype(
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._found_whole: set[Path] = set()
         try:
             self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        except ValueError as error:
-            raise UserError(f"{folder / MANIFEST} is damaged ({error}). Delete the store to make it again.") from error
-        require_known_format(folder, self.manifest["format_version"], STORE_FORMAT_VERSION)
+            version = int(self.manifest["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(folder / MANIFEST, error) from error
+        require_known_format(folder, version, STORE_FORMAT_VERSION)
+        if checksums_file(folder / MANIFEST).exists() and (damage := find_damage(folder / MANIFEST)):
+            raise _damaged(folder / MANIFEST, damage)
 
     @classmethod
     def create(cls, folder: Path, **manifest: Any) -> Self:
         """A store with no shards yet, or the one that `folder` has if that was made from the same."""
         folder.mkdir(parents=True, exist_ok=True)
+        damages = []
         with FileLock(folder / "store.lock"):
-            if not (folder / MANIFEST).exists():
-                if any(not file.name.startswith("store.") for file in folder.iterdir()):
+            holds_files = any(not file.name.startswith("store.") for file in folder.iterdir())
+            if _is_in_cache(folder):
+                if damage := find_damage(folder / MANIFEST):
+                    if holds_files:
+                        damages.append(damage)
+                    cls.write_manifest(folder, **manifest)
+            elif not (folder / MANIFEST).exists():
+                if holds_files:
                     raise UserError(f"{folder} holds other files: expected a store, or a new or empty folder.")
                 cls.write_manifest(folder, **manifest)
         store = cls(folder)
         store.require_made_from(manifest["identity"])
+        if _is_in_cache(folder):
+            damages += store._remove_damaged_files()
+        else:
+            store.verify(is_finished=False)
+        if damages:
+            announce_rebuild(folder, damages[0])
         return store
 
     @staticmethod
     def write_manifest(folder: Path, **manifest: Any) -> None:
         """It has `identity`, `models` (pinned, by role), `widths` (by column), `top_k`, `block_size`, `shard_rows`."""
-        write_json(folder / MANIFEST, {"format_version": STORE_FORMAT_VERSION, **manifest})
+        content = {"format_version": STORE_FORMAT_VERSION, **manifest}
+        with _written_with_checksum(folder / MANIFEST) as partial:
+            partial.write_text(json.dumps(content, indent=2) + "\n")
 
     @staticmethod
     def file_name(part: str, shard: int) -> str:
@@ -99,6 +122,10 @@ class Store:
     def file(self, part: str, shard: int) -> Path:
         return self.folder / self.file_name(part, shard)
 
+    def shard_lock(self, shard: int, timeout: float = -1) -> FileLock:
+        """The lock that a process holds while it writes or removes a shard's files."""
+        return FileLock(self.folder / f"shard-{shard:05d}.lock", timeout)
+
     def missing(self, part: str) -> list[int]:
         return [shard for shard in range(len(self.shard_rows)) if not self.file(part, shard).exists()]
 
@@ -107,18 +134,48 @@ class Store:
             self.shard_rows[at] * kind.itemsize for part, kind in self.parts.items() for at in self.missing(part)
         )
 
-    def verify(self) -> None:
-        for part, kind in self.parts.items():
-            for shard, rows in enumerate(self.shard_rows):
-                try:
-                    records = np.load(self.file(part, shard), mmap_mode="r")
-                    if (records.dtype, records.shape) != (kind, (rows,)):
-                        raise ValueError("it has other rows")
-                except (OSError, ValueError, EOFError) as error:
-                    raise UserError(
-                        f"{self.file(part, shard)} is missing or damaged ({error}). Delete it, and run the command "
-                        "that made the store again."
-                    ) from error
+    def verify(self, is_finished: bool = True) -> None:
+        """Refuse a file that is damaged, or that a finished store lacks."""
+        for part, shard in self._parts_and_shards():
+            if (is_finished or self.file(part, shard).exists()) and (damage := self._damage(part, shard)):
+                raise _damaged(self.file(part, shard), damage)
+
+    def _remove_damaged_files(self) -> list[str]:
+        """Leave them for the pass to write again, and return what was wrong with each."""
+        damages = []
+        for part, shard in self._parts_and_shards():
+            file = self.file(part, shard)
+            if not self._was_written(file) or not self._damage(part, shard):
+                continue
+            with self.shard_lock(shard):  # Another process may be replacing it.
+                if self._was_written(file) and (damage := self._damage(part, shard)):
+                    damages.append(damage)
+                    file.unlink(missing_ok=True)
+                    checksums_file(file).unlink(missing_ok=True)
+        return damages
+
+    def _parts_and_shards(self) -> Iterator[tuple[str, int]]:
+        return itertools.product(self.parts, range(len(self.shard_rows)))
+
+    @staticmethod
+    def _was_written(file: Path) -> bool:
+        return file.exists() or checksums_file(file).exists()
+
+    def _damage(self, part: str, shard: int) -> str | None:
+        """What is wrong with a file. One that is whole is read only once, since stores are large."""
+        file = self.file(part, shard)
+        if file in self._found_whole:
+            return None
+        if damage := _changed_bytes(file):
+            return damage
+        try:
+            records = np.load(file, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            return str(error)
+        if (records.dtype, records.shape) != (self.parts[part], (self.shard_rows[shard],)):
+            return f"{file.name} has other rows"
+        self._found_whole.add(file)
+        return None
 
     def read(self, part: str, shard: int) -> np.ndarray:
         """Mapped anew each time, so that neither pages nor open files pile up in the process."""
@@ -153,10 +210,35 @@ def record_types(widths: Mapping[str, int], top_k: int | None) -> dict[str, np.d
 @contextmanager
 def written_records(file: Path, kind: np.dtype, rows: int) -> Iterator[np.ndarray]:
     """Records to fill, which get the file's name once they are whole."""
-    with written_aside(file) as partial:
+    with _written_with_checksum(file) as partial:
         records = np.lib.format.open_memmap(partial, "w+", kind, (rows,))
         yield records
         records.flush()
+
+
+@contextmanager
+def _written_with_checksum(file: Path) -> Iterator[Path]:
+    with written_aside(file) as partial:
+        yield partial
+        write_checksums(file, partial)
+
+
+def _is_in_cache(folder: Path) -> bool:
+    return folder.parent == cache_root() / "distance_head"
+
+
+def _changed_bytes(file: Path) -> str | None:
+    """Release 0.1.0 wrote no checksums, and a user's store that lacks them is taken as it is."""
+    if checksums_file(file).exists() or _is_in_cache(file.parent):
+        return find_damage(file)
+    return None
+
+
+def _damaged(file: Path, damage: object) -> UserError:
+    what = "the store" if file.name == MANIFEST else "it"
+    return UserError(
+        f"{file} is missing or damaged ({damage}). Delete {what}, and run the command that made the store again."
+    )
 
 
 def require_room(folder: Path, needed: int) -> None:

@@ -135,7 +135,7 @@ def test_ranks_share_the_pass(make_data, monkeypatch):
 
     running.on_ranks(build)
     assert files("shared") == files("alone")
-    assert sorted(Path("written.txt").read_text().split()) == sorted(set(files("alone")) - {"store.json"})
+    assert sorted(Path("written.txt").read_text().split()) == sorted(f.name for f in Path("alone").glob("train/*.npy"))
 
 
 def test_a_second_run_loads_no_model_whatever_its_target_and_seed(make_data, no_model_loads):
@@ -247,3 +247,15 @@ def test_empty_documents_are_skipped_and_counted(make_data, capsys):
     prepared(make_data("text.txt"))
     said = capsys.readouterr().out
     assert "Skipped 4 empty rows" in said and "Skipped 1 documents" in said and " MB more in " in said
+
+
+@pytest.mark.parametrize("name", ["states-00000.npy", "store.json"])
+def test_a_changed_byte_in_a_users_store_is_an_error_and_the_file_is_kept(name, make_data):
+    prepared(make_data(store="made"))
+    file = Path("made/train", name)
+    changed = file.read_bytes()[:-1] + b" "
+    file.write_bytes(changed)
+    for options in ({"store": "made"}, {"train": "made/train"}):
+        with pytest.raises(UserError, match=f"{name} is missing or damaged.*has changed.*Delete"):
+            prepared(make_data(**options))
+    assert file.read_bytes() == changed
