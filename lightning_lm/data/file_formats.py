@@ -1,25 +1,29 @@
 """The rows of one file, or the values of one of its columns, streamed, each with the place it came from."""
 
-import csv
-import io
+import re
 import reprlib
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import IO, Any, NamedTuple
 
 from lightning_lm.data import lines
 from lightning_lm.data.json_rows import json_objects
-from lightning_lm.data.lines import damaged, opened, read_lines, require_row_size, utf8_size
+from lightning_lm.data.lines import damaged, opened, read_pieces, read_stretches, require_row_size
 from lightning_lm.data.sources import SourceFile
+from lightning_lm.data.table_rows import QuotingError, table_rows
 from lightning_lm.errors import UserError, suggest
 
 DEFAULT_COLUMNS = ("text", "input_ids")
 # How far down a table the header is looked for.
 _HEADER_ROWS = 20
+# Alone on the first line of a table, any other word could as well be its first document.
+_HEADER_WORD = re.compile(r"(\w+_)?(text|sentence|paragraph|document|content|prompt|caption)s?", re.IGNORECASE)
+_PARQUET_BATCH_ROWS = 256
+# Text shrinks about fourfold, so what shrinks by more than this is one thing over and over.
+_MOST_SHRINKAGE = 100
 
 
 Row = dict[str, Any]
@@ -31,17 +35,14 @@ class Cell(NamedTuple):
     place: str
     column: str
     value: object
-
-
-class _QuotingError(UserError):
-    """Unlike a fault in a line, it may come from trying the wrong separator."""
+    blank_lines: int = 0  # How many come just before it in a text file. They are rows too, but get no cell.
 
 
 def read_column(file: SourceFile, column: str | None, documents: str, skipped: Counter[str]) -> Iterator[Cell]:
     """Every row's value, unchecked and perhaps empty. Lines that are no row are counted in `skipped`, by kind."""
     if file.format == "txt":
         find_column(["text"], column, f"{file} is plain text, which")
-        return _text_cells(file, documents)
+        return {"lines": _line_cells, "paragraphs": _paragraph_cells, "file": _file_cells}[documents](file)
     if file.format == "parquet":
         return _parquet_cells(file, column)
     if file.format in ("csv", "tsv"):
@@ -68,7 +69,7 @@ def headerless_rows(file: SourceFile, width: int) -> Iterator[tuple[str, list[st
 
     wide = {key: [row for _, row in _opening(file, key) if len(row) >= width] for key in ",;\t|"}
     delimiter, has_begun = max(wide, key=fit), False
-    for number, row in _table_rows(file, delimiter, any(_is_spaced(row[:width]) for row in wide[delimiter][:1])):
+    for number, row in table_rows(file, delimiter, any(_is_spaced(row[:width]) for row in wide[delimiter][:1])):
         has_begun = has_begun or _filled(row) > 1
         if has_begun and _filled(row):
             if len(row) < width or _filled(row[width:]):
@@ -121,27 +122,42 @@ def _matching(names: list[str], column: Wanted) -> list[str]:
     return []
 
 
-def _text_cells(file: SourceFile, documents: str) -> Iterator[Cell]:
-    name, numbered = str(file), enumerate(read_lines(file), start=1)
-    if documents == "lines":
-        for number, line in numbered:
-            yield Cell(f"{name}, line {number}", "text", line.removesuffix("\n"))
-    elif documents == "file":
-        yield Cell(name, "text", _joined((line for _, line in numbered), f"{name}, read as one document,"))
-    else:
-        for is_blank, run in groupby(numbered, key=lambda item: item[1].isspace()):
-            if not is_blank:
-                number, first = next(run)
-                place = f"{name}, the paragraph at line {number}"
-                yield Cell(place, "text", (first + _joined((line for _, line in run), place)).removesuffix("\n"))
+def _line_cells(file: SourceFile) -> Iterator[Cell]:
+    name = str(file)
+    for blank_lines, first_line, text in read_stretches(file):
+        # At the file's end no text follows, and the last of the blank lines is the row.
+        if not text:
+            yield Cell(f"{name}, line {first_line - 1}", "text", "", blank_lines - 1)
+            break
+        for number, line in enumerate(text.split("\n"), start=first_line):
+            yield Cell(f"{name}, line {number}", "text", line, blank_lines)
+            blank_lines = 0
 
 
-def _joined(parts: Iterable[str], place: str) -> str:
-    joined, size = io.StringIO(), 0
-    for line in parts:
-        size += joined.write(line)
-        require_row_size(size, place)
-    return joined.getvalue()
+def _paragraph_cells(file: SourceFile) -> Iterator[Cell]:
+    name, place, size = str(file), "", 0
+    parts: list[str] = []
+    for blank_lines, first_line, text in read_stretches(file):
+        if parts and blank_lines:
+            yield Cell(place, "text", "\n".join(parts))
+            parts = []
+        if parts:
+            size += len(text)
+            require_row_size(size, place)
+            parts.append(text)
+        elif text:
+            place, size, parts = f"{name}, the paragraph at line {first_line}", len(text), [text]
+    if parts:
+        yield Cell(place, "text", "\n".join(parts))
+
+
+def _file_cells(file: SourceFile) -> Iterator[Cell]:
+    pieces, size = [], 0
+    for _, piece in read_pieces(file):
+        pieces.append(piece)
+        size += len(piece)
+        require_row_size(size, f"{file}, read as one document,")
+    yield Cell(str(file), "text", "".join(pieces))
 
 
 def _json_cells(file: SourceFile, column: str | None, skipped: Counter[str]) -> Iterator[Cell]:
@@ -173,11 +189,10 @@ def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> I
             find_column(header, name, f"{file}, line {header_line} (the header)")
     named = max(position for position, cell in enumerate(header, start=1) if cell.strip())
     names = _plain(header[:named])
-    for number, row in _table_rows(file, delimiter, _is_spaced(header[:named])):
+    for number, row in table_rows(file, delimiter, _is_spaced(header[:named]), skipped):
         place = f"{file}, line {number}"
         # pandas writes an empty text as "", and later rows keep their numbers only if it counts.
-        is_empty_text = row == [""] and len(header) == 1 and number > header_line and not isinstance(column, tuple)
-        if not _filled(row) and not is_empty_text:
+        if row == [""] and (len(header) > 1 or number < header_line or isinstance(column, tuple)):
             skipped["empty row"] += 1
         elif number < header_line:
             skipped["title row"] += 1
@@ -193,7 +208,7 @@ def _table_records(file: SourceFile, column: Wanted, skipped: Counter[str]) -> I
 
 
 def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    return len([cell for cell in row if cell.strip()])
 
 
 def _plain(row: list[str]) -> list[str]:
@@ -209,8 +224,8 @@ def _is_spaced(row: list[str]) -> bool:
 def _opening(file: SourceFile, delimiter: str, most: int = _HEADER_ROWS) -> list[tuple[int, list[str]]]:
     """The first rows that are not empty."""
     rows: list[tuple[int, list[str]]] = []
-    with suppress(_QuotingError):  # A true one is reported when the rows are read.
-        rows.extend(islice((item for item in _table_rows(file, delimiter) if _filled(item[1])), most))
+    with suppress(QuotingError):  # A true one is reported when the rows are read.
+        rows.extend(islice((item for item in table_rows(file, delimiter) if _filled(item[1])), most))
     return rows
 
 
@@ -241,17 +256,18 @@ def _find_header(file: SourceFile, column: Wanted) -> tuple[str, int, list[str]]
     # The name is not where a header can be. Take the separator that splits the latest rows, to say what is there.
     delimiter = max(openings, key=lambda key: min((len(row) for _, row in openings[key][-2:]), default=0))
     if not (rows := openings[delimiter]):
-        for _ in _table_rows(file, delimiter):  # The file is empty, or this raises the fault in its first row.
+        for _ in table_rows(file, delimiter):  # The file is empty, or this raises the fault in its first row.
             pass
         return delimiter, 0, []
     for number, row in rows:
         if _matching(row, column):
             raise _two_headers(file, column, rows[0], (number, row))
     number, header = next((item for item in rows if _filled(item[1]) > 1), rows[0])
-    if column is None and _filled(header) == 1 and not "".join(header).strip().isidentifier():
+    if column is None and _filled(header) == 1 and not _HEADER_WORD.fullmatch("".join(header).strip()):
         raise UserError(
             f"{file}, line {number}, {reprlib.repr(header)}, could be a header, a title or a document. "
-            "Start the file with the header 'text', or set column to this name."
+            f"If it is the header, set column to {reprlib.repr(''.join(header).strip())}. "
+            "Otherwise start the file with the header 'text'."
         )
     return delimiter, number, header
 
@@ -262,35 +278,6 @@ def _two_headers(file: SourceFile, column: Wanted, *rows: tuple[int, list[str]])
     return UserError(
         f"{file}: the header could be {first}, or {second}. Delete any title rows above the header{way_out}."
     )
-
-
-def _table_rows(file: SourceFile, delimiter: str, is_spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line that it starts on."""
-    way_out = 'Close the quote, or write a cell that holds one as "a ""quoted"" word".'
-    number, size = 1, 0
-
-    def measured() -> Iterator[str]:
-        """A row with quotes can run over any number of lines."""
-        nonlocal size
-        for line in read_lines(file):
-            size += utf8_size(line)
-            if size > lines.MAX_ROW_BYTES + 1:
-                raise _QuotingError(f"{lines.over_limit(f'{file}, line {number}')} Split it up, or close its quote.")
-            yield line
-
-    csv.field_size_limit(lines.MAX_ROW_BYTES + 1)
-    rows = csv.reader(measured(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    try:
-        for row in rows:
-            # Many TSV files do not quote at all, so that two stray quotes can pair up across rows.
-            if delimiter == "\t" and rows.line_num > number and len(row) > 1:
-                parts = "\t".join(row).split("\n")
-                if all(line.count("\t") == len(row) - 1 for line in parts):
-                    raise _QuotingError(f"{file}, line {number} opens a quote that swallows the next rows. {way_out}")
-            yield number, row
-            number, size = rows.line_num + 1, 0
-    except csv.Error as error:
-        raise _QuotingError(f"{file}, line {number} has a stray or unclosed quote ({error}). {way_out}") from error
 
 
 def _parquet_cells(file: SourceFile, column: str | None) -> Iterator[Cell]:
@@ -305,10 +292,45 @@ def _parquet_rows(file: SourceFile, choose: Callable[[list[str]], list[str]]) ->
     with opened(file) as stream, tempfile.TemporaryFile() as unpacked:
         # Parquet is read from its end, and an archive cannot seek.
         if file.compression:
-            shutil.copyfileobj(stream, unpacked)
+            _unpack_parquet(file, stream, unpacked)
         try:
             table = pq.ParquetFile(unpacked if file.compression else stream, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(batch_size=256, columns=choose(table.schema_arrow.names), use_threads=False)
-            yield from arrow_rows(batches, str(file))
+            columns = choose(table.schema_arrow.names)
+            batch_rows = _parquet_batch_rows(file, table.metadata, columns)
+            yield from arrow_rows(table.iter_batches(batch_rows, columns=columns, use_threads=False), str(file))
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise damaged(file, "parquet", error) from error
+
+
+def _unpack_parquet(file: SourceFile, stream: IO[bytes], unpacked: IO[bytes]) -> None:
+    limit = max(lines.MAX_ROW_BYTES, _MOST_SHRINKAGE * file.path.stat().st_size)
+    # What does not begin as Parquet is left for the parser to refuse, with no more of it unpacked.
+    if (opening := stream.read(4)) != b"PAR1":
+        unpacked.write(opening)
+        return
+    size = unpacked.write(opening)
+    while piece := stream.read(2**20):
+        size += unpacked.write(piece)
+        if size > limit:
+            raise UserError(
+                f"{file} is over the limit for an archive of Parquet: {_MOST_SHRINKAGE} times its own size, or "
+                f"{lines.MAX_ROW_BYTES / 2**20:g} MiB if that is more. Unpack it first."
+            )
+
+
+def _parquet_batch_rows(file: SourceFile, metadata: Any, columns: list[str]) -> int:
+    """How many rows to decode at once. Rows that the file's own sizes show to be too large are never decoded."""
+    batch_rows, first = _PARQUET_BATCH_ROWS, 1
+    nested = tuple(f"{name}." for name in columns)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            if not f"{chunk.path_in_schema}.".startswith(nested):
+                continue
+            size = chunk.total_uncompressed_size
+            mean_size = size // max(1, group.num_rows) // 2  # Halved, since the size includes Parquet's own headers.
+            require_row_size(mean_size, f"{file}, row {first} or one of the {group.num_rows:,} in its group,")
+            # One long value can be stored once and stand for every row.
+            if size > _MOST_SHRINKAGE * chunk.total_compressed_size:
+                batch_rows = max(1, min(batch_rows, lines.MAX_ROW_BYTES // size))
+        first += group.num_rows
+    return batch_rows

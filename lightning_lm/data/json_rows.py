@@ -1,6 +1,5 @@
 """The objects of JSON Lines, or of one JSON array, streamed."""
 
-import codecs
 import json
 import re
 import reprlib
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from lightning_lm.data.lines import opened, read_lines, require_row_size, utf8_size
+from lightning_lm.data.lines import read_pieces, read_stretches, require_row_size, utf8_size
 from lightning_lm.data.sources import SourceFile
 from lightning_lm.errors import UserError
 
@@ -30,27 +29,27 @@ def json_objects(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str,
 
 
 def _opens_an_array(file: SourceFile) -> bool:
-    with opened(file) as stream:
-        return stream.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    opening = next((piece for _, piece in read_pieces(file) if not piece.isspace()), "")
+    return opening.lstrip().startswith("[")
 
 
 def _line_values(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str, object]]:
     name = str(file)
-    for number, line in enumerate(read_lines(file), start=1):
-        if line.isspace():
-            skipped["empty row"] += 1
-            continue
-        try:
-            yield f"{name}, line {number}", json.loads(line.removesuffix("\n"))
-        except (ValueError, RecursionError) as error:
-            raise _invalid(f"{name}, line {number}", error) from error
+    for blank_lines, first_line, text in read_stretches(file):
+        if blank_lines:
+            skipped["empty row"] += blank_lines
+        for number, line in enumerate(text.split("\n") if text else (), start=first_line):
+            try:
+                yield f"{name}, line {number}", json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise _invalid(f"{name}, line {number}", error) from error
 
 
 class _Array:
     """Holds little more of the file than the item that is being read."""
 
     def __init__(self, file: SourceFile) -> None:
-        self.name, self.pieces = str(file), read_lines(file, _PIECE_LENGTH)
+        self.name, self.pieces = str(file), read_pieces(file, _PIECE_LENGTH)
         self.text, self.at, self.first_line = "", 0, 1
 
     def items(self) -> Iterator[tuple[str, object]]:
@@ -101,7 +100,7 @@ class _Array:
     def _read_on(self) -> bool:
         """At least double what is left to parse, so that a long item is parsed only a few times."""
         more, missing = [], max(len(self.text) - self.at, _PIECE_LENGTH)
-        for piece in self.pieces:
+        for _, piece in self.pieces:
             more.append(piece)
             missing -= len(piece)
             if missing <= 0:

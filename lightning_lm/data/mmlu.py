@@ -54,6 +54,8 @@ def few_shot_prompt(question: Question, examples: Sequence[Question]) -> str:
 
 def read_questions(source: str | Path, split: str, subjects: Sequence[str] | None = None) -> dict[str, list[Question]]:
     """By subject, in alphabetical order. `split` is "dev", "val" or "test"."""
+    if subjects is not None and not subjects:
+        raise UserError("subjects=[]: expected at least one, such as ['anatomy']. For all of them, leave it out.")
     source = HUB_SOURCE if source == "cais/mmlu" and not Path(source).exists() else str(source)
     found = _from_hub(source, split) if source.startswith("hf:") else _files(Path(source), split)
     wanted = ["_".join(subject.lower().split()) for subject in subjects] if subjects else found

@@ -9,14 +9,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from lightning_lm.data.builtin import BUILTINS, TABLES
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.file_formats import Cell, Row, arrow_rows, find_column, read_column, read_records
-from lightning_lm.data.lines import require_row_size, require_text
+from lightning_lm.data.lines import EmptyRun, require_row_size, require_text
 from lightning_lm.data.sources import HubSplit, Source, SourceFile, hash_file
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
@@ -96,6 +96,7 @@ def read_documents(
 
 def read_texts(source: Source, column: str | None = None, documents: DocumentUnit = "lines") -> Iterator[str]:
     """Every row's text, streamed. An empty row gives "", so that results can be numbered like the rows."""
+    require_choice("documents", documents, get_args(DocumentUnit))
     with tempfile.TemporaryDirectory() as scratch:
         cells: Iterable[Cell] = (
             cell for file in source.files for cell in read_column(file, column, documents, Counter())
@@ -104,10 +105,18 @@ def read_texts(source: Source, column: str | None = None, documents: DocumentUni
             cells = (
                 _hub_cells(source, source.hub, column, Path(scratch)) if source.hub else _builtin_cells(source, column)
             )
-        for place, name, value in cells:
-            if not isinstance(text := _as_document(value, name.strip().casefold(), place) or "", str):
+        empty_run = EmptyRun()
+        for place, name, value, blank_lines in cells:
+            yield from repeat("", blank_lines)
+            text = _as_document(value, name.strip().casefold(), place)
+            if not text:
+                empty_run.add(place, _text_length(value))
+                yield ""
+            elif isinstance(text, str):
+                empty_run.rows = 0
+                yield text
+            else:
                 raise UserError(f"{place} has token ids in column {name!r}; expected text. Set column to another one.")
-            yield text
 
 
 def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
@@ -122,6 +131,7 @@ def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> 
             rows = ((f"{source}, row {number}", row) for number, row in enumerate(TABLES[source.builtin](), start=1))
         keys: Iterable[str] = ()
         leads = [name.strip().casefold() for name in leading]
+        empty_run = EmptyRun()
         for place, row in rows:
             folded = {name.strip().casefold(): value for name, value in row.items()}
             if row.keys() != keys or not row:
@@ -129,9 +139,15 @@ def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> 
                 find_column(row, tuple(leading), place)
                 if len(folded.keys() - {""}) < len([name for name in row if name.strip()]):
                     raise UserError(f"{place} has two columns of one name, in {list(row)}. Rename one.")
-            for name in leads:
-                if isinstance(value := folded.get(name), str):
+            is_empty = True
+            for value in map(folded.get, leads):
+                is_empty = is_empty and _is_empty(value)
+                if isinstance(value, str):
                     require_text(value, place)
+            if is_empty:
+                empty_run.add(place, sum(map(_text_length, row.values())))
+            else:
+                empty_run.rows = 0
             yield place, folded
 
 
@@ -225,13 +241,17 @@ def _load_hub(source: Source, hub: HubSplit, scratch: str) -> "datasets.Dataset"
 
 def _checked(cells: Iterable[Cell], origin: str, tally: _Tally) -> Iterator[Document]:
     """The documents in the cells of one file or data set, of which there must be some."""
-    is_empty = True
-    for place, name, value in cells:
+    is_empty, empty_run = True, EmptyRun()
+    for place, name, value, blank_lines in cells:
+        if blank_lines:
+            tally.skipped["empty row"] += blank_lines
         column = name.strip().casefold()
         document = _as_document(value, column, place)
         if not document:
+            empty_run.add(place, _text_length(value))
             tally.skipped["empty row"] += 1
             continue
+        empty_run.rows = 0
         tally.add_kind((column, isinstance(document, list)), place)
         is_empty = False
         yield document
@@ -239,8 +259,18 @@ def _checked(cells: Iterable[Cell], origin: str, tally: _Tally) -> Iterator[Docu
         raise UserError(f"{origin} is empty, or has only empty rows; expected a document. Fill it, or leave it out.")
 
 
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == []
+
+
+def _text_length(value: object) -> int:
+    return len(value) if isinstance(value, str) else 0
+
+
 def _as_document(value: object, column: str, place: str) -> Document | None:
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+    if _is_empty(value):
         return None
     if isinstance(value, str) and column != "input_ids":
         require_text(value, place)

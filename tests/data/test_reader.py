@@ -127,6 +127,7 @@ def test_less_usual_layouts(name, content, expected):
 
 def test_a_named_column_wins():
     assert values(write("x.csv", "text,Full Body\na,b\n"), column="full body") == ["b"]
+    assert values(write("x.csv", "fruit\napple\npear\n"), column="fruit") == ["apple", "pear"]
 
 
 def test_text_files_split_into_lines_paragraphs_or_not_at_all():
@@ -187,6 +188,7 @@ def test_whatever_is_dropped_is_counted():
         ("x.csv", "id,text\n1,a\nid,text\n2,b\n", "line 3 repeats the header"),
         ("x.csv", "Title\ntext\na\n", "header could be line 1.*or line 2"),
         ("x.csv", "kind,body\ntext,a\nimage,b\n", "header could be line 1.*or line 2"),
+        ("x.csv", "apple\npear\nplum\n", "could be a header.*set column to 'apple'.*start the file with the header"),
         ("x.csv", "A first document.\nA second.\n", "could be a header, a title or a document"),
         ("x.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
         ("x.json", '[\n{"text": "a"},\n]', "line [23] is not valid JSON"),
