@@ -1,16 +1,22 @@
 """CIDEr-D (Vedantam et al. 2015), as pycocoevalcap computes it, but with no need for its Java word splitter."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 
+import regex
+
+from lightning_lm.metrics.words import with_spaced_characters
+
 _ORDERS, _LENGTH_DEVIATION = 4, 6.0
+# With combining marks, which are the vowels and tones of Thai and Hindi, and which the `\w` of `re` leaves out.
+_LETTERS = r"[\p{L}\p{N}_][\p{L}\p{N}\p{M}_]*"
+_WORD = regex.compile(rf"{_LETTERS}(?:[-']{_LETTERS})*")
 
 
 def caption_words(text: str) -> list[str]:
     """In lower case, without punctuation."""
-    return re.findall(r"\w+(?:[-']\w+)*", text.lower())
+    return _WORD.findall(with_spaced_characters(text.lower()))
 
 
 def cider_d(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:

@@ -3,12 +3,17 @@
 `NLTKWordTokenizer` runs some thirty regular expressions over each sentence. None of them changes a run of plain words,
 or sees more of it than its outermost characters. So only the gaps between such runs (", " or " don't ") go through
 NLTK, and those repeat so much that nearly all come from a cache.
+
+It departs from NLTK for scripts that put no spaces between words, where each character is a word, as in sacreBLEU's
+tokenizer for Chinese.
 """
 
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
+
+import regex
 
 from lightning_lm.errors import UserError
 
@@ -20,6 +25,10 @@ _PLAIN_WORD = r"""
     (?![\w'])
 """
 _PLAIN_RUN = re.compile(rf"({_PLAIN_WORD}(?:\ {_PLAIN_WORD})*)", re.VERBOSE)
+# A character with its marks. Unicode's "complex context" is Thai, Lao, Khmer, Burmese and their kin.
+_UNSPACED_CHARACTER = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=Complex_Context}\u30fc]\p{M}*"
+)
 _STAND_IN = "x"  # Takes the place of the plain run beside a gap.
 _CACHED_TEXTS = 2**12
 _CACHED_GAPS = 2**14
@@ -28,6 +37,11 @@ _CACHED_GAPS = 2**14
 def split_words(text: str) -> list[str]:
     """The words and punctuation marks of `text`."""
     return _spaced_text(text).split()
+
+
+def with_spaced_characters(text: str) -> str:
+    """`text` with spaces round each character of Chinese, Japanese, Thai and the like."""
+    return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
 
 
 def require_words(**arguments: Sequence[str]) -> None:
@@ -47,7 +61,7 @@ def require_words(**arguments: Sequence[str]) -> None:
 
 @lru_cache(maxsize=_CACHED_TEXTS)  # References come again at each evaluation, and a recited text is its reference.
 def _spaced_text(text: str) -> str:
-    return " ".join(map(_spaced_sentence, _sentence_splitter().tokenize(text)))
+    return with_spaced_characters(" ".join(map(_spaced_sentence, _sentence_splitter().tokenize(text))))
 
 
 def _spaced_sentence(sentence: str) -> str:

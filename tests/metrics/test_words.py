@@ -5,6 +5,9 @@ from pydoc_data.topics import topics
 import pytest
 from nltk.tokenize import NLTKWordTokenizer
 
+from lightning_lm.metrics.cider import caption_words, cider_d
+from lightning_lm.metrics.meteor import meteor_name
+from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
 from tests.metrics.nltk_reference import nltk_words
 
@@ -57,3 +60,32 @@ def test_cuts_every_contraction_that_the_installed_nltk_knows():
 def test_changing_a_result_does_not_change_the_next():
     split_words("two words").clear()
     assert split_words("two words") == ["two", "words"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "床前明月光疑是地上霜举头望明月低头思故乡",
+        "わたしはコーヒーを毎朝のみますが紅茶はのみません",
+        "วันนี้อากาศดีมากเราจึงไปเดินเล่นที่สวน",
+    ],
+    ids=["Chinese", "Japanese", "Thai"],
+)
+def test_a_script_without_spaces_is_scored_by_its_characters(text):
+    words = split_words(text)
+    assert "".join(words) == text
+    perfect = text_overlap(words, words)
+    assert perfect["bleu_cumulative_4"] == perfect["bleu_4"] == perfect["jaccard_13"] == 1
+    assert perfect[meteor_name()] == pytest.approx(1, abs=1e-3)
+    assert 0.8 < text_overlap(split_words(text[:-1] + "猫"), words)["bleu_cumulative_4"] < 1
+    assert cider_d([text, "a cat"], [[text], ["a dog"]])[0] == pytest.approx(10)
+
+
+def test_latin_words_inside_such_a_script_stay_whole():
+    assert split_words("我用Python 3写代码。") == ["我", "用", "Python", "3", "写", "代", "码", "。"]
+    assert caption_words("A dog's 毛, café-au-lait!") == ["a", "dog's", "毛", "café-au-lait"]
+
+
+@pytest.mark.parametrize(("one", "other"), [("ม้า", "มา"), ("दिल", "दाल")], ids=["Thai", "Hindi"])
+def test_captions_that_differ_in_a_vowel_or_tone_are_no_match(one, other):
+    assert caption_words(one) != caption_words(other)
