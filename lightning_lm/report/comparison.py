@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from lightning_lm.report.blocks import Block, Paragraph, Section, Table
-from lightning_lm.report.conditions import Condition, data_differs, group_conditions, metric_names, varied_seeds
+from lightning_lm.report.conditions import (
+    Condition,
+    changed_contents,
+    data_differs,
+    group_conditions,
+    metric_names,
+    seeds_of_other_data,
+    varied_seeds,
+)
 from lightning_lm.report.groups import groups_with
 from lightning_lm.report.plots import parameter_plot
 from lightning_lm.report.runs import LoadedRun
@@ -22,6 +30,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
         _results_table(conditions, columns),
         _note_on_seeds(conditions),
         _note_on_data(conditions),
+        *(_note_on_other_data(*pair) for pair in seeds_of_other_data(runs)),
         *_size_plots(conditions, group),
         _settings_table(conditions),
     ]
@@ -66,8 +75,9 @@ def _note_on_seeds(conditions: Sequence[Condition]) -> Paragraph:
         return Paragraph("Each condition is a single run, so a difference between two may be no more than seed noise.")
     return Paragraph(
         f"Runs that differ only in {', '.join(varied)} are one condition. A number with ± is the mean of its n runs "
-        "and half the width of the 95% t interval. There is no ± where all the runs agree. Where only some of them "
-        "have a number, theirs are listed instead."
+        "and half the width of the 95% t interval. An interval that would leave the metric's range is cut there, and "
+        "given by its ends. Runs that all agree have none, or for a share the binomial one over its rows. Where only "
+        "some of them have a number, theirs are listed instead."
     )
 
 
@@ -77,7 +87,14 @@ def _note_on_data(conditions: Sequence[Condition]) -> Paragraph | None:
         return None
     return Paragraph(
         f"The runs of {'; '.join(labels)} have different data fingerprints: "
-        "either the seed chooses the data, or the data changed between them."
+        "each seed makes its own choice from the same sources."
+    )
+
+
+def _note_on_other_data(run: LoadedRun, other: LoadedRun) -> Paragraph:
+    return Paragraph(
+        f"{run.name} and {other.name} have the same settings but different data, and are not averaged. "
+        f"They differ in {', '.join(changed_contents(run, other))}."
     )
 
 

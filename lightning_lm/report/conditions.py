@@ -13,11 +13,23 @@ from lightning_lm.report.wording import ABSENT, Format, natural_order, number
 _BOOKKEEPING = ("trainer.default_root_dir", "trainer.logger", "config")
 _MOST_SETTINGS_IN_LABEL = 3
 _LONGEST_VALUE_IN_LABEL = 40
+# Shares of trials that are each right or wrong, and the metric of the same group that counts those trials.
+_TRIALS = {
+    "exact_match": "sequences",
+    "exact_match_first10": "sequences",
+    "max_exact_match": "sequences",
+    "forgotten_share": "sequences",
+    "caption_exact_match": "count",
+    "empty": "count",
+    "empty_real": "count_real",
+    "accuracy": "questions",
+    "accuracy_before": "questions",
+}
 
 
 @dataclass(frozen=True)
 class Condition:
-    """One run, or several finished ones that have the same settings and a seed each."""
+    """One run, or several finished ones that have the same settings and data, and a seed each."""
 
     label: str
     runs: Sequence[LoadedRun]
@@ -26,14 +38,25 @@ class Condition:
     def values(self, metric: str) -> list[float]:
         return [run.final[metric] for run in self.runs if metric in run.final]
 
-    def estimate(self, metric: str) -> Estimate | None:
-        """None unless every run has the metric: a mean of only the seeds that reached a threshold would flatter."""
-        values = self.values(metric)
-        return Estimate.of(values) if len(values) == len(self.runs) else None
+    def estimate(self, metric: str, trials: str | None = None) -> Estimate | None:
+        """None unless every run has the metric: a mean of only the seeds that reached a threshold would flatter.
 
-    def text(self, metric: str, form: Format = number) -> str:
+        `trials` names the count that `metric` is a share of. Where seeds give no interval, it gives the binomial one.
+        """
+        values = self.values(metric)
+        if len(values) < len(self.runs):
+            return None
+        estimate = Estimate.of(values, metric)
+        if trials is None and estimate.mean in (0, 1):  # None or all of a few is no certainty, wherever it is shown.
+            trials = _trials_of(metric)
+        if estimate.interval is None and trials and (counts := self.values(trials)):
+            # Seeds may be measured on the same rows, so their trials do not add up.
+            return Estimate.of_share(estimate.mean, min(counts), estimate.n)
+        return estimate
+
+    def text(self, metric: str, form: Format = number, trials: str | None = None) -> str:
         """The final value, for a table."""
-        if estimate := self.estimate(metric):
+        if estimate := self.estimate(metric, trials):
             return estimate.text(form)
         if values := self.values(metric):
             return f"{len(values)} of {len(self.runs)} runs: {'; '.join(map(form, values))}"
@@ -71,6 +94,22 @@ def data_differs(runs: Iterable[LoadedRun]) -> bool:
     return any(fingerprint != fingerprints[0] for fingerprint in fingerprints)
 
 
+def changed_contents(run: LoadedRun, other: LoadedRun) -> list[str]:
+    """The data's content hashes that both runs recorded, and that differ."""
+    ours, theirs = _content_hashes(run), _content_hashes(other)
+    return [name for name in ours if name in theirs and ours[name] != theirs[name]]
+
+
+def seeds_of_other_data(runs: Sequence[LoadedRun]) -> list[tuple[LoadedRun, LoadedRun]]:
+    """Each run that has the settings of an earlier one but not its data, after that one."""
+    pairs = []
+    for index, run in enumerate(runs):
+        alike = (other for other in runs[:index] if changed_contents(other, run))
+        if earlier := next((other for other in alike if _treatment(other) == _treatment(run)), None):
+            pairs.append((earlier, run))
+    return pairs
+
+
 def metric_names(runs: Iterable[LoadedRun]) -> list[str]:
     return sorted({metric for run in runs for metric in run.final}, key=natural_order)
 
@@ -80,7 +119,8 @@ def repeated_runs(runs: Sequence[LoadedRun]) -> list[tuple[LoadedRun, LoadedRun]
     repeats = []
     for index, run in enumerate(runs):
         same = (other for other in runs[:index] if (_treatment(other), seeds(other)) == (_treatment(run), seeds(run)))
-        if run.settings and (original := next(same, None)):
+        original = next((other for other in same if not changed_contents(other, run)), None)
+        if run.settings and original:
             repeats.append((original, run))
     return repeats
 
@@ -95,6 +135,23 @@ def seeds(run: LoadedRun) -> dict[str, Any]:
 
 def setting_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _trials_of(metric: str) -> str | None:
+    group, _, name = metric.rpartition("/")
+    return f"{group}/{_TRIALS[name]}" if name in _TRIALS else None
+
+
+def _content_hashes(run: LoadedRun) -> dict[str, Any]:
+    """Without the tokenizers', since one may be learned from the seed's own split of the same data."""
+    hashes = {
+        name: value
+        for name, value in (run.record.get("data") or {}).items()
+        if name == "manifest" or (name.endswith(("(content hash)", "(weights)")) and "tokenizer" not in name)
+    }
+    if run.record.get("test_data"):
+        hashes["test (content hash)"] = run.record["test_data"]
+    return hashes
 
 
 def _is_seed(key: str) -> bool:
@@ -122,6 +179,7 @@ def _are_replicates(run: LoadedRun, other: LoadedRun) -> bool:
         and seeds(run) != seeds(other)
         and _treatment(run) == _treatment(other)
         and run.record.get("models") == other.record.get("models")
+        and not changed_contents(run, other)
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from lightning_lm.report.conditions import Condition
+from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.wording import Format, counted, number, value_range
 
 
@@ -18,7 +19,15 @@ def sentence(condition: Condition, metric: str, claim: str) -> str:
         opening += "" if first.finished else "of an unfinished run "
     else:
         opening = "At the end of training " if first.finished else "In this unfinished run "
-    pooled = f" (mean ± 95% interval over {len(condition.runs)} seeds)" if len(condition.runs) > 1 else ""
+    seeds = len(condition.runs)
+    if seeds == 1:
+        pooled = ""
+    elif "±" in claim:
+        pooled = f" (mean ± 95% interval over {seeds} seeds)"
+    elif len(set(condition.values(metric))) > 1:
+        pooled = f" (mean and 95% interval over {seeds} seeds)"
+    else:
+        pooled = f" (mean over {seeds} seeds)"
     return f"{opening}{claim}{pooled}."
 
 
@@ -55,7 +64,8 @@ def compare_conditions(conditions: Sequence[Condition], metric: str, noun: str, 
     if len(finite) == 1:
         claim = f"{subject} is {extreme(0)}"
     elif low.mean == high.mean:
-        claim = f"{subject} is {form(low.mean)} in each of {len(finite)} conditions"
+        widest = max((estimate for estimate, _ in finite), key=_width)
+        claim = f"{subject} is {widest.text(form)} in each of {len(finite)} conditions"
     else:
         claim = f"{subject} ranges from {extreme(0)} to {extreme(-1)}"
         claim += ", and their 95% intervals overlap" if low.overlaps(high) else ""
@@ -66,3 +76,7 @@ def compare_conditions(conditions: Sequence[Condition], metric: str, noun: str, 
     if unmeasured:
         claim += f"; it is missing from {unmeasured} of the {len(conditions)} conditions"
     return claim
+
+
+def _width(estimate: Estimate) -> float:
+    return estimate.interval[1] - estimate.interval[0] if estimate.interval else 0.0

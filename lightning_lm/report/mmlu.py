@@ -1,21 +1,24 @@
 """MMLU on the page: against chance, and against the starting model."""
 
-import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from lightning_lm.data.mmlu import CATEGORIES, CATEGORY_OF
+from lightning_lm.metrics.intervals import NORMAL_QUANTILE, unanimous_standard_error
 from lightning_lm.report.blocks import Plot, Section, Table
 from lightning_lm.report.conditions import group_conditions
+from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.findings import describe_result, sentence
 from lightning_lm.report.runs import LoadedRun
 from lightning_lm.report.style import GREY, add_legend, line_style
 from lightning_lm.report.wording import ABSENT, fine_percent
 
-_CHANCE, _Z = 0.25, 1.96
-_CATEGORIES = ("stem", "humanities", "social_sciences", "other")
-_NO_SUBJECTS = ("accuracy", "accuracy_before", "change", "questions", "calibration_error", *_CATEGORIES)
+_CHANCE = 0.25
+_NO_SUBJECTS = ("accuracy", "accuracy_before", "change", "questions", "calibration_error", *CATEGORIES)
 
 
 def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -26,7 +29,7 @@ def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
     finding = describe_result(conditions, "mmlu/accuracy", "MMLU accuracy", fine_percent)
     if len(runs) == 1:
         finding = sentence(conditions[0], "mmlu/accuracy", _claim(runs[0].final))
-    return Section("MMLU", [_curves(runs), _table(runs, ["accuracy", *_CATEGORIES])], finding)
+    return Section("MMLU", [_curves(runs), _table(runs, ["accuracy", *CATEGORIES])], finding)
 
 
 def mmlu_subjects_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -36,36 +39,52 @@ def mmlu_subjects_section(runs: Sequence[LoadedRun]) -> Section | None:
 
 
 def _claim(final: Mapping[str, float]) -> str:
-    accuracy, margin = final["mmlu/accuracy"], _Z * final.get("mmlu/accuracy_standard_error", math.inf)
-    # With few questions all may be right or wrong, and then their own spread says nothing.
-    noise = max(margin, _Z * math.sqrt(_CHANCE * (1 - _CHANCE) / final["mmlu/questions"]))
-    against = "no different from" if abs(accuracy - _CHANCE) <= noise else "above" if accuracy > _CHANCE else "below"
-    claim = f"MMLU accuracy on {final['mmlu/questions']:,.0f} questions is {_cell(final, 'accuracy')}, {against} chance"
+    questions = final["mmlu/questions"]
+    accuracy = Estimate.of_share(final["mmlu/accuracy"], questions)
+    low, high = accuracy.interval or (0, 1)
+    against = "above" if low > _CHANCE else "below" if high < _CHANCE else "no different from"
+    claim = f"MMLU accuracy on {questions:,.0f} questions is {fine_percent(accuracy.mean)} "
+    claim += f"(95% interval {accuracy.ends(fine_percent)}), {against} chance"
     if "mmlu/change_standard_error" in final:
-        change, margin = 100 * final["mmlu/change"], 100 * _Z * final["mmlu/change_standard_error"]
-        claim += f"; the change from the starting model is {change:+.1f} ± {margin:.1f} points"
-        claim += "" if abs(change) > margin else ", which is within the noise"
+        # Release 0.1.0 logged an error of 0 where every answer changed alike.
+        error = final["mmlu/change_standard_error"] or unanimous_standard_error(questions)
+        change = Estimate.around(final["mmlu/change"], NORMAL_QUANTILE * error, (-1, 1))
+        spread = f"({change.ends(_points)})" if change.margin is None else f"± {100 * change.margin:.1f}"
+        claim += f"; the change from the starting model is {_points(change.mean)} {spread} points"
+        claim += "" if abs(change.mean) > NORMAL_QUANTILE * error else ", which is within the noise"
     return claim
 
 
-def _cell(values: Mapping[str, float], name: str) -> str:
+def _points(change: float) -> str:
+    return f"{100 * change:+.1f}"
+
+
+def _question_counts(run: LoadedRun) -> Counter[str]:
+    """How many questions each subject and category has, and under "accuracy" all of them."""
+    subjects = [row["subject"] for row in run.folder.table("mmlu")]
+    counts = Counter(subjects) + Counter(CATEGORY_OF[name] for name in subjects if name in CATEGORY_OF)
+    counts["accuracy"] = int(run.final.get("mmlu/questions", len(subjects)))
+    return counts
+
+
+def _cell(values: Mapping[str, float], counts: Mapping[str, int], name: str) -> str:
     if f"mmlu/{name}" not in values:
         return ABSENT
-    error = values.get(f"mmlu/{name}_standard_error")
-    return f"{values[f'mmlu/{name}']:.1%}" + ("" if error is None else f" ± {100 * _Z * error:.1f}")
+    return Estimate.of_share(values[f"mmlu/{name}"], counts[name]).text(fine_percent)
 
 
 def _table(runs: Sequence[LoadedRun], names: Sequence[str]) -> Table:
-    columns = {run.name: run.final for run in runs}
+    columns = {run.name: (run.final, _question_counts(run)) for run in runs}
     if len(runs) == 1:
+        (last,) = columns.values()
         start = {name: history[0] for name, history in runs[0].history.items() if 0 in history and runs[0].steps}
-        columns = ({"Starting model": start} if "mmlu/accuracy" in start else {}) | {"Last": runs[0].final}
+        columns = ({"Starting model": (start, last[1])} if "mmlu/accuracy" in start else {}) | {"Last": last}
     rows = [
-        ["all" if name == "accuracy" else name.replace("_", " "), *(_cell(own, name) for own in columns.values())]
+        ["all" if name == "accuracy" else name.replace("_", " "), *(_cell(*own, name) for own in columns.values())]
         for name in names
-        if any(f"mmlu/{name}" in own for own in columns.values())
+        if any(f"mmlu/{name}" in values for values, _ in columns.values())
     ]
-    return Table(["Questions", *columns], rows, "Accuracy, ± 1.96 standard errors in points. Chance is 25%.")
+    return Table(["Questions", *columns], rows, "Accuracy, with its 95% binomial interval. Chance is 25%.")
 
 
 def _curves(runs: Sequence[LoadedRun]) -> Plot | None:
@@ -74,10 +93,10 @@ def _curves(runs: Sequence[LoadedRun]) -> Plot | None:
     def draw(figure: Figure) -> None:
         axes, lines = figure.subplots(), []
         for index, run in enumerate(runs):
-            history, errors = run.history["mmlu/accuracy"], run.history.get("mmlu/accuracy_standard_error", {})
-            margins = [_Z * errors.get(step, 0) for step in history]
+            history, questions = run.history["mmlu/accuracy"], run.final.get("mmlu/questions", 0)
+            bars = [Estimate.of_share(share, questions).error_bar or [[0], [0]] for share in history.values()]
             style = {"marker": "o", "capsize": 3, **line_style(index)}
-            lines.append(axes.errorbar(list(history), list(history.values()), margins, **style)[0])
+            lines.append(axes.errorbar(list(history), list(history.values()), np.hstack(bars), **style)[0])
         axes.set(xlabel="Optimizer steps", ylabel="Accuracy")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         chance = axes.axhline(_CHANCE, color=GREY, linestyle="--")

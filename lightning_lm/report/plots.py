@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+from lightning_lm.metrics.intervals import critical_t, metric_range
 from lightning_lm.report.blocks import Plot
 from lightning_lm.report.conditions import Condition
-from lightning_lm.report.estimates import critical_t
 from lightning_lm.report.style import GREY, add_legend, line_style, marker_style
 from lightning_lm.report.wording import abbreviated
 
@@ -28,12 +28,13 @@ class Curve:
     label: str
     histories: Sequence[Mapping[int, float]]
     baseline: bool = False
+    metric: str = ""  # Its name gives the range that the band stays in.
 
     @classmethod
     def of(cls, condition: Condition, metric: str, label: str | None = None, baseline: bool = False) -> "Curve":
         # An audit's step says nothing about how long its model was trained.
         histories = [run.history[metric] for run in condition.runs if metric in run.history and not run.is_audit]
-        return cls(condition.label if label is None else label, histories, baseline)
+        return cls(condition.label if label is None else label, histories, baseline, metric)
 
     @property
     def points(self) -> int:
@@ -62,7 +63,7 @@ def line_plot(
         handles, labels = [], []
         for index, curve in enumerate(curves):
             if curve.points:
-                handles.append(_draw_curve(axes, curve, curves[:index]))
+                handles.append(_draw_curve(axes, curve, curves[:index], shares))
                 labels.append(curve.label + (f" (n = {len(curve.histories)})" if len(curve.histories) > 1 else ""))
         axes.set_xlabel("Optimizer steps")
         axes.set_xlim(left=0)
@@ -100,8 +101,8 @@ def parameter_plot(
         handles, labels = [], []
         for index, size, estimate in points:
             style = marker_style(index)
-            if estimate.margin:
-                axes.errorbar(size, estimate.mean, estimate.margin, color=style["color"], capsize=3, linewidth=1.2)
+            if estimate.interval:
+                axes.errorbar(size, estimate.mean, estimate.error_bar, color=style["color"], capsize=3, linewidth=1.2)
             handles += axes.plot(size, estimate.mean, linestyle="none", markersize=7, clip_on=False, **style)
             labels.append(conditions[index].label + (f" (n = {estimate.n})" if estimate.n > 1 else ""))
         axes.set_xlabel("Parameters (log scale)")
@@ -109,8 +110,8 @@ def parameter_plot(
         _set_y_axis(axes, y_label, shares)
         add_legend(figure, handles, labels)
 
-    if any(estimate.margin for _, _, estimate in points):
-        caption += " Bars are 95% t intervals of the mean over n seeds."
+    if any(estimate.interval for _, _, estimate in points):
+        caption += " Bars are 95% intervals: of the mean over n seeds, or binomial for a share of 0% or 100%."
     drawn = {index for index, _, _ in points}
     if left_out := [condition.label for index, condition in enumerate(conditions) if index not in drawn]:
         caption += f" Left out, because a run has no such number: {'; '.join(left_out)}."
@@ -126,7 +127,7 @@ def use_log_counts(axes: Axes, decades: float) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _draw_curve(axes: Axes, curve: Curve, earlier: Sequence[Curve]) -> Artist:
+def _draw_curve(axes: Axes, curve: Curve, earlier: Sequence[Curve], shares: bool) -> Artist:
     rank = sum(other.baseline == curve.baseline for other in earlier)
     style = {"color": GREY, "linestyle": (0, (4, 2) + (1, 2) * rank)} if curve.baseline else line_style(rank)
     if curve.points <= _MOST_MARKED_POINTS:
@@ -138,7 +139,9 @@ def _draw_curve(axes: Axes, curve: Curve, earlier: Sequence[Curve]) -> Artist:
     steps, by_run = thinned[0][0], np.stack([values for _, values in thinned])
     mean = by_run.mean(axis=0)
     margin = critical_t(len(by_run) - 1) * by_run.std(axis=0, ddof=1) / math.sqrt(len(by_run))
-    axes.fill_between(steps, mean - margin, mean + margin, color=style["color"], alpha=0.16, linewidth=0)
+    bounds = (0, 1) if shares else metric_range(curve.metric, by_run.ravel().tolist())
+    low, high = np.clip([mean - margin, mean + margin], *bounds)
+    axes.fill_between(steps, low, high, color=style["color"], alpha=0.16, linewidth=0)
     return axes.plot(steps, mean, **style)[0]
 
 
@@ -164,7 +167,7 @@ def _use_log_y_if_wide(axes: Axes, curves: Sequence[Curve]) -> None:
     if not values or min(values) <= 0 or max(values) < 30 * min(values):
         return
     axes.set_yscale("log")
-    axes.set_ylim(min(values) / 1.3, max(values) * 1.3)  # A band may reach below zero.
+    axes.set_ylim(min(values) / 1.3, max(values) * 1.3)  # A band may reach zero.
     axes.set_ylabel(f"{axes.get_ylabel()}, log scale")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())

@@ -95,23 +95,32 @@ def _exact_match_plots(conditions: Sequence[Condition], groups: Sequence[str]) -
 
 
 def _finding(condition: Condition, group: str) -> str | None:
-    exact_match = condition.estimate(f"{group}/exact_match")
-    if exact_match is None:
+    if condition.estimate(f"{group}/exact_match") is None:
         return None
     is_audit = condition.runs[0].is_audit
     if group == "trained":
         sequences = "sequences of the given text" if is_audit else "trained sequences"
     else:
         sequences = f"sequences in the group {group}"
-    claim = f"the model recites {exact_match.text(percent)} of {_how_many(condition, group)}{sequences} exactly"
-    details = [_sample_of(condition, group), _continuation([condition], group)]
-    if any(details):
-        claim += f" ({'; '.join(filter(None, details))})"
-    if group != "held_out" and (held_out := condition.estimate("held_out/exact_match")):
-        claim += f" and {held_out.text(percent)} of {_how_many(condition, 'held_out')}held-out ones"
+    details = _sample_of(condition, group), _continuation([condition], group)
+    claim = f"the model recites {_recited(condition, group, f'{sequences} exactly', *details)}"
+    if group != "held_out" and condition.estimate("held_out/exact_match"):
+        claim += f" and {_recited(condition, 'held_out', 'held-out ones')}"
     if not is_audit:
         claim += _when_memorized(condition, group)
     return sentence(condition, f"{group}/exact_match", claim)
+
+
+def _recited(condition: Condition, group: str, what: str, *details: str) -> str:
+    """The share that is recited. Where seeds give it no interval, the one over its sequences leads the details."""
+    metric = f"{group}/exact_match"
+    estimate = condition.estimate(metric, trials=f"{group}/sequences")
+    assert estimate is not None
+    share = estimate.text(percent)
+    if estimate.interval and len(set(condition.values(metric))) == 1:
+        share, details = percent(estimate.mean), (f"95% interval {estimate.ends(percent)}", *details)
+    brackets = f" ({'; '.join(filter(None, details))})" if any(details) else ""
+    return f"{share} of {_how_many(condition, group)}{what}{brackets}"
 
 
 def _sample_of(condition: Condition, group: str) -> str:

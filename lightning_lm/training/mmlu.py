@@ -19,6 +19,7 @@ from lightning_lm.data.chat import ChatFormat, marker_template
 from lightning_lm.data.mmlu import LETTERS, Split
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.metrics.calibration import reliability
+from lightning_lm.metrics.intervals import unanimous_standard_error
 from lightning_lm.models.loading import prompt_limit
 from lightning_lm.models.next_token import PromptGroup
 from lightning_lm.randomness import numpy_rng
@@ -171,5 +172,7 @@ class Exam:
 
 def _mean_with_error(name: str, values: np.ndarray) -> Iterator[tuple[str, float]]:
     yield name, float(values.mean())
-    if len(values) > 1:
+    if values.min() == values.max():  # With all right or all wrong, their own spread says nothing.
+        yield f"{name}_standard_error", unanimous_standard_error(len(values))
+    else:
         yield f"{name}_standard_error", float(values.std(ddof=1) / math.sqrt(len(values)))

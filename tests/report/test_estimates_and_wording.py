@@ -4,7 +4,8 @@ import random
 import pytest
 from scipy import stats
 
-from lightning_lm.report.estimates import Estimate, critical_t
+from lightning_lm.metrics.intervals import critical_t
+from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.wording import natural_order, number, percent, visible_whitespace
 
 

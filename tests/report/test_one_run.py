@@ -28,8 +28,8 @@ def test_page_opens_with_the_finding(make_run, page_of):
     run = make_run(metrics=MEMORIZED)
     page = page_of(run)
     assert page.finding == (
-        "After 540 steps the model recites 96% of 90 trained sequences exactly and 0% of 90 held-out ones; "
-        "it first passed 90% at step 450."
+        "After 540 steps the model recites 96% of 90 trained sequences exactly (95% interval 89% to 99%) "
+        "and 0% of 90 held-out ones (95% interval 0% to 4%); it first passed 90% at step 450."
     )
     assert page.texts("h1") == [page.finding]
     assert page.path == run.report_file
@@ -41,7 +41,10 @@ def test_page_opens_with_the_finding(make_run, page_of):
 def test_audit_claims_no_training_and_draws_no_curve(make_run, page_of):
     metrics = {"trained/exact_match": {0: 0.996}, "trained/sequences": {0: 250}, "trained/memorized_step": {0: 0}}
     page = page_of(make_run(metrics=metrics, stage="validate", tables={"ledger": ledger_rows({"a": [1]})}))
-    assert page.finding == "In this audit, the model recites 99.6% of 250 sequences of the given text exactly."
+    assert page.finding == (
+        "In this audit, the model recites 99.6% of 250 sequences of the given text exactly "
+        "(95% interval 98% to 99.99%)."
+    )
     assert page.plots == {}
     assert "First step above 90%" not in page.texts("th")
 
@@ -118,7 +121,7 @@ def test_finding_says_how_much_was_recited_of_how_much_text(make_run, page_of, a
     page = page_of(make_run(metrics={f"trained/{name}": value for name, value in metrics.items()}, stage="validate"))
     assert page.finding == (
         "In this audit, the model recites 50% of 200 sequences of the given text exactly "
-        f"({sample}mean continuation: 10 tokens)."
+        f"(95% interval 43% to 57%; {sample}mean continuation: 10 tokens)."
     )
 
 

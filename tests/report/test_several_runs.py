@@ -70,7 +70,7 @@ def test_folders_of_one_name_are_told_apart(make_run):
 
 
 def test_seeds_give_a_mean_with_its_interval(make_run, page_of):
-    shares = [0.90, 0.94, 0.98]
+    shares = [0.80, 0.84, 0.88]
     runs = [
         make_run(f"run{seed}", {"trained/exact_match": share}, seed=seed, data={"train": str(seed)})
         for seed, share in enumerate(shares)
@@ -78,10 +78,10 @@ def test_seeds_give_a_mean_with_its_interval(make_run, page_of):
     margin = stats.t.ppf(0.975, 2) * stats.sem(shares)
     page = page_of(*runs)
     assert page.finding == (
-        f"After 100 steps the model recites 94% ± {margin:.0%} of trained sequences exactly "
+        f"After 100 steps the model recites 84% ± {margin:.0%} of trained sequences exactly "
         "(mean ± 95% interval over 3 seeds)."
     )
-    assert ["trained", f"94.0% ± {margin:.1%}"] in page.rows
+    assert ["trained", f"84.0% ± {margin:.1%}"] in page.rows
     assert "different data fingerprints" in page.html
 
 
@@ -130,7 +130,7 @@ def test_losses_of_different_modules_come_with_a_notice(other, make_run, page_of
         ([[2.0], [2.0]], "The validation loss is 2 in each of 2 conditions."),
         (
             [[1.0, 2.0, 3.0], [2.0, 3.0, 4.0]],
-            "The validation loss ranges from 2 ± 2.5 (n = 3) with rate=0 to 3 ± 2.5 (n = 3) with rate=1, "
+            "The validation loss ranges from 2 (0 to 4.484) (n = 3) with rate=0 to 3 ± 2.5 (n = 3) with rate=1, "
             "and their 95% intervals overlap.",
         ),
         ([[2.0], [math.nan]], "The validation loss is 2 with rate=0; it is not finite in 1 of the 2 conditions."),

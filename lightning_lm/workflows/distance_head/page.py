@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lightning_lm.metrics.intervals import binomial_interval
 from lightning_lm.report import Condition, LoadedRun, Paragraph, Passage, Section, Span, Table, group_conditions
 from lightning_lm.report.blocks import Block
 from lightning_lm.report.findings import describe_result, sentence
@@ -93,8 +94,15 @@ def _baseline_table(run: LoadedRun, group: str, headline: str) -> Table:
     metrics = {key: title for key, title in _METRICS[headline].items() if f"{group}/{key}" in final}
 
     def cell(key: str) -> str:
-        span = f" ({final[key + '_low']:z.3f} to {final[key + '_high']:z.3f})" if f"{key}_low" in final else ""
-        return f"{final[key]:z.3f}{span}" if key in final else "–"
+        if key not in final:
+            return "–"
+        if f"{key}_low" not in final:
+            return f"{final[key]:z.3f}"
+        low, high = final[f"{key}_low"], final[f"{key}_high"]
+        # Where every document is all right or all wrong, so is every resample of them.
+        if headline == "auroc" and low == high and low in (0, 1):
+            low, high = binomial_interval(low, final[f"{group}/documents"])
+        return f"{final[key]:z.3f} ({low:z.3f} to {high:z.3f})"
 
     suffixes = {_subject(run, group): "", **{name: f"_{name}" for name in ("mutual_information", *BASELINES)}}
     rows = [

@@ -19,13 +19,26 @@ from lightning_lm.report import (
     group_conditions,
     line_plot,
 )
+from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.findings import sentence
 from lightning_lm.report.style import add_legend, line_style, marker_style
 from lightning_lm.report.wording import ABSENT, fine_percent, number, percent, visible_whitespace
 
 _METHODS = {"": "editor", "_finetune": "fine-tuning", "_finetune_kl": "fine-tuning with KL", "_no_edit": "no edit"}
-_SHARES = {"edit_success": "Success on the prompt", "rephrase_success": "On rephrasings", "locality": "Locality"}
-_LOSSES = {"locality_kl": "Locality KL", "drawdown": "Drawdown (nats)"}
+_SUCCESSES = {"edit_success": "Success on the prompt", "rephrase_success": "On rephrasings"}
+_TITLES = {
+    **_SUCCESSES,
+    "locality": "Locality",
+    "unrelated_unchanged": "Unrelated unchanged",
+    "locality_kl": "Locality KL",
+    "unrelated_kl": "Unrelated KL",
+    "drawdown": "Drawdown (nats)",
+}
+# Each share of prompts that an edit must leave alone, with what those prompts are called, and their KL divergence.
+_KEPT_PROMPTS = {"locality": "locality prompts", "unrelated_unchanged": "unrelated prompts"}
+_KEPT_KL = {"locality": "locality_kl", "unrelated_unchanged": "unrelated_kl"}
+# The count of the edits that a share is over, where not every edit has such prompts.
+_EDITS_WITH = {"rephrase_success": "rephrase_edits", "locality": "locality_edits"}
 _EXAMPLES = 6
 
 
@@ -34,7 +47,8 @@ def example_row(result: Mapping[str, Any], decode: Callable[[list[int]], str]) -
     record, before, after = result["record"], result["no_edit"], result["editor"]
     prompts = {"edit": record.prompt, "rephrasings": "".join(record.rephrasings[:1])}
     prompts["neighbours"] = record.neighbours[0][0] if record.neighbours else ""
-    row = {"prompt": record.prompt, "target": record.target, **{name: after[name] for name in _SHARES}}
+    row = {"prompt": record.prompt, "target": record.target}
+    row |= {name: after[name] for name in (*_SUCCESSES, *_KEPT_PROMPTS)}
     said = [
         [name, prompts[name], decode([before["top"][name]]), decode([token])] for name, token in after["top"].items()
     ]
@@ -54,8 +68,9 @@ def editing_section(runs: Sequence[LoadedRun]) -> Section | None:
     finding = describe_result(conditions, f"{split}/edit_success", "the editor's success", fine_percent)
     progress = None
     if len(runs) == 1:
-        finding = sentence(conditions[0], f"{split}/edit_success", _claim(runs[0], split))
-        curves = [Curve.of(conditions[0], f"val/{name}", title.lower()) for name, title in _SHARES.items()]
+        finding = sentence(conditions[0], f"{split}/edit_success", _claim(conditions[0], split))
+        names = [*_SUCCESSES, _kept_share(conditions, "val")]
+        curves = [Curve.of(conditions[0], f"val/{name}", _TITLES[name].lower()) for name in names]
         progress = line_plot("editing", "The editor during training.", curves, "Share of validation edits", shares=True)
     tables = [_table(conditions, one) for one in splits]
     return Section("Against the baselines", [_trade_off(conditions, split), *tables, progress], finding)
@@ -69,9 +84,11 @@ def many_edits_section(runs: Sequence[LoadedRun]) -> Section | None:
     split = min(match[1] for match in found)
     sizes = [1, *sorted(int(match[2]) for match in found if match[1] == split)]
 
+    kept = _kept_share(group_conditions(runs), split)
+
     def draw(figure: Figure) -> None:
         panels, lines = figure.subplots(2, 2, sharex=True, sharey=True), []
-        for row, metric in zip(panels, ("edit_success", "locality"), strict=True):
+        for row, metric in zip(panels, ("edit_success", kept), strict=True):
             for axes, manner in zip(row, ("at_once", "in_sequence"), strict=True):
                 groups = [split, *(f"{split}_{manner}_{size}" for size in sizes[1:])]
                 values = [[final.get(f"{group}/{metric}{suffix}", math.nan) for group in groups] for suffix in _METHODS]
@@ -79,7 +96,7 @@ def many_edits_section(runs: Sequence[LoadedRun]) -> Section | None:
                 axes.set(xscale="log", ylim=(-0.04, 1.04))
                 axes.set_xticks(sizes, map(str, sizes))
                 axes.set_xticks([], minor=True)
-            row[0].set_ylabel(_SHARES[metric])
+            row[0].set_ylabel(_TITLES[metric])
             row[0].yaxis.set_major_formatter(PercentFormatter(1))
         for axes, label in zip(panels[1], ("Edits, at once", "Edits, one after another"), strict=True):
             axes.set_xlabel(label)
@@ -112,16 +129,35 @@ def examples_section(runs: Sequence[LoadedRun]) -> Section | None:
 SECTIONS = (editing_section, many_edits_section, examples_section)
 
 
-def _claim(run: LoadedRun, split: str) -> str:
-    def shares(suffix: str) -> list[str]:
-        return [percent(run.final[key]) for name in _SHARES if (key := f"{split}/{name}{suffix}") in run.final]
+def _kept_share(conditions: Sequence[Condition], split: str) -> str:
+    """The share that says what an edit left alone: `locality`, unless some run's data has no locality prompts."""
+    measured = [run for one in conditions for run in one.runs if f"{split}/edit_success" in run.final]
+    return "locality" if all(f"{split}/locality" in run.final for run in measured) else "unrelated_unchanged"
+
+
+def _trials(condition: Condition, split: str, name: str) -> str:
+    """The metric that counts the edits which a share is over."""
+    own = f"{split}/{_EDITS_WITH.get(name, 'edits')}"
+    return own if condition.values(own) else f"{split}/edits"
+
+
+def _share(condition: Condition, split: str, name: str, suffix: str = "") -> Estimate | None:
+    return condition.estimate(f"{split}/{name}{suffix}", _trials(condition, split, name))
+
+
+def _claim(condition: Condition, split: str) -> str:
+    run, kept = condition.runs[0], _kept_share([condition], split)
+
+    def shares(suffix: str) -> list[Estimate]:
+        return [share for name in (*_SUCCESSES, kept) if (share := _share(condition, split, name, suffix))]
 
     ours, seen = shares(""), split == "val" and run.settings.get("data.overfit_rows")
     edits = f"{run.final[f'{split}/edits']:,.0f} {'training' if seen else 'unseen'} edits"
-    claim = f"the editor makes {ours[0]} of {edits} hold"
-    claim += f", and {ours[1]} of their rephrasings," if len(ours) > 2 else ""
-    claim += f" and leaves {ours[-1]} of the locality prompts unchanged"
-    return f"{claim}; for fine-tuning, these shares are {', '.join(shares('_finetune'))}"
+    claim = f"the editor makes {percent(ours[0].mean)} of {edits} hold (95% interval {ours[0].ends(percent)})"
+    claim += f", and {percent(ours[1].mean)} of their rephrasings," if len(ours) > 2 else ""
+    claim += f" and leaves {percent(ours[-1].mean)} of the {_KEPT_PROMPTS[kept]} unchanged"
+    theirs = ", ".join(percent(share.mean) for share in shares("_finetune"))
+    return f"{claim}; for fine-tuning, these shares are {theirs}"
 
 
 def _rows(conditions: Sequence[Condition]) -> list[tuple[str, Condition, str]]:
@@ -135,41 +171,39 @@ def _rows(conditions: Sequence[Condition]) -> list[tuple[str, Condition, str]]:
 
 
 def _table(conditions: Sequence[Condition], split: str) -> Table:
+    kept = _kept_share(conditions, split)
+    shares, losses = (*_SUCCESSES, kept), (_KEPT_KL[kept], "drawdown")
     rows = [
         [
             label,
-            *(
-                one.text(f"{split}/{name}{suffix}", fine_percent if name in _SHARES else number)
-                for name in _SHARES | _LOSSES
-            ),
+            *(one.text(f"{split}/{name}{suffix}", fine_percent, _trials(one, split, name)) for name in shares),
+            *(one.text(f"{split}/{name}{suffix}", number) for name in losses),
         ]
         for label, one, suffix in _rows(conditions)
     ]
     edits = min(value for one in conditions for value in one.values(f"{split}/edits"))
-    caption = f"{split}: {edits:,.0f} edits, so a share's 95% interval is within ± {98 / edits**0.5:.1f} points."
-    return Table(["Method", *_SHARES.values(), *_LOSSES.values()], [row for row in rows if row[1] != ABSENT], caption)
+    caption = f"{split}: {edits:,.0f} edits. A share's 95% interval is binomial over edits, or over seeds that differ."
+    header = ["Method", *(_TITLES[name] for name in (*shares, *losses))]
+    return Table(header, [row for row in rows if row[1] != ABSENT], caption)
 
 
 def _trade_off(conditions: Sequence[Condition], split: str) -> Plot:
-    metrics = [
-        name
-        for name in ("edit_success", "rephrase_success")
-        if any(one.values(f"{split}/{name}") for one in conditions)
-    ]
+    metrics = [name for name in _SUCCESSES if any(one.values(f"{split}/{name}") for one in conditions)]
+    kept = _kept_share(conditions, split)
+    x_label = f"{_KEPT_PROMPTS[kept].capitalize()} unchanged"
 
     def draw(figure: Figure) -> None:
         handles = {}
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
             for index, (label, one, suffix) in enumerate(_rows(conditions)):
-                x, y = (one.estimate(f"{split}/{name}{suffix}") for name in ("locality", metric))
+                x, y = (_share(one, split, name, suffix) for name in (kept, metric))
                 if x and y:
-                    style = {"linestyle": "none", "markersize": 8, **marker_style(index)}
-                    handles[label] = axes.errorbar(x.mean, y.mean, y.margin, x.margin, **style)[0]
-            axes.set(
-                xlabel="Locality prompts unchanged", ylabel=_SHARES[metric], xlim=(-0.04, 1.04), ylim=(-0.04, 1.04)
-            )
+                    style = {"linestyle": "none", "markersize": 8, "elinewidth": 1, **marker_style(index)}
+                    handles[label] = axes.errorbar(x.mean, y.mean, y.error_bar, x.error_bar, **style)[0]
+            axes.set(xlabel=x_label, ylabel=_TITLES[metric], xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_formatter(PercentFormatter(1))
         add_legend(figure, list(handles.values()), list(handles))
 
-    return Plot("success_and_locality", "Success against locality. The top right is best.", draw, (8.0, 3.0))
+    caption = f"Success against {x_label.lower()}, with 95% intervals. The top right is best."
+    return Plot("success_and_locality", caption, draw, (8.0, 3.0))

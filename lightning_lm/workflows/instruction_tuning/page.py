@@ -36,7 +36,7 @@ def tuning_section(runs: Sequence[LoadedRun]) -> Section | None:
     blocks: list[Block | None] = [_table(conditions, metric)]
     if len(conditions) > 1:
         blocks += [_against_costs(conditions, metric, "Loss per assistant token")]
-        blocks += [_against_costs(conditions, "mmlu/accuracy", "MMLU accuracy")]
+        blocks += [_against_costs(conditions, "mmlu/accuracy", "MMLU accuracy", "mmlu/questions")]
         if data_differs(runs):
             blocks.append(Paragraph("These runs differ in their data or tokenizer, so their losses may not compare."))
     return Section("Tuning", blocks, finding)
@@ -48,12 +48,6 @@ SECTIONS = (tuning_section,)
 def _cost(condition: Condition, name: str) -> float | None:
     values = [value for run in condition.runs if not run.is_audit and (value := _COSTS[name](run))]
     return sum(values) / len(values) if values else None
-
-
-def _sampling_margin(condition: Condition, metric: str) -> float | None:
-    """Without it, the axis would blow a few questions' difference up to the plot's height."""
-    error = condition.runs[0].final.get(f"{metric}_standard_error")
-    return error and 1.96 * error
 
 
 def _table(conditions: Sequence[Condition], metric: str) -> Table:
@@ -68,8 +62,9 @@ def _table(conditions: Sequence[Condition], metric: str) -> Table:
     return Table(["Condition", "Loss before", "Loss after", *_COSTS], rows, caption)
 
 
-def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> Plot | None:
-    measured = [(one, estimate) for one in conditions if (estimate := one.estimate(metric))]
+def _against_costs(conditions: Sequence[Condition], metric: str, label: str, trials: str | None = None) -> Plot | None:
+    """Without the interval over `trials`, the axis would blow a few questions' difference up to the plot's height."""
+    measured = [(one, estimate) for one in conditions if (estimate := one.estimate(metric, trials))]
     trained = [pair for pair in measured if _cost(pair[0], "Trained parameters")]
 
     def draw(figure: Figure) -> None:
@@ -79,8 +74,7 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> 
             for index, (one, estimate) in enumerate(measured):
                 if cost := _cost(one, name):
                     style = {"linestyle": "none", "capsize": 3, **marker_style(index)}
-                    margin = estimate.margin or _sampling_margin(one, metric)
-                    handles[one.label] = axes.errorbar(cost, estimate.mean, margin, **style)[0]
+                    handles[one.label] = axes.errorbar(cost, estimate.mean, estimate.error_bar, **style)[0]
                 elif one.runs[0].is_audit:
                     handles[one.label] = axes.axhline(estimate.mean, color=GREY, linestyle="--")
             axes.set_xlabel(name)
@@ -92,6 +86,6 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str) -> 
         add_legend(figure, list(handles.values()), list(handles))
 
     caption = f"{label}, against what it cost."
-    if any(_sampling_margin(one, metric) for one, _ in measured):
+    if any(estimate.interval for _, estimate in measured):
         caption += " Bars are 95% intervals: over seeds, or for a single run over questions."
     return Plot(f"{metric}_by_cost", caption, draw, (8.0, 2.8)) if trained else None

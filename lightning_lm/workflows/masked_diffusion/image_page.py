@@ -17,8 +17,10 @@ from lightning_lm.report import (
     group_conditions,
     line_plot,
 )
+from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.findings import sentence
 from lightning_lm.report.pictures import gallery
+from lightning_lm.report.wording import fine_percent
 from lightning_lm.training.metrics_log import log_pictures
 from lightning_lm.workflows.masked_diffusion.attention import attention_rule, dense_mask
 
@@ -76,6 +78,7 @@ def images_section(runs: Sequence[LoadedRun]) -> Section | None:
         claim += f" (the images' part is {final[metric] / math.log(2):.3f} for each code)"
         if (right := final.get("samples/caption_exact_match")) is not None:
             claim += f", and captions {right:.1%} of {final['samples/count']:,.0f} held-out images exactly"
+            claim += f" (95% interval {Estimate.of_share(right, final['samples/count']).ends(fine_percent)})"
         finding = sentence(conditions[0], metric, claim)
     attention = (
         "The distinct attention masks of a training batch. A query is a row, and it sees the keys that are coloured: "

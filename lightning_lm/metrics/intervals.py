@@ -1,0 +1,66 @@
+"""The 95% intervals of a mean and of a share, and the range that a metric's interval must stay in."""
+
+import math
+import re
+from collections.abc import Sequence
+
+CONFIDENCE = 0.95
+NORMAL_QUANTILE = 1.96
+
+_TAIL = (1 - CONFIDENCE) / 2
+# The first pattern that matches whole words of a metric's name, after its group, gives its range.
+_RANGES = {
+    r"step|epoch|edits|questions|standard_error|locality_kl": (0.0, math.inf),
+    r"auroc": (0.0, 1.0),
+    r"log|log10|min_k|drawdown|deferral_area|memorized_bits|bits_per_parameter": (-math.inf, math.inf),
+    r"spearman|change": (-1.0, 1.0),
+    r"r2": (-math.inf, 1.0),
+    r"cider": (0.0, 10.0),
+    r"accuracy|exact_match|share|success|locality|unchanged|probability|extraction_within|average_precision"
+    r"|bleu|jaccard|meteor|mauve|empty|distinct_images|calibration_error": (0.0, 1.0),
+}
+
+
+def critical_t(degrees: int) -> float:
+    """The t that |T| stays below with probability `CONFIDENCE`."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, 1 - _TAIL))
+
+
+def binomial_interval(share: float, trials: float) -> tuple[float, float]:
+    """Clopper and Pearson's exact interval, which lies in [0, 1] and is not empty for 0 of n or n of n."""
+    from scipy.special import betaincinv
+
+    hits, misses = share * trials, (1 - share) * trials
+    low = betaincinv(hits, misses + 1, _TAIL) if hits else 0.0
+    high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses else 1.0
+    return float(low), float(high)
+
+
+def unanimous_standard_error(trials: float) -> float:
+    """The standard error of trials that all came out alike: 1.96 of them reach as far as the exact interval does."""
+    return binomial_interval(0, trials)[1] / NORMAL_QUANTILE
+
+
+def metric_range(metric: str, values: Sequence[float] = ()) -> tuple[float, float]:
+    """The least and greatest value that a metric can have. An end that one of `values` passes does not hold."""
+    low, high = _range_by_name(metric)
+    if any(value < low for value in values):
+        low = -math.inf
+    if any(value > high for value in values):
+        high = math.inf
+    return low, high
+
+
+def _range_by_name(metric: str) -> tuple[float, float]:
+    group, _, name = metric.rpartition("/")
+    if not metric or name.startswith("r2_margin"):
+        return -math.inf, math.inf
+    if name.startswith("auroc_margin"):
+        return -1.0, 1.0
+    for words, bounds in _RANGES.items():
+        if re.search(rf"(^|_)({words})(_|$)", name):
+            return bounds
+    # MMLU's other metrics are its subjects' accuracies. What is left are losses, counts, sizes and times.
+    return (0.0, 1.0) if group == "mmlu" else (0.0, math.inf)
