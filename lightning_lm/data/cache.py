@@ -83,4 +83,4 @@ def announce_rebuild(entry: Path, damage: str) -> None:
 def _checksum(file: Path) -> str:
     # XXH3 is faster than a disk, and it guards against accidents only.
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
