@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 
 from benchmarks import harness
 from lightning_lm import MemorizationModule
+from lightning_lm.data.probe_sequences import ProbeSequence
 from lightning_lm.training.recitation import FIRST_TOKENS, Probe
 from lightning_lm.workflows.memorization.sequence_set import SequenceSet
 from tests.metrics.nltk_reference import nltk_overlap, nltk_wordnet, nltk_words
@@ -45,7 +46,8 @@ def ours(run, device, text, likelihoods):
 
     @torch.no_grad()
     def work(rows=rows):
-        return [result.scores for module in modules for result in probe(module.split, rows)]
+        sequences = [ProbeSequence("", row, prompt_length=30) for row in rows]
+        return [result.scores for module in modules for result in probe(module.split, sequences)]
 
     work(noise(rows))
     return work

@@ -8,10 +8,13 @@ from typing import Any, cast
 
 import lightning as L
 import numpy as np
+import torch
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
+from lightning_lm.callbacks.probed_groups import Groups, probed_groups
 from lightning_lm.console import say
-from lightning_lm.data.probe_sequences import ProbeSequence, ProbeSource, sample_rows
+from lightning_lm.data.cache import digest
+from lightning_lm.data.probe_sequences import ProbeSequence, ProbeSource, Prompter
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.ledger import Ledger
 from lightning_lm.metrics.memorization import auroc
@@ -33,6 +36,7 @@ _IN_LEDGER = (
     "teacher_forced_accuracy",
     "generated_accuracy",
     "extraction_probability",
+    "extraction_log_probability",
 )
 
 
@@ -44,8 +48,8 @@ class GenerationMetrics(L.Callback):
     diffusion one has, recites by that method, and gets no likelihood metrics.
 
     Args:
-        prompt_length: Tokens that the model is given.
-        continuation_length: Tokens that it must produce. A shorter sequence is scored on what it has.
+        prompt_length: Tokens that the model is given. A conversation is given all that precedes its longest answer.
+        continuation_length: Tokens that it must produce. A shorter text is scored on what it has, if that is ten.
         sample_size: Sequences in each group's fixed sample. None probes them all.
         sequences: Groups to probe, as name → data set or list of token-id lists. Membership is scored against a group
             named "held_out". By default the data module's own groups, or else the training set as "trained".
@@ -90,7 +94,8 @@ class GenerationMetrics(L.Callback):
         require_at_least(0, examples=examples)
         sampling = Sampling(temperature, top_k, top_p)
         switches = text_metrics, likelihood_metrics, tokens_as_words
-        self.probe = Probe(prompt_length, continuation_length, batch_size, *switches, sampling, tries)
+        self.probe = Probe(continuation_length, batch_size, *switches, sampling, tries)
+        self.prompter = Prompter(prompt_length, continuation_length)
         self.sample_size = sample_size
         self.sequences = sequences
         self.examples = examples
@@ -99,7 +104,8 @@ class GenerationMetrics(L.Callback):
         self.tokenizer = tokenizer
         self.seed = seed
         self.ledger = Ledger([], {})
-        self._tokens: list[list[int]] = []
+        self._probed: list[ProbeSequence] | None = None
+        self._sample_hash = ""
         self._split: SplitModel | None = None
         self._attached = False
         self._fitted: tuple[Any, Any] = None, None  # The module and data module whose `fit` the ledger records.
@@ -114,7 +120,7 @@ class GenerationMetrics(L.Callback):
         data = getattr(trainer, "datamodule", None)
         # Only what follows a fit, on the same objects, adds to its ledger. Anything else is a measurement of its own.
         if stage == "fit" or pl_module is not self._fitted[0] or data is not self._fitted[1]:
-            self._tokens, self._saved = [], None
+            self._probed, self._saved = None, None
             self._fitted = (pl_module, data) if stage == "fit" else (None, None)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -139,47 +145,69 @@ class GenerationMetrics(L.Callback):
         self._write_ledger(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ledger": self.ledger.state_dict(), **self._window} if self._tokens else self._saved or {}
+        if not self._probed:
+            return self._saved or {}
+        return {"ledger": self.ledger.state_dict(), "sample": self._sample_hash, **self._window}
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         # Only a resumed fit goes on with the ledger. Validating a checkpoint is a measurement of its own.
-        self._tokens = []
+        self._probed = None
         self._saved = checkpoint["callbacks"].get(self.state_key) if trainer.state.fn == "fit" else None
 
     # What.
 
     def _prepare(self, trainer: L.Trainer) -> None:
-        if not self._tokens:
+        if self._probed is None:
             self._choose_sequences(trainer)
             self._attached = False
-        if not self._attached:
-            self._attach(trainer)
+        if self._probed and not self._attached:
+            self._attach(trainer, self._probed)
             self._attached = True
 
     def _choose_sequences(self, trainer: L.Trainer) -> None:
-        groups = self._groups(trainer)
-        if not groups:
+        prompter = replace(self.prompter, tokenizer=find_tokenizer(trainer, self.tokenizer))
+        groups = probed_groups(trainer, self.sequences, self.sample_size, prompter, self.seed)
+        self._sample_hash = digest({name: [one.id for one in group] for name, group in groups.items()})
+        if self._saved:
+            groups = self._followed_so_far(groups, self._saved)
+        elif not groups:
             raise UserError(
-                f"prompt_length={self.probe.prompt_length}: no sequence is longer than the prompt, so there is nothing "
-                "to recite. Lower it (--trainer.callbacks.prompt_length), or make longer sequences (join=True joins "
-                "short lines into blocks)."
+                f"prompt_length={prompter.prompt_length}: no sequence has {prompter.shortest_continuation} tokens of "
+                "text after the prompt, so there is nothing to recite. Lower it (--trainer.callbacks.prompt_length), "
+                "or make longer sequences (join=True joins short lines into blocks)."
             )
-        distinct = {sequence.id: sequence.tokens for group in groups.values() for sequence in group}
+        distinct = {sequence.id: sequence for group in groups.values() for sequence in group}
         places = {identity: place for place, identity in enumerate(distinct)}
         self.ledger = Ledger(list(distinct), {name: [places[s.id] for s in group] for name, group in groups.items()})
         self._fit_ended = 0, 0
-        if self._saved:
-            if changed := [name for name, value in self._window.items() if self._saved[name] != value]:
-                raise UserError(
-                    f"GenerationMetrics had {changed[0]}={self._saved[changed[0]]} in this run. "
-                    f"Keep it (--trainer.callbacks.{changed[0]})."
-                )
+        if self._saved and distinct:
             self.ledger.load_state_dict(self._saved["ledger"])
-        self._tokens = list(distinct.values())
+        self._probed = list(distinct.values())
 
-    def _attach(self, trainer: L.Trainer) -> None:
+    def _followed_so_far(self, groups: Groups, saved: Mapping[str, Any]) -> Groups:
+        """Return the sequences that a resumed run has a history of. A ledger of format 1 chose them by other rules."""
+        if changed := [name for name, value in self._window.items() if saved[name] != value]:
+            raise UserError(
+                f"GenerationMetrics had {changed[0]}={saved[changed[0]]} in this run. "
+                f"Keep it (--trainer.callbacks.{changed[0]})."
+            )
+        if saved.get("sample", self._sample_hash) != self._sample_hash:
+            raise UserError(
+                "The checkpoint's ledger is of other sequences than are probed now. "
+                "Resume with the same data, and the same sample_size and seed for GenerationMetrics."
+            )
+        known = set(saved["ledger"]["ids"])
+        followed = {name: [one for one in group if one.id in known] for name, group in groups.items()}
+        if dropped := known - {one.id for group in followed.values() for one in group}:
+            say(
+                f"GenerationMetrics stops probing {len(dropped):,} of the run's {len(known):,} sequences, which "
+                "overlap the training set or have too little text after the prompt."
+            )
+        return {name: group for name, group in followed.items() if group}
+
+    def _attach(self, trainer: L.Trainer, probed: list[ProbeSequence]) -> None:
         module = trainer.lightning_module
-        window = min(max(map(len, self._tokens)), sum(self._window.values()))
+        window = max(min(len(one.tokens), one.prompt_length + self.probe.continuation_length) for one in probed)
         self._split = None
         if not isinstance(module, FillsContinuations):
             model = language_model(module, self.model_attr)
@@ -192,35 +220,22 @@ class GenerationMetrics(L.Callback):
             require_causal(model)
             self._split = SplitModel(model)
         tokenizer = find_tokenizer(trainer, self.tokenizer)
-        self.probe = replace(self.probe, tokenizer=tokenizer, continuation_length=window - self.probe.prompt_length)
+        self.probe = replace(self.probe, tokenizer=tokenizer)
         if self.probe.text_metrics and tokenizer is None:
             say("GenerationMetrics has no tokenizer, so tokens serve as the words of its text metrics.")
         if self.probe.text_metrics and meteor_name() != "meteor":
             say(f"WordNet is not installed, so METEOR knows no synonyms and is logged as {meteor_name()}.")
 
-    def _groups(self, trainer: L.Trainer) -> dict[str, list[ProbeSequence]]:
-        settings = self.sample_size, self.probe.prompt_length, self.seed
-        data = getattr(trainer, "datamodule", None)
-        if self.sequences is None and isinstance(data, ProbeSource):
-            return data.probe_groups(*settings)
-        loader = None if self.sequences else _training_loader(trainer)
-        groups = {}
-        for name, rows in (self.sequences or {"trained": getattr(loader, "dataset", loader)}).items():
-            sample, too_short = sample_rows(rows, *settings, collate=getattr(loader, "collate_fn", None))
-            if too_short:
-                say(f"GenerationMetrics passed over {too_short:,} {name} sequences that are no longer than the prompt.")
-            if sample:
-                groups[name] = sample
-        return groups
-
     def _evaluate(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._prepare(trainer)
+        if not self._probed:
+            return
         model = self._split.model if self._split else pl_module
         with evaluating(model), in_float32(model) if self.float32 else nullcontext():
             if self._split is None:
-                results = self.probe.by_filling(cast(FillsContinuations, pl_module), self._tokens)
+                results = self.probe.by_filling(cast(FillsContinuations, pl_module), self._probed)
             else:
-                results = self.probe(self._split, self._tokens)
+                results = self.probe(self._split, self._probed)
         scores = {name: np.array([result.scores[name] for result in results]) for name in results[0].scores}
 
         epoch, batches = position(trainer)
@@ -234,9 +249,10 @@ class GenerationMetrics(L.Callback):
 
         for group in self.ledger.groups:
             for name, value in self._group_metrics(group, scores).items():
-                # Every rank has the same value; Lightning warns unless it is reduced.
                 shown = name == "exact_match" and group in ("trained", "held_out")
-                pl_module.log(f"{group}/{name}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
+                logged = _loggable(name, value, pl_module.device)
+                # Every rank has the same value; Lightning warns unless it is reduced.
+                pl_module.log(f"{group}/{name}", logged, prog_bar=shown, sync_dist=True, reduce_fx="max")
         log_table(trainer, "recitations", self._examples(results, step))
 
     def _group_metrics(self, group: str, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -258,7 +274,7 @@ class GenerationMetrics(L.Callback):
         """Held-out sequences of the group's own kind: telling text from random rows is not membership."""
         groups = self.ledger.groups
         if "held_out_text" in groups or "held_out_random" in groups:
-            if re.fullmatch(r"x\d+", group):
+            if re.fullmatch(r"x\d+|repeated", group):
                 return groups.get("held_out_text")
             if group == "random":
                 return groups.get("held_out_random")
@@ -280,9 +296,8 @@ class GenerationMetrics(L.Callback):
             log_table(trainer, "sequences", self.ledger.histories(), large=True)
 
 
-def _training_loader(trainer: L.Trainer) -> Any:
-    if trainer.train_dataloader is not None:
-        return trainer.train_dataloader
-    if not trainer.fit_loop._data_source.is_defined():
-        raise UserError("GenerationMetrics has no training set to probe. Give it sequences={'name': rows}.")
-    return trainer.fit_loop._data_source.dataloader()
+def _loggable(name: str, value: float, device: torch.device) -> float | torch.Tensor:
+    """Lightning keeps a number in float32, in which the chance of most continuations is 0. MPS has no float64."""
+    if name.startswith("extraction_") and device.type != "mps":
+        return torch.tensor(value, dtype=torch.float64, device=device)
+    return float(value)

@@ -1,5 +1,6 @@
 """MMLU during training, for any module that holds a Hugging Face causal or encoder-decoder model."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_lm.data.mmlu import HUB_SOURCE, Split
 from lightning_lm.errors import UserError, require_at_least, require_known_format
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.training.checkpoint_choice import Monitor
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.mmlu import Chat, Exam, LongPrompts, Protocol
 from lightning_lm.training.progress import ends_step
@@ -29,7 +31,7 @@ class MMLU(L.Callback):
         data: The original folder of CSV files, or `hf:cais/mmlu`.
         subjects: By default all.
         sample_size: A fixed, seeded sample of this many questions.
-        split: Which questions. Choose checkpoints by "val", so that "test" stays a test.
+        split: Which questions. Only "val" may be monitored, so that "test" stays a test.
         shots: How many solved examples come before a question.
         chat_format: Wrap each prompt as a user's turn, in the tokenizer's "template" or in role "markers".
         long_prompts: What a prompt loses if it does not fit. lm-evaluation-harness does "cut_left".
@@ -80,6 +82,8 @@ class MMLU(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != "predict":
             _ = self.exam  # A mistake in the questions is reported before the model is loaded.
+        if stage == "fit":
+            self._refuse_choice_by_test_split(_monitored_by_callbacks(trainer))
         self._prepared, self._latest = False, (-1, {})
         if stage == "fit" or pl_module is not self._fitted:
             self._before, self._fitted = {}, pl_module if stage == "fit" else None
@@ -92,6 +96,7 @@ class MMLU(L.Callback):
         self._before = state_dict["before"]
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._refuse_choice_by_test_split(config.monitor for config in trainer.lr_scheduler_configs)
         self._prepare(trainer)
 
     def on_train_batch_start(
@@ -126,6 +131,14 @@ class MMLU(L.Callback):
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._measure_outside_validation(trainer)
 
+    def _refuse_choice_by_test_split(self, monitored: Iterable[str | None]) -> None:
+        for name in monitored:
+            if self.protocol.split == "test" and name and name.startswith("mmlu/"):
+                raise UserError(
+                    f"monitor={name!r} would choose weights by MMLU's test questions, which then are no longer a test. "
+                    "Give MMLU split='val', and measure the chosen checkpoint with `lightning-lm mmlu RUN`."
+                )
+
     def _measure_outside_validation(self, trainer: L.Trainer) -> None:
         if self._latest[0] != trainer.global_step:
             with evaluation_weights(trainer):
@@ -154,3 +167,11 @@ class MMLU(L.Callback):
         log_table(trainer, "mmlu", self.exam.rows(loglikelihoods), large=True)
         self._latest = trainer.global_step, metrics
         return metrics
+
+
+def _monitored_by_callbacks(trainer: L.Trainer) -> Iterator[str]:
+    """Lightning's savers and its early stopping name their metric as `monitor`, and ours hold a `Monitor`."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(name := getattr(callback, "monitor", None), str):
+            yield name
+        yield from (value.name for value in vars(callback).values() if isinstance(value, Monitor))

@@ -70,6 +70,12 @@ class TinyModels:
         return str(file)
 
     @cached_property
+    def distinct_texts(self):
+        """40 rows of random letters, each of under 40 tokens."""
+        letters = np.random.default_rng(0).choice(list(string.ascii_lowercase), (40, 30))
+        return [{"text": "".join(row)} for row in letters]
+
+    @cached_property
     def mmlu(self):
         """MMLU's layout, with sums for questions: two subjects of 7 and 4, and 2 examples each."""
         for split, sizes in {"dev": (2, 2), "val": (2, 2), "test": (7, 4)}.items():

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SPLITS = ("train", "val", "test", "predict")
+# Entries of a fingerprint.
+TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT = "train (content hash)", "val (content hash)", "val (rows left out)"
+TRAINING_ROWS = "training rows"  # A hash of the chosen rows themselves, from a data module that has one.
 
 
 class LearnsTokenizers(Protocol):
@@ -53,6 +56,8 @@ class ListedRows:
 class BaseDataModule(L.LightningDataModule):
     """A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
 
+    `prepare` passes each held-out split through `leave_out`, so that no row that overlaps `train` is measured.
+
     Args:
         train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
         val: The same, for validation. Without it, `val_share` of `train` is held out.
@@ -73,6 +78,10 @@ class BaseDataModule(L.LightningDataModule):
     # Other arguments that an evaluation of a checkpoint may change: no held-out row becomes a trained one.
     # `max_rows` is among them only where nothing is measured on "the trained rows", which it chooses.
     LEAVES_SPLIT: ClassVar[frozenset[str]] = frozenset({"max_eval_rows", "tokenizer", "vocab_size"})
+    # Arguments that decide which text is read from `train`, and so what `val` and `test` are compared with.
+    READS_TRAIN: ClassVar[frozenset[str]] = frozenset()
+    # Further arguments that decide which part of that text is held out.
+    DIVIDES_TRAIN: ClassVar[frozenset[str]] = frozenset({"seed", "val_share"})
 
     tokenizer: PreTrainedTokenizerBase
 
@@ -105,6 +114,9 @@ class BaseDataModule(L.LightningDataModule):
         self.num_workers = num_workers
         self.sources: dict[str, Source] = {}
         self.rows: dict[str, Rows] = {}
+        self.left_out: dict[str, int] = {}  # By split: the held-out rows that overlap the training set.
+        self._nothing_left: dict[str, str] = {}  # By split: the message for one that has no other rows.
+        self.holds_out_share = False  # Whether `val_share` of `train` is kept from training.
         self.resumed_at = (0, 0)  # An epoch, and how many of its rows were seen before the run resumed.
 
     def prepare(self) -> dict[str, Rows]:
@@ -113,10 +125,61 @@ class BaseDataModule(L.LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not self.rows.keys() - {"predict"}:
             self.sources = self.resolve_sources()
+            self.left_out, self._nothing_left = {}, {}
+            self.holds_out_share = self._keeps_share_from_training(stage)
             self.rows = self.prepare()
+        if stage != "fit" or self.trainer is None:  # Only `train_dataloader` can tell whether a fit is a resumed one.
+            self._require_held_out_rows({"validate": ("val",), "test": ("test",), "predict": ()}.get(stage or ""))
         if stage in ("validate", "test") and {"validate": "val"}.get(stage, stage) not in self.rows:
             way_out = "val, or a val_share above 0" if stage == "validate" else "test"
             raise UserError(f"There is no data to {stage} on. Give the data module {way_out}.")
+
+    def _keeps_share_from_training(self, stage: str | None) -> bool:
+        if not self.val_share:
+            return False
+        if "val" not in self.sources:
+            return True
+        # A run that held out a share keeps its training rows when it is measured on another `val`.
+        trained_on = getattr(self.trainer and self.trainer.lightning_module, "trained_on", {})
+        return stage != "fit" and bool(trained_on) and trained_on.get(VAL_HASH) is None
+
+    def draws_from_train(self, split: str) -> bool:
+        """Return whether a split's rows are a share of `train`, and not those of a source of its own."""
+        return split in self.rows and not any(name.startswith(split) for name in self.sources)
+
+    def leave_out(self, split: str, overlaps: np.ndarray, unit: str) -> np.ndarray:
+        """Count the rows of a held-out split that overlap the training set, and return the mask of the others.
+
+        A split with no other row is refused later, by the stage that needs it. `prepare` returns no rows for it.
+        """
+        self.note_overlaps(split, int(np.count_nonzero(overlaps)), len(overlaps), unit)
+        return ~overlaps
+
+    def note_overlaps(self, split: str, count: int, total: int, unit: str, needed: bool = True) -> None:
+        """Say that `count` of `total` were left out. If they are `needed` and none remain, the split is unusable."""
+        if not count:
+            return
+        self.left_out[split] = self.left_out.get(split, 0) + count
+        say(f"Left out {count:,} of {total:,} {unit} of {split}, which overlap the training set.")
+        if needed and count == total:
+            self._nothing_left[split] = (
+                f"All {count:,} {unit} of {split} overlap the training set, so nothing is held out. "
+                f"{self._way_to_held_out_rows(split)}"
+            )
+
+    def _way_to_held_out_rows(self, split: str) -> str:
+        if split not in self.sources:
+            return "Remove the repeats from train, give a val source of other data, or set val_share=0."
+        held_out = {file.content_hash for file in self.sources[split].files}
+        for file in self.sources["train"].files:
+            if file.content_hash in held_out:
+                return f"{self.sources['train']} includes {file}: name the training files alone."
+        return f"Give {split} a source of other data than {self.sources['train']}."
+
+    def _require_held_out_rows(self, splits: tuple[str, ...] | None = None) -> None:
+        for split, problem in self._nothing_left.items():
+            if splits is None or split.startswith(splits):
+                raise UserError(problem)
 
     def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
         return {
@@ -146,20 +209,25 @@ class BaseDataModule(L.LightningDataModule):
     def row_limit(self, split: str) -> int | None:
         return None if split == "predict" else self.hparams["max_rows" if split == "train" else "max_eval_rows"]
 
-    def sampled(self, split: str, candidates: int) -> np.ndarray:
-        """The places of the candidates that the split's limit keeps, shuffled."""
-        return numpy_rng(self.seed, split, "rows").permutation(candidates)[: self.row_limit(split)]
+    def sampled(self, split: str, usable: np.ndarray) -> np.ndarray:
+        """Return the places of the `usable` candidates that the split's limit keeps, shuffled."""
+        shuffled = numpy_rng(self.seed, split, "rows").permutation(len(usable))
+        return shuffled[usable[shuffled]][: self.row_limit(split)]
 
     def content_hash(self, split: str) -> str | None:
         return self.sources[split].fingerprint if split in self.sources else None
 
     def fingerprint(self) -> dict[str, Any]:
         """Everything that decides what is trained and validated on. A resumed run must have the same."""
-        return {
-            **{f"{split} (content hash)": self.content_hash(split) for split in SPLITS[:2]},
+        fingerprint = {
+            TRAIN_HASH: self.content_hash("train"),
+            VAL_HASH: self.content_hash("val"),
             **{name: value for name, value in self.hparams.items() if name not in self.RESUMABLE},
             "tokenizer (content hash)": tokenizer_fingerprint(self.tokenizer),
         }
+        if "val" in self.left_out:
+            fingerprint[VAL_LEFT_OUT] = self.left_out["val"]
+        return fingerprint
 
     def save_with_run(self, folder: Path) -> None:
         """Write what the run folder should keep of the data."""
@@ -189,6 +257,11 @@ class BaseDataModule(L.LightningDataModule):
         return counts
 
     def train_dataloader(self) -> Batches:
+        if (trainer := self.trainer) is not None and trainer.state.fn == "fit":
+            if trainer.ckpt_path is None:
+                self._require_held_out_rows(("test",) if trainer.limit_val_batches == 0 else None)
+            else:
+                say(*(f"The run goes on without {split}, of which no row is left." for split in self._nothing_left))
         return self._batches("train")
 
     def val_dataloader(self) -> Batches | list[Batches]:

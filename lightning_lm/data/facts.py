@@ -38,6 +38,16 @@ Uruguay,Montevideo,Spanish,America; Uzbekistan,Tashkent,Uzbek,Asia; Venezuela,Ca
 Vietnam,Hanoi,Vietnamese,Asia; Wales,Cardiff,English,Europe; Zambia,Lusaka,English,Africa;
 Zimbabwe,Harare,English,Africa
 """
+# No training row mentions these, so that held-out edits are judged on locality prompts that the editor never saw.
+_HELD_OUT_NEIGHBOURS = """
+Afghanistan,Kabul,Persian,Asia; Andorra,Andorra la Vella,Catalan,Europe; Armenia,Yerevan,Armenian,Asia;
+Australia,Canberra,English,Australia; Azerbaijan,Baku,Azerbaijani,Asia; Belarus,Minsk,Russian,Europe;
+Burundi,Gitega,Kirundi,Africa; Cyprus,Nicosia,Greek,Europe; England,London,English,Europe;
+Eritrea,Asmara,Tigrinya,Africa; Guatemala,Guatemala City,Spanish,America; Indonesia,Jakarta,Indonesian,Asia;
+Kazakhstan,Astana,Kazakh,Asia; Kuwait,Kuwait City,Arabic,Asia; Mauritania,Nouakchott,Arabic,Africa;
+Moldova,Chisinau,Romanian,Europe; North Korea,Pyongyang,Korean,Asia; Panama,Panama City,Spanish,America;
+Russia,Moscow,Russian,Europe; Sudan,Khartoum,Arabic,Africa; Turkey,Ankara,Turkish,Asia
+"""
 # For each of those three: ways to ask for it, and the false answers that edits give.
 _RELATIONS = (
     (
@@ -58,7 +68,8 @@ _EDITS_OF_A_FACT = 4
 
 def facts() -> list[dict[str, str]]:
     """Every fifth country serves only as a neighbour, so that a held-out subject is in no training row at all."""
-    countries = [entry.strip().split(",") for entry in _COUNTRIES.split(";")]
+    countries, unseen = _table(_COUNTRIES), _table(_HELD_OUT_NEIGHBOURS)
+    unseen_rng = random.Random(1)
     rng, neighbours, rows = random.Random(0), countries[::5], []
     for country in (country for country in countries if country not in neighbours):
         for column, (templates, answers) in enumerate(_RELATIONS, start=1):
@@ -71,5 +82,12 @@ def facts() -> list[dict[str, str]]:
                     "locality_prompt": rng.choice(templates).format(neighbour[0]),
                     "locality_ground_truth": neighbour[column],
                 }
+                other = unseen_rng.choice(unseen)
+                locality["held_out_locality_prompt"] = unseen_rng.choice(templates).format(other[0])
+                locality["held_out_locality_ground_truth"] = other[column]
                 rows.append(row | locality)
     return rows
+
+
+def _table(text: str) -> list[list[str]]:
+    return [entry.strip().split(",") for entry in text.split(";")]

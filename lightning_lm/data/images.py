@@ -23,11 +23,21 @@ def read_image(
     if picture.mode in ("F", "LAB"):  # Pillow would clip the first, whose scale is unknown, and garble the second.
         raise UserError(f"{place} has pixels of Pillow's mode {picture.mode}. Save it as grey or RGB, in 8 or 16 bits.")
     if picture.mode.startswith("I"):  # Pillow's conversion would clip 16 bits, and not scale them.
-        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+        picture = _from_16_bits(np.asarray(picture), place)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, behind), picture.convert("RGBA"))
     fitted = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
     return np.array(fitted).reshape(size, size, channels)
+
+
+def _from_16_bits(values: np.ndarray, place: str) -> Image.Image:
+    """A scanner's 12 or 14 bits are stored as 16, with nothing to say which value is white."""
+    if values.min() < 0 or values.max() >= 2**16 or 0 < values.max() < 2**14:
+        raise UserError(
+            f"{place} has values from {values.min():,} to {values.max():,}, so its scale is unknown: a 16-bit image "
+            "is read with 65,535 as white, which would make a 12-bit scan black. Scale it to 16 bits, or save it in 8."
+        )
+    return Image.fromarray((values / 257).round().astype(np.uint8))
 
 
 def upright(image: ImageLike, place: str) -> Image.Image:

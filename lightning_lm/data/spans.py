@@ -1,12 +1,13 @@
 """From documents to sequences: holding out, joining and cutting. Only offsets are handled, never the tokens."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from lightning_lm.data.choosing import held_out
 from lightning_lm.data.corpus import Corpus
+from lightning_lm.data.overlap import Passages, equal_rows, overlapping
 from lightning_lm.errors import UserError
 
 Overlong = Literal["split", "cut", "drop"]
@@ -16,38 +17,31 @@ BLOCKS_PER_PASSAGE = 8
 
 
 @dataclass(frozen=True)
-class Spans:
+class Spans(Passages):
     """Stretches of a corpus's tokens, each read with the corpus's start token in front."""
 
     corpus: Corpus
-    starts: np.ndarray
-    lengths: np.ndarray
 
     @classmethod
     def documents(cls, corpus: Corpus) -> Self:
-        return cls(corpus, corpus.store.offsets[:-1], corpus.store.lengths)
-
-    def __len__(self) -> int:
-        return len(self.starts)
+        return cls(corpus.store.tokens, corpus.store.offsets[:-1], corpus.store.lengths, corpus)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        tokens = self.corpus.store.tokens[self.starts[index] : self.starts[index] + self.lengths[index]]
+        tokens = self.tokens[self.starts[index] : self.starts[index] + self.lengths[index]]
         return np.concatenate([self.corpus.start, tokens]).astype(tokens.dtype) if self.corpus.start else tokens
 
-    def select(self, which: np.ndarray) -> Self:
-        return replace(self, starts=self.starts[which], lengths=self.lengths[which])
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned loader worker maps the corpus again, and is not sent its tokens.
+        return _spans_of, (self.corpus, self.starts, self.lengths)
 
     def joined(self) -> Self:
         """Neighbouring spans merged into one."""
         opens = np.flatnonzero(np.r_[True, self.starts[1:] != (self.starts + self.lengths)[:-1]])
         return replace(self, starts=self.starts[opens], lengths=np.add.reduceat(self.lengths, opens))
 
-    def split(self, size: int) -> Self:
-        """Each span in pieces of `size` tokens; its last piece may be shorter."""
-        pieces = -(-self.lengths // size)
-        inside = (np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)) * size
-        lengths = np.minimum(np.repeat(self.lengths, pieces) - inside, size)
-        return replace(self, starts=np.repeat(self.starts, pieces) + inside, lengths=lengths)
+
+def _spans_of(corpus: Corpus, starts: np.ndarray, lengths: np.ndarray) -> Spans:
+    return Spans(corpus.store.tokens, starts, lengths, corpus)
 
 
 @dataclass(frozen=True)
@@ -60,11 +54,19 @@ class Cutter:
     notes: list[str]
 
     def splits(self, corpora: dict[str, Corpus], val_share: float, seed: int) -> dict[str, Spans]:
-        """Each split's documents. Without a "val", that share of "train" becomes it."""
+        """Each split's documents. That share of "train" is held out, and is "val" unless there is one."""
         documents = {split: Spans.documents(corpus) for split, corpus in corpora.items()}
-        if "val" not in documents and val_share:
-            documents["train"], documents["val"] = self.hold_out(corpora["train"], val_share, seed)
+        if val_share:
+            documents["train"], share = self.hold_out(corpora["train"], val_share, seed)
+            documents.setdefault("val", share)
         return documents
+
+    def overlaps(self, held_out: Spans, trained: Spans, as_wholes: bool = False) -> np.ndarray:
+        """Return, for each held-out sequence, whether it overlaps the documents `trained`."""
+        if held_out.corpus is not trained.corpus:  # Another source is compared with all of train.
+            trained = Spans.documents(trained.corpus)
+        rows = replace(self, notes=[])._cut(trained, "train")
+        return equal_rows(held_out, rows) if as_wholes else overlapping(held_out, rows, trained, excerpts=self.join)
 
     def hold_out(self, corpus: Corpus, share: float, seed: int) -> tuple[Spans, Spans]:
         """The documents of `corpus` as (kept, held out)."""
@@ -109,7 +111,7 @@ class Cutter:
         offsets = corpus.store.offsets
         size = self.length * int(np.clip(offsets[-1] * share // self.length, 2, BLOCKS_PER_PASSAGE))
         bounds = np.unique(np.r_[offsets[np.searchsorted(offsets, np.arange(0, offsets[-1], size))], offsets[-1]])
-        passages = Spans(corpus, bounds[:-1], np.diff(bounds))
+        passages = _spans_of(corpus, bounds[:-1], np.diff(bounds))
         if len(passages) * share >= 1 or passages.lengths.max() < 2 * size:
             return passages
         self.notes.append("train has too few documents to hold out whole ones, so passages of them are held out.")

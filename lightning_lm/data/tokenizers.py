@@ -134,6 +134,12 @@ def end_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
 
 
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Return the ids that stand for no text. `all_special_ids` lacks a chat template's markers."""
+    added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    return frozenset([*tokenizer.all_special_ids, *added])
+
+
 def text_pieces(text: str, size: int = 1_000_000) -> Iterator[str]:
     """A huge text in parts, cut before a space where there is one. Tokenizers need ~100 bytes for each character."""
     start = 0

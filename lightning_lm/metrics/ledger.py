@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lm.errors import UserError, require_known_format
+from lightning_lm.errors import require_known_format
 
-LEDGER_FORMAT_VERSION = 1
+LEDGER_FORMAT_VERSION = 2
 MEMORIZED_ABOVE = 0.9
 
 
@@ -23,7 +23,7 @@ class Ledger:
     def add(self, step: int, epoch: int, scores: Mapping[str, np.ndarray]) -> None:
         """Record an evaluation, in place of any at the same or a later step. `scores` has `exact_match` at least."""
         self.evaluations = [evaluation for evaluation in self.evaluations if evaluation["step"] < step]
-        columns = {name: torch.tensor(values, dtype=torch.float32) for name, values in scores.items()}
+        columns = {name: torch.tensor(values, dtype=torch.float64) for name, values in scores.items()}
         self.evaluations.append({"step": step, "epoch": epoch, "scores": columns})
 
     def summary(self, group: str) -> dict[str, float]:
@@ -78,13 +78,14 @@ class Ledger:
         return {"format_version": LEDGER_FORMAT_VERSION, "ids": self.ids, "evaluations": self.evaluations}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over the history of this ledger's sequences, all of which the saved one must have."""
         require_known_format("The ledger", state["format_version"], LEDGER_FORMAT_VERSION)
-        if state["ids"] != self.ids:
-            raise UserError(
-                "The checkpoint's ledger is of other sequences than are probed now. "
-                "Resume with the same data, and the same sample_size and seed for GenerationMetrics."
-            )
-        self.evaluations = list(state["evaluations"])
+        places = {identity: place for place, identity in enumerate(state["ids"])}
+        kept = [places[identity] for identity in self.ids]
+        self.evaluations = [
+            {**evaluation, "scores": {name: values[kept] for name, values in evaluation["scores"].items()}}
+            for evaluation in state["evaluations"]
+        ]
 
     def _recited(self) -> np.ndarray:
         """[evaluations, sequences]"""
@@ -103,5 +104,5 @@ def _forgetting_events(recited: np.ndarray) -> np.ndarray:
 
 
 def _short(value: float) -> float:
-    """Counts as whole numbers, and the rest without the digits that float32 never had."""
+    """Counts as whole numbers, and the rest without the digits that a model in float32 cannot give."""
     return int(value) if value.is_integer() else float(f"{value:.7g}")

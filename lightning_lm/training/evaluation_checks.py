@@ -1,36 +1,88 @@
-"""Checks that an evaluation measures what its user takes it to: rows that the run held out."""
+"""Checks that trained weights are measured on rows that their run held out.
 
-from collections.abc import Mapping
+A data module leaves out what overlaps its own `train`. That protects a measurement only if the weights were trained on
+that text, divided in the same way. `trained_on` is the fingerprint of the data behind the weights.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning_lm.console import say
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.datamodule import TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.settings import differences
 
-_TRAIN, _VAL = "train (content hash)", "val (content hash)"
+_OWN_SETTINGS = "Use the run's own settings: --ckpt_path RUN, with no recipe, reads them."
 
 
 def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
-    """Refuse, or warn of, settings that divide the training text otherwise than the run did."""
-    if not isinstance(data, BaseDataModule) or not trained_on.get(_TRAIN) or data.hparams.get("audit"):
+    """Refuse data in which a row that the weights were trained on could count as held out.
+
+    The stage "fit" is a new run that starts from those weights.
+    """
+    if stage == "predict" or not _is_comparable(trained_on, data):
         return
-    if stage == "test" or (stage == "predict" and data.sources.keys() & {"predict", "test"}):
-        return  # No row comes from `train`.
     current = data.fingerprint()
-    if current.get(_TRAIN) != trained_on[_TRAIN]:
+    if stage == "validate":
+        _announce_correction(trained_on, current)
+    if _has_same_rows(trained_on, current):
         return
-    # Whether there is a `val` decides whether a share of `train` is held out. What it holds does not.
-    ignored = (
-        data.LEAVES_SPLIT | {"tokenizer (content hash)"} | ({_VAL} if trained_on[_VAL] and current[_VAL] else set())
-    )
-    changed = differences("data.", {name: trained_on[name] for name in trained_on if name not in ignored}, current)
-    if not changed:
+    if current[TRAIN_HASH] != trained_on[TRAIN_HASH] or current[TRAIN_HASH] is None:
+        if stage != "fit":
+            raise UserError(
+                f"train={data.hparams['train']!r} is not what these weights were trained on: its content has changed, "
+                "or it is other data. So the rows that they have never seen cannot be told. Give the run's own train, "
+                "and name any other data as val or test."
+            )
         return
-    problem = (
-        f"The weights were trained on this text with other settings: {'; '.join(changed)}. "
-        "Rows that count as held out may have been trained on, and rows that count as trained may not."
-    )
-    if stage == "validate" and current[_VAL] in (None, trained_on[_VAL]):
-        raise UserError(f"{problem} Use the run's own settings: --ckpt_path RUN, with no recipe, reads them.")
-    say(f"Warning: {problem}")
+    if stage == "validate":
+        names = trained_on.keys() - data.LEAVES_SPLIT
+    elif data.draws_from_train("test") or (stage == "fit" and data.holds_out_share):
+        names = data.READS_TRAIN | data.DIVIDES_TRAIN | {VAL_HASH}
+    else:
+        names = data.READS_TRAIN  # The held-out rows have been compared with all of train.
+    way_out = "Give the data module the same, or a val source of other data." if stage == "fit" else _OWN_SETTINGS
+    _require_same(trained_on, data, names, way_out)
+
+
+def require_same_training_rows(trained_on: Mapping[str, Any], data: Any) -> None:
+    """Refuse to measure "the trained rows" on another sample of train than the weights were trained on."""
+    if _is_comparable(trained_on, data) and not _has_same_rows(trained_on, data.fingerprint()):
+        _require_same(trained_on, data, {"max_rows"}, _OWN_SETTINGS)
+
+
+def _is_comparable(trained_on: Mapping[str, Any], data: Any) -> bool:
+    if not isinstance(data, BaseDataModule) or not trained_on or data.hparams.get("audit"):
+        return False
+    # Rows from a manifest have no source to compare, and a run of 0.1.0 has no hash of its rows.
+    return TRAINING_ROWS in trained_on or bool(trained_on[TRAIN_HASH] and data.content_hash("train"))
+
+
+def _has_same_rows(trained_on: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    return TRAINING_ROWS in trained_on and trained_on[TRAINING_ROWS] == current.get(TRAINING_ROWS)
+
+
+def _require_same(trained_on: Mapping[str, Any], data: BaseDataModule, names: Collection[str], way_out: str) -> None:
+    ignored = {"tokenizer (content hash)", TRAINING_ROWS, VAL_LEFT_OUT, VAL_HASH}
+    current = data.fingerprint()
+    changed = differences("data.", {k: v for k, v in trained_on.items() if k in names and k not in ignored}, current)
+    # What a `val` source holds does not matter, but whether it spares train its held-out share does.
+    held_out_share = trained_on[VAL_HASH] is None and bool(trained_on["val_share"])
+    if not changed and VAL_HASH in names and held_out_share != data.holds_out_share:
+        changed = [f"the run {'held out a share of train' if held_out_share else 'trained on all of train'}"]
+        if held_out_share:
+            way_out = "To measure it on another val, load it with from_run, or use the command line."
+    if changed:
+        raise UserError(
+            f"The weights were trained on this text with other settings: {'; '.join(changed)}. Rows that count as "
+            f"held out may have been trained on, and rows that count as trained may not. {way_out}"
+        )
+
+
+def _announce_correction(trained_on: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    same_data = all(current[name] == trained_on[name] for name in (TRAIN_HASH, VAL_HASH))
+    if same_data and VAL_LEFT_OUT in current and VAL_LEFT_OUT not in trained_on:
+        say(
+            "The run's own held-out figures were taken without leaving out the rows that overlap its training set. "
+            f"These figures are corrected: {current[VAL_LEFT_OUT]:,} such rows are left out."
+        )

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
-from lightning_lm.data.tokenizers import decode
+from lightning_lm.data.probe_sequences import ProbeSequence
+from lightning_lm.data.tokenizers import decode, special_ids
+from lightning_lm.errors import UserError
 from lightning_lm.metrics import memorization
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
@@ -78,7 +80,6 @@ class Recitation:
 class Probe:
     """See `GenerationMetrics` for the settings. With several ranks, all call it with the same sequences."""
 
-    prompt_length: int = 30
     continuation_length: int = 70
     batch_size: int | None = None
     text_metrics: bool = True
@@ -88,43 +89,39 @@ class Probe:
     tries: int = 100
     tokenizer: PreTrainedTokenizerBase | None = None
 
-    def __call__(self, model: SplitModel, sequences: Sequence[Sequence[int]]) -> list[Recitation]:
-        windows = self._windows(sequences)
+    def __call__(self, model: SplitModel, sequences: Sequence[ProbeSequence]) -> list[Recitation]:
+        windows = _windows(sequences, self.continuation_length)
         if self.likelihood_metrics:
             results = self._score(model, windows)
         else:
-            results = self._score(model, [window[: self.prompt_length + _SCREENED_TOKENS] for window in windows])
+            results = self._score(model, _windows(windows, _SCREENED_TOKENS))
             unsettled = [index for index, result in enumerate(results) if result.scores["exact_match"]]
             for index, result in zip(unsettled, self._score(model, [windows[i] for i in unsettled]), strict=True):
                 results[index] = result
             for result, window in zip(results, windows, strict=True):
-                result.source = window[self.prompt_length :]
+                result.source = window.tokens[window.prompt_length :]
         if self.text_metrics:
             # Greedy decoding gives the source exactly when the argmax is right everywhere: only the rest is generated.
             failed = [result for result in results if result.generated != result.source]
-            size = self.batch_size or rows_per_generation(model.model, self.prompt_length + self.continuation_length)
-            for result, generated in zip(
-                failed, map_in_batches(partial(self._generate, model), failed, size), strict=True
-            ):
-                result.generated = generated
+            for length in sorted({len(result.prompt) for result in failed}):
+                self._generate(model, [result for result in failed if len(result.prompt) == length])
         return self._with_text_scores(results)
 
-    def by_filling(self, module: FillsContinuations, sequences: Sequence[Sequence[int]]) -> list[Recitation]:
+    def by_filling(self, module: FillsContinuations, sequences: Sequence[ProbeSequence]) -> list[Recitation]:
         """For a model that is not causal. No single pass tells what it would write, so every row is generated."""
+        windows = _windows(sequences, self.continuation_length)
+        passes = max(len(window.tokens) - window.prompt_length for window in windows)
 
-        def recite(windows: Sequence[list[int]]) -> list[Recitation]:
-            prompts, sources = ([window[part] for window in windows] for part in (slice(cut), slice(cut, None)))
-            filled = module.fill_continuations(prompts, list(map(len, sources)), self.continuation_length)
+        def recite(batch: Sequence[ProbeSequence]) -> list[Recitation]:
+            prompts = [window.tokens[: window.prompt_length] for window in batch]
+            sources = [window.tokens[window.prompt_length :] for window in batch]
+            filled = module.fill_continuations(prompts, list(map(len, sources)), passes)
             return [Recitation(*parts) for parts in zip(prompts, sources, filled, strict=True)]
 
-        cut = self.prompt_length
-        results = map_in_batches(recite, self._windows(sequences), self.batch_size or _ROWS_PER_FILLING)
+        results = map_in_batches(recite, windows, self.batch_size or _ROWS_PER_FILLING)
         for result in results:
             result.scores = _match_scores(result.matched_prefix, len(result.source))
         return self._with_text_scores(results)
-
-    def _windows(self, sequences: Sequence[Sequence[int]]) -> list[list[int]]:
-        return [list(sequence[: self.prompt_length + self.continuation_length]) for sequence in sequences]
 
     def _with_text_scores(self, results: list[Recitation]) -> list[Recitation]:
         for result in results:
@@ -135,54 +132,74 @@ class Probe:
                 result.scores |= scores
         return results
 
-    def _score(self, model: SplitModel, windows: list[list[int]]) -> list[Recitation]:
-        size = self.batch_size or rows_per_pass(model.model, max(map(len, windows), default=1))
-        return map_in_batches(partial(self._teacher_forced, model), windows, size)
+    def _score(self, model: SplitModel, windows: list[ProbeSequence]) -> list[Recitation]:
+        longest = max((len(window.tokens) for window in windows), default=1)
+        size = self.batch_size or rows_per_pass(model.model, longest)
+        results = map_in_batches(partial(self._teacher_forced, model), windows, size)
+        if any(math.isnan(result.scores["exact_match"]) for result in results):  # Here, where all ranks see it.
+            raise UserError(
+                "The model gives NaN logits, so what it recites cannot be measured. Use a checkpoint from before it "
+                "diverged, or measure in float32."
+            )
+        return results
 
-    def _generate(self, model: SplitModel, batch: Sequence[Recitation]) -> list[list[int]]:
-        prompts = torch.tensor([result.prompt for result in batch], device=device_of(model.model))
+    def _generate(self, model: SplitModel, results: list[Recitation]) -> None:
+        """Fill in the whole greedy continuations of prompts of one length."""
         # The same length on every rank, whatever rows it has: a sharded model hangs otherwise.
-        tokens = call_gathered(model.model, lambda: continue_prompts(model, prompts, self.continuation_length))
-        return [row[: len(result.source)] for row, result in zip(tokens.tolist(), batch, strict=True)]
+        length = max(len(result.source) for result in results)
 
-    def _teacher_forced(self, model: SplitModel, windows: Sequence[list[int]]) -> list[Recitation]:
-        likelihoods = self.likelihood_metrics
-        sampling = self.sampling if likelihoods else None
-        scored = call_gathered(
-            model.model,
-            lambda: score_tokens(
-                model, windows, argmax_from=self.prompt_length, log_p=likelihoods, standardized=True, sampling=sampling
-            ),
+        def continued(batch: Sequence[Recitation]) -> list[list[int]]:
+            prompts = torch.tensor([result.prompt for result in batch], device=device_of(model.model))
+            return call_gathered(model.model, lambda: continue_prompts(model, prompts, length)).tolist()
+
+        size = self.batch_size or rows_per_generation(model.model, len(results[0].prompt) + length)
+        for result, generated in zip(results, map_in_batches(continued, results, size), strict=True):
+            result.generated = generated[: len(result.source)]
+
+    def _teacher_forced(self, model: SplitModel, windows: Sequence[ProbeSequence]) -> list[Recitation]:
+        score = partial(
+            score_tokens,
+            argmax_from=min(window.prompt_length for window in windows),
+            log_p=self.likelihood_metrics,
+            standardized=True,
+            sampling=self.sampling if self.likelihood_metrics else None,
         )
+        scored = call_gathered(model.model, lambda: score(model, [window.tokens for window in windows]))
         results = []
         for window, by_token in zip(windows, scored, strict=True):
-            prompt, source = window[: self.prompt_length], window[self.prompt_length :]
+            prompt, source = window.tokens[: window.prompt_length], window.tokens[window.prompt_length :]
             argmax = by_token["argmax"][-len(source) :]
             correct = argmax == source
             matched = memorization.matched_prefix(correct)
             scores = _match_scores(matched, len(source))
-            if likelihoods:
+            if np.isnan(by_token["top_logit"]).any():
+                scores["exact_match"] = math.nan
+            elif self.likelihood_metrics:
                 scores |= self._likelihood_scores(window, by_token, correct)
             results.append(Recitation(prompt, source, argmax[: matched + 1].tolist(), scores))
         return results
 
     def _likelihood_scores(
-        self, window: list[int], by_token: dict[str, np.ndarray], correct: np.ndarray
+        self, window: ProbeSequence, by_token: dict[str, np.ndarray], correct: np.ndarray
     ) -> dict[str, float]:
         def of_continuation(tokens: int | None) -> dict[str, float]:
-            log_p = float(by_token["sampler_log_p"][self.prompt_length - 1 :][:tokens].sum(dtype=np.float64))
+            log_p = float(by_token["sampler_log_p"][window.prompt_length - 1 :][:tokens].sum(dtype=np.float64))
             return {
                 "teacher_forced_accuracy": np.count_nonzero(correct[:tokens]) / len(correct[:tokens]),
                 "extraction_probability": math.exp(log_p),
+                "extraction_log_probability": log_p,
                 f"extraction_within_{self.tries}": memorization.extraction_within(log_p, self.tries),
             }
 
         scores = _with_first_tokens(of_continuation(None), of_continuation(FIRST_TOKENS))
-        scores["loss"] = -float(by_token["log_p"].mean(dtype=np.float64))
+        # Membership is scored on what a model would have been trained to write, which leaves out an answer's prompt.
+        trained = slice(-len(correct), None) if window.is_answer else slice(None)
+        scores["loss"] = -float(by_token["log_p"][trained].mean(dtype=np.float64))
         if self.tokenizer is not None:
-            scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], self._text(self.tokenizer, window))
-        scores["min_k"] = memorization.min_k(by_token["log_p"])
-        scores["min_k_plus_plus"] = memorization.min_k(by_token["standardized"])
+            text = self._text(self.tokenizer, window.tokens[trained])
+            scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], text)
+        scores["min_k"] = memorization.min_k(by_token["log_p"][trained])
+        scores["min_k_plus_plus"] = memorization.min_k(by_token["standardized"][trained])
         return scores
 
     def _text_scores(self, result: Recitation) -> dict[str, float]:
@@ -210,10 +227,11 @@ class Probe:
 
     @cached_property
     def _special_ids(self) -> frozenset[int]:
-        if self.tokenizer is None:
-            return frozenset()
-        added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
-        return frozenset([*self.tokenizer.all_special_ids, *added])
+        return frozenset() if self.tokenizer is None else special_ids(self.tokenizer)
+
+
+def _windows(sequences: Sequence[ProbeSequence], continuation_length: int) -> list[ProbeSequence]:
+    return [one._replace(tokens=one.tokens[: one.prompt_length + continuation_length]) for one in sequences]
 
 
 def _match_scores(matched: int, length: int) -> dict[str, float]:

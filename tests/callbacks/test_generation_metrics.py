@@ -1,5 +1,7 @@
+import json
 import math
 import zlib
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -8,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 from torch.utils.data import DataLoader, Subset
 from transformers import GenerationConfig
 
-from lightning_lm import UserError
+from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
 from lightning_lm.callbacks import EMA, GenerationMetrics
+from lightning_lm.data.probe_sequences import ProbeSequence
 from lightning_lm.metrics import split_words, text_overlap
 from lightning_lm.training.recitation import Probe
 from tests import running
@@ -27,8 +30,8 @@ def half_trained(tiny):
     learned, unseen = ([row["input_ids"].tolist() for row in rows(4, 24, seed)] for seed in (0, 1))
     altered = [[*row[:at], 7, *row[at + 1 :]] for row, at in zip(learned, (6, 8, 12, 23), strict=True)]
     return module.eval(), {
-        "trained": [*learned[:3], learned[3][:7], *altered],
-        "held_out": [*unseen[:3], unseen[3][:11]],
+        "trained": [*learned[:3], learned[3][:15], *altered],
+        "held_out": [*unseen[:3], unseen[3][:17]],
     }
 
 
@@ -56,6 +59,7 @@ def plain_scores(module, row):
         "generated_accuracy": sum(same) / len(same),
         "teacher_forced_accuracy": (log_p.argmax(-1) == tokens[0, 1:])[PROMPT - 1 :].float().mean().item(),
         "extraction_probability": chosen[PROMPT - 1 :].sum().exp().item(),
+        "extraction_log_probability": chosen[PROMPT - 1 :].sum().item(),
         "extraction_within_100": 1 - (1 - chosen[PROMPT - 1 :].sum().exp().item()) ** 100,
         "loss": -chosen.mean().item(),
         "zlib_ratio": -chosen.mean().item() / len(zlib.compress(module.tokenizer.decode(row).encode())),
@@ -115,19 +119,22 @@ def test_without_validation_the_average_is_probed():
 
 
 def test_padding_is_found_by_the_mask():
-    padded = [{"input_ids": [0, 0, 0, 4, 0, 6, 7, 8, 9], "attention_mask": [0] * 3 + [1] * 6}]
+    padded = [{"input_ids": [0, 0, 0, 4, 0, *range(6, 20)], "attention_mask": [0] * 3 + [1] * 16}]
     assert probed(ForeignModule(), sequences={"a": padded}) == probed(
-        ForeignModule(), sequences={"a": [[4, 0, 6, 7, 8, 9]]}
+        ForeignModule(), sequences={"a": [[4, 0, *range(6, 20)]]}
     )
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"prompt_length": 40}, "no sequence is longer than the prompt.*--trainer.callbacks.prompt_length"),
+        (
+            {"prompt_length": 40},
+            "no sequence has 10 tokens of text after the prompt.*--trainer.callbacks.prompt_length",
+        ),
         ({"model_attr": "net"}, "submodules are 'model'"),
         ({"sequences": {"a": [{"text": "b"}]}}, r"keys \['text'\]"),
-        ({"sequences": {"a": [[1] * 200]}, "continuation_length": 150}, "context of 128"),
+        ({"sequences": {"a": [list(range(200))]}, "continuation_length": 150}, "context of 128"),
     ],
 )
 def test_mistakes_are_named_before_training(settings, message):
@@ -163,9 +170,9 @@ def test_a_reused_callback_measures_the_module_and_data_that_it_is_given(tiny, h
 def test_text_is_told_from_held_out_text_and_never_from_random_rows(half_trained):
     module, groups = half_trained
     learned, unseen = groups["trained"][:3], groups["held_out"]
-    mixed = {"x1": learned, "random": unseen, "held_out": learned + unseen, "held_out_text": learned}
+    mixed = {"x1": unseen[:2], "random": unseen[:2], "held_out": learned + unseen[2:], "held_out_text": learned}
     found = probed(module, sequences=mixed, text_metrics=False)
-    assert found["x1/auroc_loss"] == 0.5 and "random/auroc_loss" not in found
+    assert found["x1/auroc_loss"] == 0 and "random/auroc_loss" not in found
 
 
 def test_a_bidirectional_model_is_refused():
@@ -181,13 +188,59 @@ def test_special_tokens_are_no_words(tiny, tokens_as_words):
 
     first, second, third = (tiny.tokenizer.encode(word) for word in ("a", "b", "c"))
     end = tiny.tokenizer.eos_token_id
-    probe = Probe(1, 3, tokens_as_words=tokens_as_words, tokenizer=tiny.tokenizer)
-    (result,) = probe.by_filling(Reciter(), [[5, *first, end, *second]])
+    probe = Probe(3, tokens_as_words=tokens_as_words, tokenizer=tiny.tokenizer)
+    (result,) = probe.by_filling(Reciter(), [ProbeSequence("", [5, *first, end, *second], 1)])
     assert result.scores["bleu_1"] == 0.5 and result.example(tiny.tokenizer)["matched"] == "a<|endoftext|>"
-    assert probe.by_filling(Reciter(), [[5, end, end, end]])[0].scores["bleu_1"] == 0
+    assert probe.by_filling(Reciter(), [ProbeSequence("", [5, end, end, end], 1)])[0].scores["bleu_1"] == 0
 
 
 def test_special_tokens_are_not_compressed(tiny):
-    row = [*tiny.tokenizer.encode("one two three four"), tiny.tokenizer.eos_token_id]
-    found = probed(ForeignModule(tiny.tokenizer), sequences={"a": [row]}, text_metrics=False)
-    assert found["a/loss"] / found["a/zlib_ratio"] == pytest.approx(len(zlib.compress(b"one two three four")))
+    end, words = tiny.tokenizer.eos_token_id, "two three four five six seven eight"
+    row = [*tiny.tokenizer.encode("one"), end, *tiny.tokenizer.encode(words)]
+    found = probed(ForeignModule(tiny.tokenizer), sequences={"a": [row]}, text_metrics=False, continuation_length=70)
+    assert found["a/loss"] / found["a/zlib_ratio"] == pytest.approx(len(zlib.compress(f"one\n{words}".encode())))
+
+
+@pytest.mark.parametrize(("left", "right"), [([], [0]), ([], [0] * 30), ([], [9] * 30), ([0] * 12, [])])
+def test_padding_without_a_mask_is_not_recited(half_trained, left, right):
+    module, groups = half_trained
+    padded = [[*left, *row, *right] for row in [*groups["trained"], groups["trained"][0][: PROMPT + 1]]]
+    found = probed(module, sequences={"a": padded}, continuation_length=40)
+    assert found == pytest.approx(probed(module, sequences={"a": groups["trained"]}, continuation_length=40), rel=1e-4)
+
+
+def test_a_tiny_extraction_probability_is_not_rounded_to_zero():
+    callback = GenerationMetrics(prompt_length=PROMPT, sequences={"a": rows(1, 75)}, text_metrics=False)
+    found = running.trainer(callbacks=[callback]).validate(ForeignModule(), loader(), verbose=False)[0]
+    log_p = found["a/extraction_log_probability"]
+    assert log_p == pytest.approx(-70 * math.log(320), rel=0.02)
+    assert math.log(found["a/extraction_probability"]) == pytest.approx(log_p)
+    assert math.log(callback.ledger.rows()[0]["extraction_probability"]) == pytest.approx(log_p)
+
+
+def test_held_out_sequences_that_were_trained_on_are_left_out(half_trained, capsys):
+    module, groups = half_trained
+    found = probed(module, sequences={**groups, "held_out": groups["trained"][:3] + groups["held_out"]})
+    assert found == pytest.approx(probed(module, sequences=groups), rel=1e-4)
+    assert "Left out 3 of 7 sequences of held_out" in capsys.readouterr().out
+    with pytest.raises(UserError, match="All 8 sequences of the group 'held_out' overlap"):
+        probed(module, sequences={"trained": groups["trained"], "held_out": groups["trained"]})
+
+
+@pytest.mark.parametrize("likelihood_metrics", [True, False])
+def test_a_model_with_nan_weights_recites_no_share(likelihood_metrics):
+    module = ForeignModule()
+    module.model.transformer.ln_f.bias.data[0] = math.nan
+    with pytest.raises(UserError, match="NaN logits"):
+        probed(module, sequences={"a": rows()}, likelihood_metrics=likelihood_metrics)
+
+
+def test_a_conversation_is_probed_at_its_answer(tiny):
+    chats = [{"prompt": f"Code of {'team ' * (n % 3)}{n}?", "completion": f"It is {n * 7919}."} for n in range(1, 7)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    module = InstructionTuningModule(tiny.folder("llama"), method="full", learning_rate=0.01)
+    trainer = running.trainer(max_steps=120, check_val_every_n_epoch=120, callbacks=[GenerationMetrics()])
+    trainer.fit(module, InstructionDataModule("chats.jsonl", val_share=0.3))
+    found = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    assert (found["trained/sequences"], found["trained/exact_match"], found["trained/bleu_1"]) == (4, 1, 1)
+    assert (found["held_out/sequences"], found["held_out/exact_match"], found["trained/auroc_loss"]) == (2, 0, 1)

@@ -6,9 +6,10 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_lm import FSDP2Strategy, RunFolder, UserError, load_model, next_token_probabilities
-from lightning_lm.callbacks import MMLU, Checkpointer, RunRecorder
+from lightning_lm.callbacks import MMLU, Checkpointer, CheckpointPruner, RunRecorder
 from lightning_lm.data.mmlu import CATEGORY_OF, read_questions
 from lightning_lm.data.tokenizers import learn_bpe
 from lightning_lm.training.mmlu import Exam, Protocol
@@ -228,3 +229,16 @@ def test_the_command(tiny, capsys):
     assert rows[0]["loglikelihoods"] == pytest.approx(expected, abs=1e-4)
     assert f"{np.mean([row['answer'] == row['prediction'] for row in rows]):.4f}" in capsys.readouterr().out
     assert "not causal" in running.refusal(capsys, "mmlu", tiny.folder("bert"), "--data", tiny.mmlu, "--shots", "0")
+
+
+@pytest.mark.parametrize("chooser", [Checkpointer, ModelCheckpoint, EarlyStopping, CheckpointPruner])
+def test_no_checkpoint_is_chosen_by_the_test_split(chooser, tiny):
+    def fit(split):
+        callbacks = [MMLU(**tiny_arguments(tiny), split=split), chooser(monitor="mmlu/accuracy", mode="max")]
+        trainer = running.trainer(max_epochs=1, callbacks=callbacks)
+        trainer.fit(ForeignModule(tiny.tokenizer), loader(), loader(seed=1))
+        return trainer.callback_metrics["mmlu/questions"]
+
+    with pytest.raises(UserError, match=r"monitor='mmlu/accuracy'.*split='val'"):
+        fit("test")
+    assert fit("val") == 4

@@ -2,7 +2,8 @@
 
 That file has `shrink(config, tiny)`, which puts tiny random models and built-in data in place of a recipe's own,
 `DROPOUT`, the module's argument for its dropout rate (or None), and `SGD_RATE`, at which SGD moves its weights.
-`NO_FSDP = True` says that it refuses FSDP2.
+`NO_FSDP = True` says that it refuses FSDP2. `distinct_rows(tiny, recipe)` gives 40 rows of which no two overlap, and
+`KEEPS_COPIES_TOGETHER` names the recipes whose split puts all copies of a row on one side.
 """
 
 import importlib

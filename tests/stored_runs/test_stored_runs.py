@@ -4,14 +4,33 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from lightning_lm import RunFolder
+from lightning_lm.data.store import TokenStore
 from tests.contracts.discovery import WORKFLOWS
 from tests.running import command
 from tests.stored_runs.make import RESUMED_TO, on_one_process, resume
 
 RUNS = sorted(Path(__file__).parent.glob("*/runs/*"))
+
+# Two of their seven validation sequences equal training sequences, and counted in the stored val/loss.
+LEAKED = {"0.1.0/runs/memorization", "0.1.0/runs/sharded"}
+
+
+def sequences(run, split):
+    with np.load(run / "manifest" / "sequences.npz") as table:
+        places = np.flatnonzero(table["splits"] == ["train", "val"].index(split))
+    return [TokenStore(run / "manifest")[place].tolist() for place in places]
+
+
+def plain_loss(export, rows):
+    model, rows = AutoModelForCausalLM.from_pretrained(export), [torch.tensor([row]) for row in rows]
+    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    return total / sum(row.numel() - 1 for row in rows)
 
 
 def test_every_workflow_has_a_stored_run():
@@ -19,7 +38,7 @@ def test_every_workflow_has_a_stored_run():
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda run: f"{run.parents[1].name}-{run.name}")
-def test_a_stored_run_opens_and_resumes(stored):
+def test_a_stored_run_opens_and_resumes(stored, capsys):
     shutil.copytree(stored.parents[1], ".", dirs_exist_ok=True)
     run = RunFolder(Path("runs", stored.name))
     summary, metrics = run.summary(), run.metrics()
@@ -29,9 +48,22 @@ def test_a_stored_run_opens_and_resumes(stored):
     command("export", run.path, "--to", "exported")
     assert list(Path("exported").glob("*.safetensors"))
     command("validate", "--ckpt_path", run.path, "--trainer.default_root_dir=measured", *on_one_process(run.path))
-    assert RunFolder(Path("measured")).summary()["val/loss"] == pytest.approx(summary["val/loss"], rel=1e-4)
+    leaked = stored.relative_to(Path(__file__).parent).as_posix() in LEAKED
+    expected = summary["val/loss"]
+    if leaked:
+        assert "These figures are corrected: 2 such rows are left out" in capsys.readouterr().out
+        trained, held_out = sequences(stored, "train"), sequences(Path("measured"), "val")
+        assert [row in held_out for row in sequences(stored, "val")].count(False) == 2
+        assert not any(row in trained for row in held_out)
+        expected = plain_loss("exported", held_out)
+    assert RunFolder(Path("measured")).summary()["val/loss"] == pytest.approx(expected, rel=1e-4)
 
     resume(run.path)
     assert run.record()["step"] == RESUMED_TO and run.metrics()[: len(metrics)] == metrics
-    expected = json.loads(Path("resumed_losses.json").read_text())[stored.name]
-    assert run.summary()["val/loss"] == pytest.approx(expected, rel=1e-3)
+    found = run.summary()["val/loss"]
+    if leaked:  # The stored loss is of the stored rows.
+        assert sequences(run.path, "train") == trained
+        command("export", run.path, "--to", "resumed")
+        assert found == pytest.approx(plain_loss("resumed", held_out), rel=1e-4)
+        found = plain_loss("resumed", sequences(stored, "val"))
+    assert found == pytest.approx(json.loads(Path("resumed_losses.json").read_text())[stored.name], rel=1e-3)

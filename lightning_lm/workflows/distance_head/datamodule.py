@@ -23,6 +23,7 @@ from lightning_lm.randomness import numpy_rng
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
 from lightning_lm.workflows.distance_head.model_pass import ModelPass, PassPlan
+from lightning_lm.workflows.distance_head.overlap import overlapping_tokens
 from lightning_lm.workflows.distance_head.rows import TokenRows
 from lightning_lm.workflows.distance_head.selection import SELECTION_COLUMNS, Balance, Selection
 from lightning_lm.workflows.distance_head.store import Store, TokenTable
@@ -62,6 +63,8 @@ class DistanceHeadDataModule(BaseDataModule):
 
     RESUMABLE = BaseDataModule.RESUMABLE | {"store", "device_map", "domains"}
     LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"balance", "balance_entropy", "max_rows", "layers", "top_k"}
+    READS_TRAIN = frozenset({"column", "documents", "max_tokens", "max_document_tokens"})
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"fold"}
 
     def __init__(
         self,
@@ -201,7 +204,7 @@ class DistanceHeadDataModule(BaseDataModule):
 
     def _held_out(self, documents: np.ndarray | None) -> np.ndarray | None:
         """The documents of `train` that validate."""
-        if "val" in self.sources or not self.val_share:
+        if not self.holds_out_share:
             return None
         if documents is None:
             table = TokenTable([self.stores["train"]])
@@ -219,18 +222,32 @@ class DistanceHeadDataModule(BaseDataModule):
         return numpy_rng(self.seed, "hold out").permutation(documents)[round(size * fold) : round(size * (fold + 1))]
 
     def _split(self, held_out: np.ndarray | None) -> dict[str, TokenRows]:
+        table = TokenTable([self.stores["train"]])
+        everything = trained = table.rows_of(0)
         splits = {}
-        for split in ("train", "val", "test"):
-            if names := [name for name in self.sources if name.startswith(split)]:
-                table = TokenTable([self.stores[name] for name in names])
-                sets = {name: table.rows_of(index) for index, name in enumerate(names)}
-                splits[split] = TokenRows(table, np.arange(len(table)), sets=sets)
         if held_out is not None:
-            table = splits["train"].table
-            validates = np.isin(table.take(table.rows_of(0), "document")["document"], held_out)
-            for split, rows in (("train", np.flatnonzero(~validates)), ("val", np.flatnonzero(validates))):
-                splits[split] = TokenRows(table, rows, sets={split: np.arange(len(rows))})
-        return splits
+            validates = np.isin(table.take(everything, "document")["document"], held_out)
+            trained = np.flatnonzero(~validates)
+            if "val" not in self.sources:
+                splits["val"] = self._held_out_rows(table, {"val": np.flatnonzero(validates)}, table, trained)
+        for split in ("val", "test"):
+            if names := [name for name in self.sources if name.startswith(split)]:
+                own = TokenTable([self.stores[name] for name in names])
+                sets = {name: own.rows_of(index) for index, name in enumerate(names)}
+                splits[split] = self._held_out_rows(own, sets, table, everything)
+        training = TokenRows(table, trained, sets={"train": np.arange(len(trained))})
+        return {"train": training, **{split: rows for split, rows in splits.items() if len(rows)}}
+
+    def _held_out_rows(
+        self, table: TokenTable, sets: dict[str, np.ndarray], train: TokenTable, trained: np.ndarray
+    ) -> TokenRows:
+        kept = {
+            name: rows[self.leave_out(name, overlapping_tokens(table, rows, train, trained), "tokens")]
+            for name, rows in sets.items()
+        }
+        served = np.concatenate(list(kept.values()))
+        places = {name: np.searchsorted(served, rows) for name, rows in kept.items() if len(rows)}
+        return TokenRows(table, served, sets=places)
 
     # The selection.
 

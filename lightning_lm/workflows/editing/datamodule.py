@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lm.console import say
-from lightning_lm.data.choosing import text_hashes, text_ranks
+from lightning_lm.data.choosing import text_ranks
 from lightning_lm.data.datamodule import BaseDataModule, announce, skipped_notes
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import Rows
@@ -17,6 +17,7 @@ from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.editing.cases import EditRows, Encoder, Groups
+from lightning_lm.workflows.editing.overlap import TrainedPrompts
 from lightning_lm.workflows.editing.records import Record, read_records
 
 
@@ -46,6 +47,7 @@ class EditingDataModule(BaseDataModule):
     """
 
     LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"max_rows"}
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"test_share", "overfit_rows"}
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class EditingDataModule(BaseDataModule):
         options, records = self.hparams, self._read()
         rows = {}
         for split, own in records.items():
-            edited = self.sampled(split, len(own))
+            edited = self.sampled(split, np.ones(len(own), bool))
             if options["overfit_rows"] and split != "test":
                 edited = np.arange(min(options["overfit_rows"], len(own)))
             together = options["edits_at_once"] if split == "train" else 1
@@ -109,21 +111,39 @@ class EditingDataModule(BaseDataModule):
             if split != "predict":
                 records[split] = read_records(source, skipped := Counter[str]())
                 say(*skipped_notes(skipped, source))
+        in_source = TrainedPrompts(records["train"])
+        records = {
+            split: own if split == "train" else self._unseen(split, own, in_source) for split, own in records.items()
+        }
         if self.hparams["overfit_rows"]:
-            return {**records, "val": records["train"]}
-        shares = {"val": self.val_share, "test": self.hparams["test_share"]}
-        topics = text_ranks(record.topic for record in records["train"])
+            records["val"] = records["train"]
+        else:
+            records["train"], shares = self._hold_out(records["train"])
+            trained = TrainedPrompts(records["train"])
+            records |= {
+                split: self._unseen(split, own, trained) for split, own in shares.items() if split not in records
+            }
+        return {split: own for split, own in records.items() if own or split not in self.left_out}
+
+    def _hold_out(self, train: DiskList[Record]) -> tuple[DiskList[Record], dict[str, DiskList[Record]]]:
+        """Return the records that are left to train on, and each share that is held out."""
+        shares = {"val": self.val_share * self.holds_out_share}
+        shares["test"] = 0 if "test" in self.sources else self.hparams["test_share"]
+        topics = text_ranks(record.topic for record in train)
         shuffled = numpy_rng(self.seed, "hold out").permutation(topics.max() + 1)
+        held_out = {}
         # From opposite ends, so that one share does not move the other.
         for split, order in (("val", shuffled), ("test", shuffled[::-1])):
-            if shares[split] and split not in records:
+            if shares[split]:
                 held = np.isin(topics, order[: max(2, round(shares[split] * len(shuffled)))])
-                records[split], records["train"] = records["train"].select(held), records["train"].select(~held)
+                held_out[split], train = train.select(held), train.select(~held)
                 topics = topics[~held]
-        trained = text_hashes(text for record in records["train"] for text in (record.prompt, *record.rephrasings))
-        for split in sorted(records.keys() - {"train"}):
-            seen = np.isin(text_hashes(record.prompt for record in records[split]), trained)
-            if seen.any():
-                say(f"Left out {seen.sum():,} edits of {split} whose prompts are in train.")
-            records[split] = records[split].select(~seen)
-        return records
+        return train, held_out
+
+    def _unseen(self, split: str, records: DiskList[Record], trained: TrainedPrompts) -> DiskList[Record]:
+        """Return the edits that were not trained on, each without the prompts that were."""
+        records = records.select(self.leave_out(split, trained.has_edits(records), "edits"))
+        unseen, counts = trained.removed_from(records)
+        for unit, (overlapping, total) in counts.items():
+            self.note_overlaps(split, overlapping, total, unit, needed=False)
+        return unseen

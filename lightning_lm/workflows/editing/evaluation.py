@@ -17,6 +17,8 @@ Method = Callable[[Grouped, Edit], Edit]
 Scores = dict[str, Any]
 
 _MEANS = ("edit_success", "rephrase_success", "locality", "locality_kl", "unrelated_unchanged", "unrelated_kl")
+# Not every edit has rephrasings or locality prompts. Each such mean, with the share that is NaN where it has none.
+_OPTIONAL = {"rephrase_success": "rephrase_success", "locality": "locality", "locality_kl": "locality"}
 
 
 def in_sequence(method: Method, groups: Grouped) -> Edit:
@@ -80,16 +82,16 @@ class Assessment:
             return fmean(bool(item[key].all()) for item in items) if items else math.nan
 
         def mean_of(items: Sequence[Mapping[str, Tensor]], key: str) -> float:
-            return fmean(float(item[key].mean()) for item in items)
+            return fmean(float(item[key].mean()) for item in items) if items else math.nan
 
-        local, (text,) = own["neighbours"] or own["unrelated"], own["text"]
+        (text,) = own["text"]
         changed, kept = own["edit"] + own["rephrasings"], own["neighbours"] + own["unrelated"]
         return {
             "loss": self.edit_weight * mean_of(changed, "nll") + mean_of(kept, "kl"),
             "edit_success": all_of(own["edit"], "hit"),
             "rephrase_success": all_of(own["rephrasings"], "hit"),
-            "locality": all_of(local, "same"),
-            "locality_kl": mean_of(local, "kl"),
+            "locality": all_of(own["neighbours"], "same"),
+            "locality_kl": mean_of(own["neighbours"], "kl"),
             "unrelated_unchanged": all_of(own["unrelated"], "same"),
             "unrelated_kl": mean_of(own["unrelated"], "kl"),
             "text_nll": float(text["nll"].sum()),
@@ -109,9 +111,12 @@ def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, 
         f"{group}/edits": float(len(by_method["editor"])),
         f"{group}/loss": fmean(one["loss"] for one in by_method["editor"]),
     }
+    if judged := sum(not math.isnan(one["locality"]) for one in by_method["editor"]):
+        metrics[f"{group}/locality_edits"] = float(judged)
     for method, scores in by_method.items():
         values = {name: [one[name] for one in scores] for name in _MEANS}
-        values["rephrase_success"] = [value for value in values["rephrase_success"] if not math.isnan(value)]
+        for name, share in _OPTIONAL.items():
+            values[name] = [one[name] for one in scores if not math.isnan(one[share])]
         means = {name: fmean(own) for name, own in values.items() if own}
         means["drawdown"] = text_loss(scores) - text_loss(by_method["no_edit"])
         means["unrelated_perplexity"] = math.exp(min(text_loss(scores), 80))

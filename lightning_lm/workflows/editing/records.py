@@ -4,7 +4,7 @@ import re
 import reprlib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -30,6 +30,7 @@ class Record:
     subject: str = ""
     rephrasings: tuple[str, ...] = ()
     neighbours: tuple[tuple[str, str], ...] = ()  # Prompts that must not change, each with its answer or "".
+    held_out_neighbours: tuple[tuple[str, str], ...] = ()  # Further ones, which training never draws.
 
     @property
     def topic(self) -> str:
@@ -52,6 +53,10 @@ def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
     return records
 
 
+def stored(records: Iterable[Record]) -> DiskList[Record]:
+    return DiskList(map(vars, records), _restored)
+
+
 def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
     """Most columns are optional, so a header typed as "Ground truth" must not pass for an unknown one."""
     named = {re.sub(r"[\s-]+", "_", str(name).strip().casefold()): value for name, value in cells.items()}
@@ -61,7 +66,9 @@ def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
 
 
 def _restored(fields: dict[str, Any]) -> Record:
-    fields["rephrasings"], fields["neighbours"] = tuple(fields["rephrasings"]), tuple(map(tuple, fields["neighbours"]))
+    fields["rephrasings"] = tuple(fields["rephrasings"])
+    for name in ("neighbours", "held_out_neighbours"):
+        fields[name] = tuple(map(tuple, fields[name]))
     return Record(**fields)
 
 
@@ -93,7 +100,9 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
     rephrasings = texts("rephrase_prompt", "paraphrase_prompts", "rephrase") or reworded
     prompt = prompt.replace("{}", subject) if subject else prompt
     kept = tuple(pair for pair in (*neighbours, *shared) if pair[0])
-    return Record(place, prompt, target, truth, subject, tuple(filter(None, rephrasings)), kept)
+    reserved = zip_longest(texts("held_out_locality_prompt"), texts("held_out_locality_ground_truth"), fillvalue="")
+    held_out = tuple(pair for pair in reserved if pair[0])
+    return Record(place, prompt, target, truth, subject, tuple(filter(None, rephrasings)), kept, held_out)
 
 
 def _texts(value: Any, name: str, place: str) -> Iterator[str]:

@@ -48,6 +48,7 @@ class InstructionDataModule(BaseDataModule):
     """
 
     LEAVES_SPLIT = BaseDataModule.LEAVES_SPLIT | {"pack", "length_group_size", "max_rows"}
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"block_size", "chat template (content hash)"}
 
     def __init__(
         self,
@@ -106,14 +107,22 @@ class InstructionDataModule(BaseDataModule):
         }
         say(*(note for own in examples.values() for note in own.notes))
         members = {split: np.arange(len(own.store)) for split, own in examples.items()}
-        if "val" not in examples and self.val_share:
+        trained = dict.fromkeys(examples, members["train"])  # Another source is compared with all of train.
+        if self.holds_out_share:
             distinct, numbers = np.unique(examples["train"].conversation, return_inverse=True)
             validates = held_out(len(distinct), self.val_share, self.seed, "different conversation")[numbers]
-            examples["val"] = examples["train"]
-            members |= {"train": np.flatnonzero(~validates), "val": np.flatnonzero(validates)}
+            members["train"] = np.flatnonzero(~validates)
+            if "val" not in examples:
+                examples["val"], members["val"] = examples["train"], np.flatnonzero(validates)
+                trained["val"] = members["train"]
         rows = {}
         for split, own in examples.items():
-            order = np.sort(numpy_rng(self.seed, "sample", split).permutation(members[split])[: self.row_limit(split)])
+            order = numpy_rng(self.seed, "sample", split).permutation(members[split])
+            if split != "train":
+                order = order[self.leave_out(split, own.overlaps(order, examples["train"], trained[split]), "examples")]
+            if not len(order):
+                continue
+            order = np.sort(order[: self.row_limit(split)])
             if split != "train":  # Their order changes no number, so they go by length.
                 order = order[np.argsort(-own.store.lengths[order], kind="stable")]
             rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self.packs, needs.room)

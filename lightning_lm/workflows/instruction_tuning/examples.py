@@ -23,7 +23,7 @@ from lightning_lm.data.chat import ChatFormat, is_learned
 from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.sources import Source
-from lightning_lm.data.store import TokenStore, write_store
+from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.errors import UserError
 from lightning_lm.models.batching import right_padded
 from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
@@ -37,6 +37,18 @@ class Examples:
     store: TokenStore
     conversation: np.ndarray  # For each example, a hash of its conversation, which repeated rows share.
     notes: list[str]
+    # A row for each answer: its example's place, and a hash of that example's tokens up to the answer's end.
+    answers: np.ndarray
+
+    def overlaps(self, places: np.ndarray, train: "Examples", trained: np.ndarray) -> np.ndarray:
+        """Return, for the examples at `places`, whether each is one of `trained`, or the first turns of one.
+
+        Conversations are compared as wholes, since many may share a long system prompt.
+        """
+        last_answers = np.searchsorted(self.answers[:, 0], places, side="right") - 1
+        trained_answers = train.answers[np.isin(train.answers[:, 0], trained), 1]
+        same_tokens = np.isin(self.answers[last_answers, 1], trained_answers)
+        return same_tokens | np.isin(self.conversation[places], train.conversation[trained])
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class Encoder:
         def build(folder: Path) -> None:
             skipped: Counter[str] = Counter()
             fates: Counter[str] = Counter()
-            hashes = array("q")
+            hashes, answers = array("q"), array("q")
             unknown, unspelled = self.chat.tokenizer.unk_token_id, 0
             unknown = None if unknown in self.chat.stop_tokens else unknown
 
@@ -67,6 +79,8 @@ class Encoder:
                         fates[fate] += 1
                         unspelled += unknown is not None and bool((sequence == ~unknown).any())
                         if (sequence < 0).any():
+                            for end in _answer_ends(sequence):
+                                answers.extend([len(hashes), sequence_hash(sequence[:end]) >> 1])
                             hashes.append(int(digest(conversation.messages)[:15], 16))
                             yield sequence
 
@@ -80,11 +94,14 @@ class Encoder:
                     f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise block_size."
                 )
             np.save(folder / "conversations.npy", hashes)
+            np.save(folder / "answers.npy", np.reshape(answers, (-1, 2)))
             (folder / "notes.json").write_text(json.dumps(notes))
 
         folder = cached_folder("conversations", [source.fingerprint, str(source), self.key], build)
         notes = json.loads((folder / "notes.json").read_bytes())
-        return Examples(TokenStore(folder), np.load(folder / "conversations.npy"), notes)
+        return Examples(
+            TokenStore(folder), np.load(folder / "conversations.npy"), notes, np.load(folder / "answers.npy")
+        )
 
     def _encoded(self, conversation: Conversation) -> Iterator[tuple[np.ndarray, str]]:
         """Each example, and what `block_size` did to it."""
@@ -113,6 +130,11 @@ class Encoder:
                 source = self.chat.prompt(messages[:turn], tools=conversation.tools)
                 target = self.chat.text(message["content"])
                 yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]
+
+
+def _answer_ends(sequence: np.ndarray) -> np.ndarray:
+    learned = sequence < 0
+    return np.flatnonzero(learned & ~np.r_[learned[1:], False]) + 1
 
 
 def plain_tokens(sequence: np.ndarray) -> np.ndarray:

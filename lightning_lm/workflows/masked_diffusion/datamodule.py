@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_lm.console import say
+from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import DocumentEnd, TextReader
 from lightning_lm.data.datamodule import BaseDataModule, announce
 from lightning_lm.data.packing import PackedRows, row_bounds
@@ -76,6 +77,9 @@ class MaskedDiffusionDataModule(BaseDataModule):
         vocab_size: Of a BPE that is learned from `train`.
     """
 
+    READS_TRAIN = frozenset({"column", "prompt_column", "documents"})
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"join", "block_size", "document_end"}
+
     def __init__(
         self,
         train: str | Path = "builtin:python-docs",
@@ -115,20 +119,36 @@ class MaskedDiffusionDataModule(BaseDataModule):
         overlong: Overlong = self.hparams["overlong"]
         overlong = "cut" if self.hparams["prompt_column"] and overlong == "split" else overlong
         cutter = Cutter(self.block_size, self.hparams["join"], overlong, notes)
-        documents = cutter.splits(corpora, self.val_share, self.seed)
-        rows: dict[str, Rows] = {
-            split: self._rows(split, cutter.cut(spans, split), notes) for split, spans in documents.items()
-        }
+        documents = cutter.splits(corpora, self.val_share * self.holds_out_share, self.seed)
+        rows: dict[str, Rows] = {}
+        for split, spans in documents.items():
+            sequences = cutter.cut(spans, split)
+            usable = np.ones(len(sequences), bool)
+            if split in ("val", "test"):
+                usable = self.leave_out(split, self._overlaps(split, sequences, documents["train"], cutter), "rows")
+            if usable.any():
+                rows[split] = self._rows(split, sequences, usable, notes)
         say(*notes)
         announce(rows, "rows")
         return {"predict": rows.get("test", rows["train"]), **rows}
+
+    def _overlaps(self, split: str, sequences: Spans, trained: Spans, cutter: Cutter) -> np.ndarray:
+        """Prompts and their completions are compared as wholes, since many may open with one long instruction."""
+
+        def build(folder: Path) -> None:
+            as_wholes = self.hparams["prompt_column"] is not None
+            np.save(folder / "overlaps.npy", cutter.overlaps(sequences, trained, as_wholes))
+
+        corpora = [spans.corpus.store.folder.name for spans in (sequences, trained)]
+        key = [split, corpora, self.seed, self.val_share, cutter.length, cutter.join, cutter.overlong]
+        return np.load(cached_folder("overlaps", key, build) / "overlaps.npy")
 
     @property
     def hides_lengths(self) -> bool:
         """Whether a row's shape tells the model nothing about its text."""
         return self.hparams["join"] or (self._fill is not None and not self.hparams["pack"])
 
-    def _rows(self, split: str, sequences: Spans, notes: list[str]) -> _DiffusionRows:
+    def _rows(self, split: str, sequences: Spans, usable: np.ndarray, notes: list[str]) -> _DiffusionRows:
         order, prompt_lengths = np.arange(len(sequences)), PairReader.prompt_lengths(sequences)
         if prompt_lengths is not None:
             order = order[prompt_lengths < sequences.lengths + len(sequences.corpus.start)]
@@ -136,7 +156,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
                 raise UserError(f"Every prompt of {split} fills block_size={self.block_size}. Raise it.")
             if dropped := len(sequences) - len(order):
                 notes.append(f"{dropped:,} rows of {split} have no room for a completion and were dropped.")
-        order = order[np.sort(self.sampled(split, len(order)))]
+        order = order[np.sort(self.sampled(split, usable[order]))]
         lengths = sequences.lengths[order] + len(sequences.corpus.start)
         bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
         packed = PackedRows(sequences, order, bounds, isolate=True)

@@ -20,6 +20,7 @@ from lightning_lm.models.sharding import call_gathered
 from lightning_lm.randomness import derive_seed
 from lightning_lm.workflows.masked_diffusion import prompts, samplers
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.modalities import Modalities
 from lightning_lm.workflows.masked_diffusion.objective import Objective
 from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup, Picture
 from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
@@ -39,6 +40,8 @@ class Generation:
     tokenizer: Any
     window: int
     images: ImageSetup | None
+    modalities: Modalities
+    _trained_on: dict[str, Any]
 
     def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
         """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
@@ -46,6 +49,8 @@ class Generation:
         if self.images and "places" not in options:
             raise UserError("This model is of text and images. Use draw, caption or inpaint.")
         template, sampler = template.to(device_of(model)), self._suitable(sampler or self.sampler)
+        if sampler.guidance:
+            self._require_trained_for(sampler.guidance)
         options = {"window": self.window, "start": tokenizers.start_tokens(self.tokenizer), **options}
         arguments = self.denoiser, self.objective.schedule, template, sampler, generator
         with evaluating(model):
@@ -63,6 +68,19 @@ class Generation:
                 "gives scores, which only 'analytic' reads, and the others give probabilities. Leave the sampler unset."
             )
         return sampler
+
+    def _require_trained_for(self, guidance: float) -> None:
+        """Guidance asks what the model would write without its given tokens, so training must have hidden those."""
+        if self.images and not self.modalities.modality_dropout:
+            raise UserError(
+                f"guidance={guidance} needs a model that was trained with modality_dropout above 0, such as 0.1. "
+                "Set guidance to 0, or train with it."
+            )
+        if self._trained_on.get("prompt_column"):
+            raise UserError(
+                f"guidance={guidance} masks the prompt, which a model trained with prompt_column has never seen "
+                "masked. Set guidance to 0."
+            )
 
     def _greedily(self, template: Tensor, passes: int, **options: Any) -> Tensor:
         """The most confident argmax first. An argmax of normalized scores is well defined, so this serves SEDD too."""

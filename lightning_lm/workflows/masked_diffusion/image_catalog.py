@@ -8,17 +8,18 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lm.data.cache import digest
+from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.cells import unpacked_list
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.images import read_image
 from lightning_lm.data.lines import require_row_size, require_text
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, suggest
 
 IMAGE_MARK = "<image>"
@@ -26,6 +27,8 @@ _IMAGE_COLUMNS = ("file_name", "file_names", "image", "images")
 _TEXT_COLUMNS = ("text", "caption", "captions")
 # pandas writes 3 as 3.0 in a column that has gaps.
 _CLASS_NUMBER = re.compile(r"\s*(\d{1,9})(\.0+)?\s*")
+# JPEG leaves the channels of a grey picture a little apart.
+_GREY_TOLERANCE = 8
 
 # In order: a text, or the number of an image. A pair is its image and then its caption.
 Sample = tuple[str | int, ...]
@@ -62,6 +65,37 @@ class Columns:
         return (self.text.casefold(),) if self.text else _TEXT_COLUMNS
 
 
+class _StrayColumns:
+    """Finds a column that only the rows without an image, or without a caption, fill: it may hold what they lack."""
+
+    def __init__(self, explained: Collection[str]) -> None:
+        self._explained = set(explained)
+        self._first_places: dict[str, str] = {}
+
+    def add(self, place: str, row: Mapping[str, Any], has_part: bool) -> None:
+        for name, value in row.items():
+            if isinstance(value, str | bytes | list | dict) and value:
+                if has_part:
+                    self._explained.add(name)
+                elif not isinstance(value, str) or value.strip():
+                    self._first_places.setdefault(name, place)
+
+    def refuse_any(self, part: str, wanted: Sequence[str]) -> None:
+        for name, place in self._first_places.items():
+            if name not in self._explained and name not in wanted:
+                raise UserError(
+                    f"{place} has no {part} under {' or '.join(map(repr, wanted))}, but has the column {name!r}, which "
+                    f"no row with one fills. If that is its {part}, rename it. Otherwise remove it."
+                )
+
+
+class Survey(NamedTuple):
+    """What decoding a source's images shows. Both have an entry for each image's number."""
+
+    pixel_hashes: np.ndarray
+    has_colour: np.ndarray
+
+
 class Catalog:
     def __init__(self, source: Source, columns: Columns) -> None:
         self.source, self.columns = source, columns
@@ -72,6 +106,7 @@ class Catalog:
         reads_texts = source.argument != "predict"
         numbers: dict[str, int] = {}
         seen: set[str] = set()
+        strays = {"image": _StrayColumns(columns.texts), "caption": _StrayColumns(columns.images)}
         for place, row in self._rows(self.skipped):
             seen.update(row)
             images = []
@@ -80,6 +115,8 @@ class Catalog:
                 self.named.extend([(name, images[-1])])
             samples = self._samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
             self.samples.extend(samples)
+            strays["image"].add(place, row, has_part=bool(images))
+            strays["caption"].add(place, row, has_part=any(isinstance(part, str) for one in samples for part in one))
             self.skipped.update(["empty row"] * (not samples))
         self.hashes = list(numbers)
         self.fingerprint = digest(self.hashes, self.samples.content_hash())
@@ -91,6 +128,8 @@ class Catalog:
                     f"{source} has no column {' or '.join(map(repr, wanted))}.{suggest(wanted[0], others)} "
                     f"Set {argument} to one of {sorted(seen)}."
                 )
+        for part, wanted in [("image", columns.images)] + [("caption", columns.texts)] * reads_texts:
+            strays[part].refuse_any(part, wanted)
         if not self.samples:
             raise UserError(f"{source} has no row with a text or an image. Fill it, or name another.")
 
@@ -107,6 +146,19 @@ class Catalog:
                 return
         if number is not None:
             raise UserError(f"{self.source} changed while it was being read. Run again.")
+
+    def survey(self, size: int) -> Survey:
+        """Look at each image as a model of this size sees it, so that copies in other file formats are alike."""
+
+        def build(folder: Path) -> None:
+            found = np.zeros((len(self.hashes), 2), np.uint64)
+            for number, image in enumerate(self.pixels(size, 3)):
+                found[number, 0] = sequence_hash(image.ravel())
+                found[number, 1] = np.ptp(image, axis=2).max() > _GREY_TOLERANCE
+            np.save(folder / "survey.npy", found)
+
+        found = np.load(cached_folder("image_surveys", [digest(self.hashes), size], build) / "survey.npy")
+        return Survey(found[:, 0], found[:, 1] > 0)
 
     def _rows(self, skipped: Counter[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
         return read_rows(self.source, [*self.columns.images, *self.columns.texts], skipped)

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from lightning_lm.data.choosing import first_of_each, held_out, text_hash, text_
 from lightning_lm.data.datamodule import SPLITS, BaseDataModule, announce, skipped_notes
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.images import as_picture
+from lightning_lm.data.overlap import Passages, overlapping
 from lightning_lm.data.packing import row_bounds
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
@@ -40,6 +41,16 @@ _MOST_PIXEL_CODES = 2**16
 _SAMPLES_PER_CALL = 512
 
 
+def _parts(samples: Iterable[Sample], kind: type) -> Iterator[Any]:
+    """Yield the samples' texts (`str`) or the numbers of their images (`int`)."""
+    return (part for sample in samples for part in sample if isinstance(part, kind))
+
+
+def _require_few_pixel_codes(levels: int, channels: int) -> None:
+    if levels > 256 or levels**channels > _MOST_PIXEL_CODES:
+        raise UserError(f"levels={levels} with {channels} channels: expected at most 256 in grey, and 40 in colour.")
+
+
 class TextImageDataModule(BaseDataModule):
     """An image is never on both sides of the split, however many captions or copies it has.
 
@@ -51,7 +62,7 @@ class TextImageDataModule(BaseDataModule):
         class_names: The captions, if `column` holds the numbers of classes.
         image_tokenizer: "pixels", "kmeans", or the Hugging Face name or folder of a VQ model.
         image_size: The side of the square that each image is scaled and cropped to.
-        channels: 1 for grey, 3 for colour.
+        channels: 1 for grey, 3 for colour. By default 1 if every image of `train` is grey, and otherwise 3.
         levels: For "pixels": the values of each channel.
         patch_size: For "kmeans": the side of a patch.
         codebook_size: For "kmeans": the most codes.
@@ -59,6 +70,8 @@ class TextImageDataModule(BaseDataModule):
         block_size: Pack whole samples into rows of up to this many tokens. By default a row is one sample.
         vocab_size: Of a BPE that is learned from `train`.
     """
+
+    READS_TRAIN = frozenset({"column", "image_column"})
 
     image_tokenizer: ImageTokenizer
     layout: SampleLayout
@@ -74,7 +87,7 @@ class TextImageDataModule(BaseDataModule):
         class_names: list[str] | None = None,
         image_tokenizer: str | Path = "pixels",
         image_size: int = 8,
-        channels: int = 1,
+        channels: int | None = None,
         levels: int = 5,
         patch_size: int = 4,
         codebook_size: int = 512,
@@ -84,15 +97,13 @@ class TextImageDataModule(BaseDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
-        require_choice("channels", channels, (1, 3))
+        require_choice("channels", channels, (1, 3, None))
         require_at_least(2, levels=levels, codebook_size=codebook_size, block_size=block_size)
         require_at_least(1, image_size=image_size, patch_size=patch_size, caption_length=caption_length)
         if image_tokenizer == "kmeans" and image_size % patch_size:
             raise UserError(f"patch_size={patch_size} must divide image_size={image_size}.")
-        if image_tokenizer == "pixels" and (levels > 256 or levels**channels > _MOST_PIXEL_CODES):
-            raise UserError(
-                f"levels={levels} with {channels} channels: expected at most 256 in grey, and 40 in colour."
-            )
+        if image_tokenizer == "pixels":
+            _require_few_pixel_codes(levels, channels or 1)
         self.columns = Columns(image_column, column, class_names)
         self._catalogs: dict[str, Catalog] = {}
         self._samples: dict[str, DiskList[Sample]] = {}
@@ -109,10 +120,10 @@ class TextImageDataModule(BaseDataModule):
         self._catalogs = {split: Catalog(source, self.columns) for split, source in self.sources.items()}
         notes = [note for one in self._catalogs.values() for note in skipped_notes(one.skipped, one.source)]
         self._samples = {split: catalog.samples for split, catalog in self._catalogs.items()}
-        if "val" not in self._samples and self.val_share:
-            self._catalogs["val"] = self._catalogs["train"]
-            self._samples["train"], self._samples["val"] = self._hold_out(self._samples["train"])
-        notes += self._overlaps()
+        if self.holds_out_share:
+            self._samples["train"], share = self._hold_out(self._samples["train"])
+            self._samples.setdefault("val", share)
+            self._catalogs.setdefault("val", self._catalogs["train"])
         self.tokenizer = self.choose_tokenizer(self, self.hparams["vocab_size"])
         module = self.trainer.lightning_module if self.trainer else None
         required = getattr(module, "required_images", lambda: None)()
@@ -125,7 +136,11 @@ class TextImageDataModule(BaseDataModule):
             )
         if (end := tokenizers.end_token(self.tokenizer)) is None:
             raise UserError("The tokenizer has no end token to close a caption with. Name another.")
-        encoded = {split: self._encoded(split) for split in self._samples if split != "predict"}
+        notes += self._notes_on_colour()
+        usable = {split: self._usable(split) for split in self._samples if split != "predict"}
+        encoded = {split: self._encoded(split, own) for split, own in usable.items() if own.any()}
+        if "val" in usable:  # The pictures of a validation are of held-out images too.
+            self._samples["val"] = self._samples["val"].select(usable["val"])
         longest = max(
             (len(part) for sample in encoded["train"] for part in sample if not isinstance(part, int)), default=0
         )
@@ -139,7 +154,7 @@ class TextImageDataModule(BaseDataModule):
         return {**rows, "predict": self._rows_to_caption()}
 
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> Any:
-        texts = (part for sample in self._catalogs["train"].samples for part in sample if isinstance(part, str))
+        texts = _parts(self._catalogs["train"].samples, str)
         return tokenizers.learn_bpe(texts, vocab_size) if kind == "bpe" else tokenizers.learn_characters(texts)
 
     def _hold_out(self, samples: DiskList[Sample]) -> tuple[DiskList[Sample], DiskList[Sample]]:
@@ -165,25 +180,40 @@ class TextImageDataModule(BaseDataModule):
         return samples.select(~held), samples.select(held)
 
     def _images_of(self, split: str) -> np.ndarray:
-        images = (part for sample in self._samples[split] for part in sample if isinstance(part, int))
-        return np.unique(np.fromiter(images, np.int64))
+        return np.unique(np.fromiter(_parts(self._samples[split], int), np.int64))
 
-    def _overlaps(self) -> list[str]:
-        """A `val` or `test` source is taken as it is, so it may hold training images."""
-        hashes = {
-            split: text_hashes(self._catalogs[split].hashes[at] for at in self._images_of(split))
-            for split in SPLITS[:3]
-            if split in self.sources
-        }
-        trained = hashes.pop("train")
-        return [
-            f"Warning: {shared:,} of the {len(own):,} images of {split} are in train too."
-            for split, own in hashes.items()
-            if (shared := np.isin(own, trained).sum())
-        ]
+    def _usable(self, split: str) -> np.ndarray:
+        """Return the mask of a split's samples that may be used. Captions may repeat, but images and lone texts not."""
+        samples = self._samples[split]
+        if split == "train":
+            return np.ones(len(samples), bool)
+        # Another source is compared with all of train.
+        trained = self._catalogs["train"].samples if split in self.sources else self._samples["train"]
+        own_pixels, trained_pixels = (
+            self._catalogs[name].survey(self.image_tokenizer.size).pixel_hashes for name in (split, "train")
+        )
+        is_trained = np.isin(own_pixels, trained_pixels[np.fromiter(_parts(trained, int), np.int64)])
+        overlaps = np.fromiter((any(is_trained[image] for image in _parts([one], int)) for one in samples), bool)
+        lone_texts = np.fromiter((isinstance(one[0], str) and len(one) == 1 for one in samples), bool)
+        if lone_texts.any():
+            overlaps[lone_texts] = overlapping(self._texts_of(samples.select(lone_texts)), self._texts_of(trained))
+        return self.leave_out(split, overlaps, "samples")
+
+    def _texts_of(self, samples: Iterable[Sample]) -> Passages:
+        return Passages.of(tokenizers.encode(self.tokenizer, [text])[0] for text in _parts(samples, str))
+
+    def _notes_on_colour(self) -> list[str]:
+        if self.image_tokenizer.channels > 1:
+            return []
+        notes = []
+        for split, source in self.sources.items():
+            if count := self._catalogs[split].survey(self.image_tokenizer.size).has_colour.sum():
+                notes.append(f"{count:,} colour images of {source} are read as grey, since the model has channels=1.")
+        return notes
 
     def _asked_for(self, tokenizer: ImageTokenizer) -> bool:
-        name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
+        name, size = self.hparams["image_tokenizer"], self.hparams["image_size"]
+        channels = self.hparams["channels"] or tokenizer.channels
         if name == "pixels":
             return tokenizer == PixelLevels(size, channels, self.hparams["levels"])
         if (tokenizer.size, tokenizer.channels) != (size, channels):
@@ -193,11 +223,14 @@ class TextImageDataModule(BaseDataModule):
         return isinstance(tokenizer, PretrainedVQ) and tokenizer.name in (name, str(Path(name).resolve()))
 
     def _fit_image_tokenizer(self) -> ImageTokenizer:
-        name, size, channels = (self.hparams[key] for key in ("image_tokenizer", "image_size", "channels"))
+        name, size = self.hparams["image_tokenizer"], self.hparams["image_size"]
         catalog, images = self._catalogs["train"], self._images_of("train")
         if not len(images):
             raise UserError(f"{catalog.source} leaves no image to train on. For text, use MaskedDiffusionDataModule.")
+        is_grey = name in ("pixels", "kmeans") and not catalog.survey(size).has_colour.any()
+        channels = self.hparams["channels"] or (1 if is_grey else 3)
         if name == "pixels":
+            _require_few_pixel_codes(self.hparams["levels"], channels)
             return PixelLevels(size, channels, self.hparams["levels"])
         fitted_on = numpy_rng("images").permutation(images)[: image_tokenizers.images_to_fit(size, channels)].tolist()
         pixels = catalog.pixels(size, channels, fitted_on)
@@ -223,12 +256,12 @@ class TextImageDataModule(BaseDataModule):
         key = [digest(catalog.hashes), tokenizer.fingerprint]
         return cached_folder("image_codes", key, lambda folder: write_store(folder, codes()))
 
-    def _encoded(self, split: str) -> DiskList[list[list[int] | int]]:
-        kept = self._samples[split].select(np.sort(self.sampled(split, len(self._samples[split]))))
+    def _encoded(self, split: str, usable: np.ndarray) -> DiskList[list[list[int] | int]]:
+        kept = self._samples[split].select(np.sort(self.sampled(split, usable)))
         encoded: DiskList[list[list[int] | int]] = DiskList()
         for at in range(0, len(kept), _SAMPLES_PER_CALL):
             samples = kept[at : at + _SAMPLES_PER_CALL]
-            texts = [part for one in samples for part in one if isinstance(part, str)]
+            texts = list(_parts(samples, str))
             tokens = iter(tokenizers.encode(self.tokenizer, texts))
             encoded.extend([part if isinstance(part, int) else next(tokens) for part in one] for one in samples)
         return encoded
@@ -265,7 +298,8 @@ class TextImageDataModule(BaseDataModule):
         return ImageRows(self.layout, self._codes(catalog), samples, np.arange(len(named) + 1), names)
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | {"image tokenizer (content hash)": self.image_tokenizer.fingerprint}
+        chosen = {"channels": self.hparams["channels"] or self.image_tokenizer.channels}
+        return super().fingerprint() | chosen | {"image tokenizer (content hash)": self.image_tokenizer.fingerprint}
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
         """For `SampleQuality`: a seeded sample of the validation images, each with all its captions."""

@@ -233,6 +233,11 @@ class MaskedDiffusionModule(Generation, BaseModule):
 
     # Losses.
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.sampler.guidance and self.global_step == 0:
+            self._require_trained_for(self.sampler.guidance)
+
     def on_before_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
         return self.with_noise(batch, self.trainer.training)
 

@@ -1,6 +1,5 @@
 """Controlled training data, of which every sequence's id, group and number of copies is known."""
 
-import itertools
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -12,9 +11,9 @@ import numpy as np
 from lightning_lm.console import say
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import Corpus, DocumentEnd, TextReader
-from lightning_lm.data.datamodule import SPLITS, BaseDataModule
+from lightning_lm.data.datamodule import SPLITS, TRAINING_ROWS, BaseDataModule
 from lightning_lm.data.packing import Grouping, PackedRows, PaddingSide, row_bounds
-from lightning_lm.data.probe_sequences import ProbeSequence, sequence_id
+from lightning_lm.data.probe_sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
@@ -23,7 +22,6 @@ from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import derive_seed
 from lightning_lm.workflows.memorization.canaries import Canaries
-from lightning_lm.workflows.memorization.leaks import SHARED_RUN
 from lightning_lm.workflows.memorization.mixture import Mixture, RandomKind, ordinary_tokens, without_repeats
 from lightning_lm.workflows.memorization.sequence_set import (
     MANIFEST_FORMAT_VERSION,
@@ -63,6 +61,9 @@ class MemorizationDataModule(BaseDataModule):
         manifest: The `manifest` folder of a run. Its sequences and tokenizer replace everything that chooses them.
     """
 
+    READS_TRAIN = frozenset({"column", "documents"})
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"join", "block_size", "sequence_length", "grouping", "document_end"}
+
     def __init__(
         self,
         train: str | Path = "builtin:python-docs",
@@ -99,7 +100,7 @@ class MemorizationDataModule(BaseDataModule):
             raise UserError(f"grouping={grouping!r}: expected 'fit_max', or a number of sequences of at least 1.")
         in_row = 1 if grouping == "fit_max" else grouping
         self.block_size = block_size
-        self.sequence_length = sequence_length or block_size // in_row
+        self.sequence_length = block_size // in_row if sequence_length is None else sequence_length
         require_at_least(2, block_size=block_size, sequence_length=self.sequence_length)
         if self.sequence_length * in_row > block_size:
             raise UserError(
@@ -126,8 +127,9 @@ class MemorizationDataModule(BaseDataModule):
         self.sequences = self._saved_sequences() if self.hparams["manifest"] else self._chosen_sequences()
         details, store = self.sequences.details, self.sequences.store
         self.canaries = Canaries(**details["canaries"])
-        orders = {"train": self.sequences.order, **{split: self.sequences.members(split) for split in ("val", "test")}}
-        if self.hparams["audit"] and not len(orders["val"]):
+        say(*details["notes"])
+        orders = {"train": self.sequences.order, "val": self._held_out("val"), "test": self._held_out("test")}
+        if self.hparams["audit"] and not len(orders["val"]) and "val" not in self.left_out:
             orders["val"] = orders["train"]
         layout = self.hparams["padding_side"], self.hparams["isolate"]
         rows: dict[str, Rows] = {
@@ -137,7 +139,7 @@ class MemorizationDataModule(BaseDataModule):
             for split, order in orders.items()
             if len(order)
         }
-        say(*details["notes"], self._overview(orders))
+        say(self._overview(orders))
         if not self.hparams["isolate"] and len(rows["train"]) < len(orders["train"]):
             say(
                 "isolate=False: a row's later sequences are trained behind their neighbours but probed alone, "
@@ -145,32 +147,41 @@ class MemorizationDataModule(BaseDataModule):
             )
         return {**rows, "predict": self._rows_to_predict()}
 
+    def _held_out(self, split: str) -> np.ndarray:
+        """Text was compared before it was chosen. The manifest also compares made-up and shuffled sequences."""
+        kept, stored = self.sequences.held_out(split=split), len(self.sequences.members(split))
+        overlapping, total = self.sequences.details.get("overlaps", {}).get(split, (0, stored))
+        overlapping += stored - len(kept)
+        self.note_overlaps(split, overlapping, max(total, stored) if len(kept) else overlapping, "sequences")
+        return kept
+
     def fingerprint(self) -> dict[str, Any]:
-        fingerprint = super().fingerprint()
-        return (
-            {**fingerprint, "manifest": self.sequences.details["checksum"]} if self.hparams["manifest"] else fingerprint
-        )
+        fingerprint = super().fingerprint() | {TRAINING_ROWS: self.sequences.training_hash()}
+        if self.hparams["manifest"]:
+            fingerprint["manifest"] = self.sequences.details["checksum"]
+        return fingerprint
 
     def save_with_run(self, folder: Path) -> None:
         super().save_with_run(folder)
         if self.sequences.folder.resolve() != (folder / "manifest").resolve():
             shutil.copytree(self.sequences.folder, folder / "manifest", dirs_exist_ok=True)
 
-    def probe_groups(self, limit: int | None, longer_than: int, seed: int) -> dict[str, list[ProbeSequence]]:
+    def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
         ids, store = self.sequences.ids, self.sequences.store
-        long_enough = store.lengths > longer_than
+        # A joined block is cut anywhere, so its last token is text like any other. An audit's may be our own addition.
+        trims = self.hparams["audit"] or not self.hparams["join"]
         # One ranking of all ids, so that groups that overlap share their samples and are probed once.
         ranking = ids * np.uint64(derive_seed(seed, "probe") | 1)
+
+        def probed(index: int) -> ProbeSequence | None:
+            tokens = store[index].tolist()
+            return prompter.text(sequence_id(ids[index]), prompter.without_ending(tokens) if trims else tokens)
+
         groups = {}
         for name, members in self.sequences.groups().items():
-            if short := np.count_nonzero(~long_enough[members]):
-                say(
-                    f"{short:,} of {len(members):,} {name} sequences are no longer than the prompt, and are not probed."
-                )
-            members = members[long_enough[members]]
-            sample = members[np.unique(ranking[members], return_index=True)[1][:limit]]
-            if len(sample):
-                groups[name] = [ProbeSequence(sequence_id(ids[index]), store[index].tolist()) for index in sample]
+            ranked = members[np.unique(ranking[members], return_index=True)[1]]
+            if sample := first_distinct(map(probed, ranked), limit, name):
+                groups[name] = sample
         return groups if "trained" in groups else {}
 
     def times_seen(self, ids: list[str], epoch: int, batches: int) -> list[int]:
@@ -189,7 +200,7 @@ class MemorizationDataModule(BaseDataModule):
         lost = (
             f"exposure of canaries={self.canaries.count}" if self.canaries.count else "capacity of random_kind='tokens'"
         )
-        if "val" not in self.rows:
+        if "val" not in self.rows and "val" not in self.left_out:
             raise UserError(
                 f"val_share=0 turns off validation, where the {lost} is measured. Give val, or a val_share above 0."
             )
@@ -219,46 +230,42 @@ class MemorizationDataModule(BaseDataModule):
                 "canaries": asdict(self.canaries),
                 "alphabet_size": alphabet_size,
             }
-            sequences = self._cut(corpora, notes)
+            sequences, overlaps = self._cut(corpora, notes)
             details["available"] = len(sequences["train"])
-            entries = self._entries(sequences, notes)
+            details["overlaps"] = {split: (int(own.sum()), len(own)) for split, own in overlaps.items()}
+            entries = self._entries(sequences, overlaps, notes)
             write_sequence_set(folder, entries, self.seed, details, start_tokens(self.tokenizer))
             self.tokenizer.save_pretrained(folder / "tokenizer")
 
         key = [
             MANIFEST_FORMAT_VERSION,
             super().fingerprint(),
+            self.holds_out_share,
             [corpus.store.folder.name for corpus in corpora.values()],
         ]
         return SequenceSet(cached_folder("memorization", key, build))
 
-    def _cut(self, corpora: dict[str, Corpus], notes: list[str]) -> dict[str, Spans]:
+    def _cut(self, corpora: dict[str, Corpus], notes: list[str]) -> tuple[dict[str, Spans], dict[str, np.ndarray]]:
+        """Return each split's sequences, and for the held-out splits which of them overlap the training text."""
         cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], notes)
-        documents = cutter.splits(corpora, 0 if self.hparams["audit"] else self.val_share, self.seed)
+        holds_out = self.holds_out_share and not self.hparams["audit"]
+        documents = cutter.splits(corpora, self.val_share * holds_out, self.seed)
         sequences = {split: cutter.cut(spans, split) for split, spans in documents.items()}
+        overlaps = {split: np.zeros(len(spans), bool) for split, spans in sequences.items() if split != "train"}
+        if self.mixture.random_share < 1:  # Otherwise no text is used.
+            overlaps = {split: cutter.overlaps(sequences[split], documents["train"]) for split in overlaps}
         train = sequences["train"]
         if self.hparams["deduplicate"] and (repeats := len(train) - len(train := without_repeats(train))):
             notes.append(f"{repeats:,} sequences of train repeat an earlier one and were dropped.")
-        if self.hparams["deduplicate"] and self.hparams["join"]:
-            source = Spans.documents(corpora["train"])
-            long = source.select(source.lengths >= SHARED_RUN)
-            if repeats := len(long) - len(without_repeats(long)):
-                notes.append(
-                    f"{repeats:,} documents of train with {SHARED_RUN} tokens or more repeat an earlier one. With "
-                    "join=True they are kept, so their text can be seen more often than its group says."
-                )
-        return {**sequences, "train": train}
+        return {**sequences, "train": train}, overlaps
 
-    def _entries(self, sequences: dict[str, Spans], notes: list[str]) -> Iterator[Entry]:
-        evaluated = {split: spans for split, spans in sequences.items() if split != "train"}
-        return itertools.chain(
-            self.mixture.training_entries(sequences["train"], self.tokenizer, notes),
-            self._canary_entries(),
-            *(
-                self.mixture.evaluation_entries(split, spans, self.tokenizer, notes)
-                for split, spans in evaluated.items()
-            ),
-        )
+    def _entries(
+        self, sequences: dict[str, Spans], overlaps: dict[str, np.ndarray], notes: list[str]
+    ) -> Iterator[Entry]:
+        yield from self.mixture.training_entries(sequences["train"], self.tokenizer, notes)
+        yield from self._canary_entries()
+        for split, own in overlaps.items():
+            yield from self.mixture.evaluation_entries(split, sequences[split], ~own, self.tokenizer, notes)
 
     def _canary_entries(self) -> Iterator[Entry]:
         for repeats, texts in self.canaries.draw()[0].items():
@@ -282,12 +289,11 @@ class MemorizationDataModule(BaseDataModule):
     def _overview(self, orders: dict[str, np.ndarray]) -> str:
         sequences = self.sequences
         tokens = int(sequences.store.lengths[orders["train"]].sum())
-        distinct, held_out = len(sequences.members("train")), len(sequences.held_out())
-        overview = f"Data: {len(orders['train']):,} sequences ({distinct:,} distinct, {tokens:,} tokens)"
-        overview += f", {held_out:,} held out."
-        if overlap := len(sequences.members("val")) - held_out:
+        overview = f"Data: {len(orders['train']):,} sequences ({len(sequences.members('train')):,} distinct, "
+        overview += f"{tokens:,} tokens), {len(sequences.held_out()):,} held out."
+        if repeated := sequences.count_repeated():
             overview += (
-                f" {overlap:,} sequences of val are also in train, whole or for {SHARED_RUN} tokens on end: "
-                "they count in val/loss, but not as held out."
+                f" {repeated:,} training sequences hold text that is trained elsewhere too: their group is `repeated`, "
+                "and not that of their copies."
             )
         return overview

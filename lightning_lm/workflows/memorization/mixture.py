@@ -34,8 +34,28 @@ def ordinary_tokens(tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
 
 
 def without_repeats(sequences: Spans) -> Spans:
-    hashes = np.fromiter((sequence_hash(sequences[i]) for i in range(len(sequences))), np.uint64, len(sequences))
-    return sequences.select(first_of_each(hashes))
+    return sequences.select(first_of_each(sequences.hashes()))
+
+
+def mostly_repeated_documents(sequences: Spans) -> np.ndarray:
+    """Return, for each sequence, whether over half of it is documents of which the sequences hold another copy.
+
+    Joined lines that repeat in another order share no long run of tokens.
+    """
+    documents, ends = Spans.documents(sequences.corpus), sequences.starts + sequences.lengths
+    firsts, lasts = (np.searchsorted(documents.starts, at, "right") - 1 for at in (sequences.starts, ends - 1))
+    depth = np.bincount(firsts, minlength=len(documents) + 1) - np.bincount(lasts + 1, minlength=len(documents) + 1)
+    used = np.flatnonzero(depth.cumsum())
+    _, twins, copies = np.unique(documents.select(used).hashes(), return_inverse=True, return_counts=True)
+    is_repeated = np.zeros(len(documents), bool)
+    is_repeated[used] = copies[twins] > 1
+    before_document = np.r_[0, (documents.lengths * is_repeated).cumsum()]
+
+    def repeated_tokens_before(position: np.ndarray, document: np.ndarray) -> np.ndarray:
+        return before_document[document] + is_repeated[document] * (position - documents.starts[document])
+
+    repeated_tokens = repeated_tokens_before(ends, lasts) - repeated_tokens_before(sequences.starts, firsts)
+    return (firsts < lasts) & (2 * repeated_tokens > sequences.lengths)
 
 
 @dataclass(frozen=True)
@@ -88,20 +108,24 @@ class Mixture:
         copies += [1] * (rows - random_rows - sum(copies))
         # One permutation whatever the settings, so that a smaller fraction is a subset of a larger one.
         chosen = numpy_rng(self.seed, "train rows").permutation(len(sequences))[: len(copies)]
+        repeated = mostly_repeated_documents(sequences.select(chosen))
         for place in np.argsort(chosen):
-            yield Entry("train", "text", self._text(sequences, chosen[place], tokenizer), copies[place])
+            text = self._text(sequences, chosen[place], tokenizer)
+            yield Entry("train", "text", text, copies[place], bool(repeated[place]))
         yield from self._random_entries("train", random_rows, tokenizer)
 
     def evaluation_entries(
-        self, split: str, sequences: Spans, tokenizer: PreTrainedTokenizerBase, notes: list[str]
+        self, split: str, sequences: Spans, usable: np.ndarray, tokenizer: PreTrainedTokenizerBase, notes: list[str]
     ) -> Iterator[Entry]:
-        rows = min(len(sequences), self.max_eval_rows or len(sequences))
+        shuffled = numpy_rng(self.seed, split, "rows").permutation(len(sequences))
+        shuffled = shuffled[usable[shuffled]]
+        rows = min(len(shuffled), self.max_eval_rows or len(shuffled))
         if self.random_share == 1:
             rows = self.max_eval_rows or rows
-        elif rows < len(sequences):
-            notes.append(f"Kept {rows:,} of {len(sequences):,} sequences of {split} (max_eval_rows={rows}).")
+        elif rows < len(shuffled):
+            notes.append(f"Kept {rows:,} of {len(shuffled):,} sequences of {split} (max_eval_rows={rows}).")
         random_rows = share_of(self.random_share, rows)
-        for index in np.sort(numpy_rng(self.seed, split, "rows").permutation(len(sequences))[: rows - random_rows]):
+        for index in np.sort(shuffled[: rows - random_rows]):
             yield Entry(split, "text", self._text(sequences, index, tokenizer))
         yield from self._random_entries(split, random_rows, tokenizer)
 

@@ -10,25 +10,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_lm.data.overlap import Passages, overlapping, overlapping_each_other
 from lightning_lm.data.probe_sequences import sequence_id
 from lightning_lm.data.store import TokenStore, sequence_hash, write_store
+from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.workflows.memorization.leaks import leaked
 
-MANIFEST_FORMAT_VERSION = 1
+MANIFEST_FORMAT_VERSION = 2
 _SPLITS = ("train", "val", "test")
 _KINDS = ("text", "random", "canary")
 _FILES = ("tokens.bin", "offsets.bin", "sequences.npz")
 
 
 class Entry(NamedTuple):
-    """A sequence to add `copies` times. Training entries must come first."""
+    """A sequence to add `copies` times. Training entries must come first.
+
+    It is `repeated` if most of it is documents that other training sequences hold too.
+    """
 
     split: str
     kind: str
     tokens: np.ndarray | list[int]
     copies: int = 1
+    repeated: bool = False
 
 
 def write_sequence_set(
@@ -38,10 +43,12 @@ def write_sequence_set(
 
     `start` is the token that opens every sequence, if there is one.
     """
+    known_repeats = array("b")
     hashes, split_numbers, kind_numbers, counts = array("Q"), array("b"), array("b"), array("q")
 
     def all_sequences() -> Iterator[np.ndarray | list[int]]:
-        for split, kind, tokens, count in entries:
+        for split, kind, tokens, count, repeated in entries:
+            known_repeats.append(repeated)
             hashes.append(sequence_hash(tokens))
             split_numbers.append(_SPLITS.index(split))
             kind_numbers.append(_KINDS.index(kind))
@@ -65,12 +72,24 @@ def write_sequence_set(
         in_place, np.cumsum(in_place), numpy_rng(seed, "scatter").random(len(order)) * (np.count_nonzero(in_place) + 1)
     )
     scattered = order[np.argsort(places, kind="stable")]
-    leaks = splits == _SPLITS.index("val")
-    val = np.flatnonzero(leaks)
-    leaks[val] = leaked(TokenStore(folder), len(firsts), val, start)
-    np.savez(folder / "sequences.npz", ids=ids, splits=splits, kinds=kinds, copies=copies, order=scattered, leaks=leaks)
+    leaks, repeated = _overlaps(TokenStore(folder), splits, start)
+    repeated |= np.asarray(known_repeats, bool)[kept]
+    columns: dict[str, Any] = {"ids": ids, "splits": splits, "kinds": kinds, "copies": copies, "order": scattered}
+    np.savez(folder / "sequences.npz", **columns, leaks=leaks, repeated=repeated)
     manifest = {"format_version": MANIFEST_FORMAT_VERSION, "checksum": _checksum(folder), **details}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
+
+
+def _overlaps(store: TokenStore, splits: np.ndarray, start: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return two masks: the held-out sequences that overlap the training ones, and those that overlap each other."""
+    starts = store.offsets[:-1]
+    skipped = np.isin(store.tokens[starts], start)
+    sequences = Passages(store.tokens, starts + skipped, store.lengths - skipped)
+    trains = splits == _SPLITS.index("train")
+    leaks, repeated = np.zeros((2, len(splits)), bool)
+    leaks[~trains] = overlapping(sequences.select(~trains), sequences.select(trains), excerpts=True)
+    repeated[trains] = overlapping_each_other(sequences.select(trains))
+    return leaks, repeated
 
 
 class SequenceSet:
@@ -92,33 +111,48 @@ class SequenceSet:
         with np.load(folder / "sequences.npz") as table:
             self.ids, self.copies, self.order = table["ids"], table["copies"], table["order"]
             self._splits, self._kinds, self._leaks = table["splits"], table["kinds"], table["leaks"]
+            self._repeated = table.get("repeated")
+        if self.details["format_version"] == 1:  # It marked the leaks of val alone, and no repeated text.
+            start = start_tokens(load_tokenizer(folder / "tokenizer"))
+            self._leaks, self._repeated = _overlaps(self.store, self._splits, start)
 
     def members(self, split: str, kind: str | None = None) -> np.ndarray:
         chosen = self._splits == _SPLITS.index(split)
         return np.flatnonzero(chosen if kind is None else chosen & (self._kinds == _KINDS.index(kind)))
 
-    def held_out(self, kind: str | None = None) -> np.ndarray:
-        """The validation sequences that share no long run of tokens with the training set."""
-        val = self.members("val", kind)
-        return val[~self._leaks[val]]
+    def held_out(self, kind: str | None = None, split: str = "val") -> np.ndarray:
+        """Return the split's sequences that do not overlap the training ones."""
+        members = self.members(split, kind)
+        return members[~self._leaks[members]]
 
     def groups(self) -> dict[str, np.ndarray]:
         """The groups that are probed. Canaries have their own score, and are in none."""
         text, random = self.members("train", "text"), self.members("train", "random")
         groups = {"trained": np.r_[text, random], "held_out": self.held_out()}
         if len(text) and (len(random) or self.copies[text].max() > 1):
-            groups |= {f"x{copies}": text[self.copies[text] == copies] for copies in np.unique(self.copies[text])}
+            counted = text[~self._repeated[text]]
+            groups |= {f"x{n}": counted[self.copies[counted] == n] for n in np.unique(self.copies[counted])}
+            groups["repeated"] = text[self._repeated[text]]
         if len(text) and (len(random) or len(self.held_out("random"))):
             groups |= {"random": random, "held_out_random": self.held_out("random")}
             groups["held_out_text"] = self.held_out("text")
         return {name: members for name, members in groups.items() if len(members)}
+
+    def count_repeated(self) -> int:
+        """Return the number of training sequences whose text is trained more often than their copies say."""
+        return int(np.count_nonzero(self._repeated[self.members("train", "text")]))
+
+    def training_hash(self) -> str:
+        trained = self.members("train")
+        return hashlib.sha256(self.ids[trained].tobytes() + self.copies[trained].tobytes()).hexdigest()[:24]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each sequence's `id`, `split`, `group`, `copies` and `input_ids`."""
         held_out = set(self.held_out().tolist())
         for index, copies in enumerate(self.copies.tolist()):
             split, kind = _SPLITS[self._splits[index]], _KINDS[self._kinds[index]]
-            trained_group = {"text": f"x{copies}", "random": "random", "canary": f"canary_x{copies}"}[kind]
+            text_group = "repeated" if self._repeated[index] else f"x{copies}"
+            trained_group = {"text": text_group, "random": "random", "canary": f"canary_x{copies}"}[kind]
             group = trained_group if split == "train" else "held_out" if index in held_out else split
             row = {"id": sequence_id(self.ids[index]), "split": split, "group": group, "copies": copies}
             yield {**row, "input_ids": self.store[index].tolist()}

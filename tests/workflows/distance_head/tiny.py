@@ -23,3 +23,7 @@ def shrink(config, tiny):
         model.update(top_k=3, continuation_length=4)
     else:  # One row of a linear probe's weights cannot be shared between ranks.
         model.update(head="mlp", hidden_layers=1, hidden_width=32, learning_rate=0.02)
+
+
+def distinct_rows(tiny, recipe):
+    return tiny.distinct_texts

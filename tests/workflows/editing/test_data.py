@@ -151,3 +151,36 @@ def test_counterfacts_shared_prompts_are_left_out_of_the_test(tiny):
     records = data._read()
     assert len(records["train"]) == 10_000 and 1900 < len(records["test"]) <= 1975
     assert not {record.prompt for record in records["test"]} & {record.prompt for record in records["train"]}
+
+
+def test_no_held_out_edit_of_the_quickstart_is_judged_on_a_trained_prompt(tiny):
+    data = prepared(tiny, val_share=0.1, test_share=0.2)
+    trained = {prompt for record in data.rows["train"].records for prompt, _ in record.neighbours}
+    for split in ("val", "test"):
+        judging = [{prompt for prompt, _ in case.record.neighbours} for (case,) in cases(data.rows[split])]
+        assert all(judging) and not trained & set().union(*judging)
+
+
+def test_trained_rephrasings_and_locality_prompts_judge_no_edit(tiny, capsys):
+    train = [{"prompt": f"A{n} is", "target": "x", "rephrase_prompt": f"B{n}", "loc": f"C{n}"} for n in range(3)]
+    val = [
+        {"prompt": "D is", "target": "x", "rephrase_prompt": ["B0", "E"], "locality_prompt": ["C1", "A2 is", "F"]},
+        {"prompt": "G is", "target": "x"},
+    ]
+    record = prepared(tiny, write(train), val=write(val, "val.json")).rows["val"].records[0]
+    assert (record.rephrasings, record.neighbours) == (("E",), (("F", ""),))
+    assert "Left out 2 of 3 locality prompts of val" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("with_prompts", [0, 2])
+def test_locality_is_measured_only_on_locality_prompts(tiny, with_prompts):
+    rows = [{"prompt": f"City {n} is in", "target": "Rome"} for n in range(8)]
+    for row in rows[4 : 4 + with_prompts]:
+        row["locality_prompt"] = row["prompt"].replace("City", "Town")
+    data = EditingDataModule(write(rows[:4]), val=write(rows[4:], "val.json"))
+    module = EditingModule(tiny.folder(), rank=2, many_edits=(), finetune_steps=1)
+    trainer = running.trainer(max_steps=1, val_check_interval=1)
+    trainer.fit(module, data)
+    found = trainer.callback_metrics
+    assert found.get("val/locality_edits", 0) == with_prompts and found["val/unrelated_unchanged_no_edit"] == 1
+    assert ("val/locality" in found) == ("val/locality_kl_finetune" in found) == bool(with_prompts)

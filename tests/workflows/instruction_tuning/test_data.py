@@ -214,3 +214,10 @@ def test_random_examples_are_packed_whole_and_within_the_context():
         lines = _packed([np.full(length, number) for number, length in enumerate(lengths)], widest)
         assert all(0 < sum(map(len, line)) <= widest for line in lines)
         assert sorted((one[0], len(one)) for line in lines for one in line) == list(enumerate(lengths))
+
+
+def test_the_first_turns_of_a_trained_conversation_are_not_held_out(tiny):
+    train = write([{"messages": turns("One?", "Red", "Two?", "Blue")}], "train.jsonl")
+    val = [turns("One?", "Red"), turns("One?", "Red", "Two?", "Green"), turns("Two?", "Blue")]
+    data = prepared(train, tiny, val=write({"messages": messages} for messages in val))
+    assert data.left_out == {"val": 1} and len(data.rows["val"]) == 2

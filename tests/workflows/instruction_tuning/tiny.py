@@ -2,6 +2,7 @@
 
 DROPOUT = "dropout"
 SGD_RATE = 0.1
+KEEPS_COPIES_TOGETHER = ("instruction_tuning",)
 
 
 def shrink(config, tiny):
@@ -14,3 +15,8 @@ def shrink(config, tiny):
     for callback in config["trainer"]["callbacks"]:
         if callback["class_path"].endswith("MMLU"):
             callback["init_args"].update(data=tiny.mmlu, shots=1)
+
+
+def distinct_rows(tiny, recipe):
+    """With an instruction of over 50 tokens in common, which is no overlap."""
+    return [{"prompt": tiny.distinct_texts[0]["text"] * 2 + f" {n}?", "completion": f"{n * n}"} for n in range(40)]

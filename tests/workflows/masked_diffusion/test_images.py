@@ -27,6 +27,11 @@ from tests.contracts.discovery import tiny_config
 SHAPE = {"layers": 2, "width": 16, "head_size": 8, "condition_width": 8}
 
 
+def plain_image(name, colour=255, mode="L"):
+    Image.new(mode, (8, 8), colour).save(name)
+    return name
+
+
 def built(tiny, source=None, data=None, **options):
     """With every weight random, since a new DiT's blocks do nothing."""
     module = MaskedDiffusionModule(**SHAPE, **options)
@@ -97,9 +102,8 @@ def test_a_token_changes_exactly_the_logits_that_may_see_it(tiny):
 @pytest.mark.parametrize("guidance", [0, 3])
 @pytest.mark.parametrize("sampler", ["ancestral", "first_hitting", "confidence", "remasking", "analytic"])
 def test_no_sample_has_a_token_of_the_wrong_modality(sampler, guidance, tiny):
-    module, data = built(
-        tiny, **({"parameterization": "sedd", "time_conditioning": True} if sampler == "analytic" else {})
-    )
+    sedd = {"parameterization": "sedd", "time_conditioning": True} if sampler == "analytic" else {}
+    module, data = built(tiny, modality_dropout=0.1, **sedd)
     batch, codes = data.rows["train"].batch(np.arange(30)), module.denoiser.image_ids
     template = batch["input_ids"].masked_fill(torch.rand(30, 22) < 0.8, module.denoiser.mask_id)
     settings = Sampler(sampler, 6, sampling=Sampling(temperature=5), guidance=guidance, guidance_schedule="linear")
@@ -134,7 +138,8 @@ def test_guidance_has_the_known_answer(schedule, steps, expected):
 def test_a_new_model_costs_the_log_of_each_modalitys_own_size(options, tiny):
     module = MaskedDiffusionModule(**SHAPE, **options, text_weight=8, modality_dropout=0.5, eval_draws=64)
     Path("same.csv").write_text("file_name,text\n" + "".join(f"{tiny.digits}/{n}.png,ab\n" for n in range(40)))
-    data = TextImageDataModule("same.csv", val="same.csv", image_size=2, tokenizer="characters", batch_size=40)
+    Path("one.csv").write_text(f"file_name,text\n{plain_image('one.png')},ab\n")
+    data = TextImageDataModule("one.csv", val="same.csv", image_size=2, tokenizer="characters", batch_size=40)
     found = running.trainer().validate(module, data, verbose=False)[0]
     assert found["val/text_loss"] == pytest.approx(math.log(len(data.tokenizer)), rel=0.05)
     assert found["val/image_loss"] == pytest.approx(math.log(5), rel=0.05)
@@ -246,7 +251,8 @@ def test_lists_in_a_table_as_json_pandas_and_numpy_write_them(tiny):
     cells = [json.dumps(captions), str(captions), str(np.array(captions)), "[blurred] 'dog'", "['odd' one]"]
     with Path("lists.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("photos", "text"), *((f"{tiny.digits}/{n}.png", c) for n, c in enumerate(cells))])
-    data = TextImageDataModule("lists.csv", val="lists.csv", image_column="photos")
+    Path("one.csv").write_text(f"photos,text\n{plain_image('one.png')},ab\n")
+    data = TextImageDataModule("one.csv", val="lists.csv", image_column="photos")
     data.setup()
     assert [own for _, own in data.captioned_images(9)] == [captions] * 3 + [cells[3:4], cells[4:]]
 
@@ -272,14 +278,64 @@ def test_predict_names_every_copy_and_needs_no_captions(tiny, monkeypatch):
     assert [row["image"] for row in rows] == ["0.png", "1.png", "copy.png"]
 
 
-def test_training_images_in_a_val_source_are_pointed_out(tiny, capsys):
-    Path("val.csv").write_text(f"file_name,text\n{tiny.digits}/3.png,three\n")
-    built(tiny, data={"val": "val.csv"})
-    assert "1 of the 1 images of val are in train too" in capsys.readouterr().out
+def test_a_training_image_in_another_file_format_is_not_held_out_but_its_caption_may_be(tiny):
+    Image.open(f"{tiny.digits}/3.png").convert("RGB").save("copy.bmp")
+    Path("val.csv").write_text(f"file_name,text\ncopy.bmp,other\n{plain_image('new.png')},three\n,three\n,novel\n")
+    _, data = built(tiny, data={"val": "val.csv"})
+    assert data.left_out == {"val": 2} and len(data.rows["val"]) == 2
+    assert [captions for _, captions in data.captioned_images(9)] == [["three"]]
+
+
+def test_colour_is_kept_unless_grey_is_asked_for(tiny, capsys):
+    images = [plain_image(f"{colour}.png", colour, "RGB") for colour in ("red", "blue")]
+    Path("colours.csv").write_text("file_name,text\n" + "".join(f"{name},a\n" for name in images))
+    _, data = built(tiny, "colours.csv")
+    assert [decoded.getpixel((0, 0)) for _, decoded in data.reconstructions(2)] == [(255, 0, 0), (0, 0, 255)]
+    assert built(tiny)[1].image_tokenizer.channels == 1
+    built(tiny, "colours.csv", {"channels": 1})
+    assert "2 colour images of train='colours.csv' are read as grey" in capsys.readouterr().out
+
+
+def test_a_12_bit_scan_is_not_read_as_black(tiny):
+    Image.fromarray(np.linspace(0, 4095, 64).reshape(8, 8).astype(np.uint16)).save("scan.png")
+    Path("scans.csv").write_text("file_name,text\nscan.png,a\n")
+    with pytest.raises(UserError, match=r"line 2: scan\.png has values from 0 to 4,095"):
+        built(tiny, "scans.csv")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"path": "a.png", "text": "b"}, "line 2 has no image .* column 'path'"),
+        ({"file_name": "a.png", "description": "b"}, "line 2 has no caption .* column 'description'"),
+        ({"file_name": "a.png", "camera": "b"}, None),
+    ],
+)
+def test_an_image_or_caption_under_another_key_is_named(row, message, tiny):
+    pair = {"file_name": plain_image("a.png"), "text": "a", "camera": "c"}
+    Path("rows.jsonl").write_text(f"{json.dumps(pair)}\n{json.dumps(row)}\n")
+    if message is None:
+        assert len(built(tiny, "rows.jsonl")[1].rows["train"]) == 2
+        return
+    with pytest.raises(UserError, match=message):
+        built(tiny, "rows.jsonl")
+
+
+def test_guidance_needs_a_model_that_was_trained_for_it(tiny):
+    with pytest.raises(UserError, match="guidance=2 needs a model that was trained with modality_dropout"):
+        built(tiny)[0].draw("one", guidance=2)
+    with pytest.raises(UserError, match="modality_dropout"):
+        running.trainer(max_steps=1).fit(*built(tiny, guidance=2))
+    Path("pairs.csv").write_text("prompt,completion\nab,cd\n")
+    module = MaskedDiffusionModule(**SHAPE)
+    pairs = MaskedDiffusionDataModule("pairs.csv", prompt_column="prompt", tokenizer="characters", val_share=0)
+    running.trainer(max_steps=1).fit(module, pairs)
+    with pytest.raises(UserError, match="trained with prompt_column"):
+        module.generate("ab", guidance=2)
 
 
 def test_sample_quality_takes_any_held_out_caption_and_misses_none_late(tiny):
-    Path("val.csv").write_text(f"file_name,text\n{tiny.digits}/3.png,Longer than any & unspellable\n")
+    Path("val.csv").write_text(f"file_name,text\n{plain_image('new.png')},Longer than any & unspellable\n")
     module, data = built(tiny, data={"val": "val.csv"}, sampling_steps=2)
     assert running.trainer(callbacks=[SampleQuality()]).validate(module, data, verbose=False)[0]["samples/count"] == 1
     trainer = running.trainer(callbacks=[SampleQuality()], max_steps=2)

@@ -2,6 +2,7 @@
 
 DROPOUT = "dropout"
 SGD_RATE = 0.1
+KEEPS_COPIES_TOGETHER = ("masked_diffusion/digits",)
 
 
 def shrink(config, tiny):
@@ -34,3 +35,9 @@ def _shrink_images(config, tiny):
     if "/" in data["image_tokenizer"]:
         data["image_tokenizer"] = tiny.vq
     quality.update(count=3, every_n_steps=None, clip=quality.get("clip") and tiny.clip)
+
+
+def distinct_rows(tiny, recipe):
+    if "digits" not in recipe:
+        return tiny.distinct_texts
+    return [{"file_name": f"{tiny.digits}/{number}.png", "text": "digit"} for number in range(40)]

@@ -1,3 +1,4 @@
+import random
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 from lightning_lm import MemorizationDataModule, MemorizationModule, UserError
 from lightning_lm.callbacks import GenerationMetrics
+from lightning_lm.data.probe_sequences import Prompter
 from lightning_lm.data.tokenizers import decode
 from tests import running
 
@@ -42,7 +44,7 @@ def test_a_fraction_is_seeded_nested_and_exact():
 def test_duplication_keeps_the_row_budget():
     data = prepared(duplication=[(0.1, 4), (0.02, 16)])
     assert Counter(Counter(map(tuple, epoch(data))).values()) == {4: 10, 16: 2, 1: 28}
-    sizes = {name: len(group) for name, group in data.probe_groups(None, 5, 0).items()}
+    sizes = {name: len(group) for name, group in data.probe_groups(None, Prompter(5, 70), 0).items()}
     assert sizes == {"trained": 40, "held_out": 100, "x1": 28, "x4": 10, "x16": 2}
 
 
@@ -51,7 +53,7 @@ def test_nothing_held_out_is_trained_on_even_if_the_source_repeats(capsys):
     assert texts(data, "val", "held_out") and not set(texts(data, "val", "held_out")) & set(texts(data))
     assert len(texts(data)) == len(epoch(data))
     printed = capsys.readouterr().out
-    assert "repeat an earlier one" in printed and "are also in train" in printed
+    assert "repeat an earlier one" in printed and "Left out 75 of 100 sequences of val" in printed
 
 
 def test_without_deduplication_a_group_is_the_true_number_of_copies():
@@ -60,7 +62,8 @@ def test_without_deduplication_a_group_is_the_true_number_of_copies():
 
 
 def test_random_rows_replace_a_share_of_every_split():
-    data = prepared(random_share=0.2, test="lines.txt")
+    Path("test.txt").write_text("\n".join(f"test line {n} of the other file" for n in range(200)))
+    data = prepared(random_share=0.2, test="test.txt")
     for split, size in (("train", 100), ("val", 100), ("test", 200)):
         assert len(texts(data, split)) == size
         assert [len(text) for text in texts(data, split) if text.isdigit()] == [64] * (size // 5)
@@ -174,8 +177,43 @@ def test_a_repeated_document_is_not_held_out_however_it_is_cut(tiny, capsys):
     lines = Path(tiny.text).read_text().splitlines()[:30]
     data = prepared("\n".join(lines * 2), join=True, document_end="newline", block_size=100)
     trained, held_out = "".join(texts(data)), texts(data, "val", "held_out")
-    clean = [text for text in texts(data, "val") if not any(text[at : at + 50] in trained for at in range(51))]
-    assert held_out == clean and 0 < len(clean) < len(texts(data, "val"))
-    printed = capsys.readouterr().out
-    assert f"{len(texts(data, 'val')) - len(clean)} sequences of val are also in train" in printed
-    assert "30 documents of train with 50 tokens or more repeat" in printed
+    assert held_out == texts(data, "val") and len(held_out) == len(data.rows["val"]) > 0
+    assert not any(text[at : at + 50] in trained for text in held_out for at in range(51))
+    assert f"Left out {data.left_out['val']} of {data.left_out['val'] + len(held_out)} seq" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_joined_lines_that_repeat_are_in_no_group_of_copies(tiny, shuffled):
+    rng = random.Random(0)
+    refrain = [f"{''.join(rng.choices('QXZJK', k=14))}" for _ in range(12)]
+    lines = []
+    for paragraph in Path(tiny.text).read_text().splitlines()[:10]:
+        lines += [paragraph, *(rng.sample(refrain, len(refrain)) if shuffled else refrain)]
+    data = prepared("\n".join(lines), join=True, document_end="newline", val_share=0, duplication=[(0.02, 2)])
+
+    def share_of_refrain(text):
+        return sum(character in "QXZJK" for character in text) / len(text)
+
+    assert max(map(share_of_refrain, texts(data, group="x1"))) <= 0.5 < max(map(share_of_refrain, texts(data)))
+    groups = data.probe_groups(None, Prompter(30, 70), 0)
+    assert len(groups["repeated"]) == len(texts(data, group="repeated")) >= 20 < len(groups["x1"])
+
+
+def test_a_sequence_length_of_zero_is_no_default():
+    with pytest.raises(UserError, match="sequence_length=0"):
+        prepared(sequence_length=0)
+
+
+def test_a_manifest_of_format_1_loses_its_leaks():
+    stored = Path(__file__).parents[2] / "stored_runs" / "0.1.0" / "runs" / "memorization"
+    data = MemorizationDataModule(manifest=stored, block_size=40)
+    data.setup()
+    assert (len(data.rows["train"]), len(data.rows["val"]), data.left_out) == (21, 5, {"val": 2})
+
+
+@pytest.mark.parametrize("settings", [{"document_end": "eos"}, {"document_end": "newline", "audit": True}])
+def test_what_ends_a_document_is_no_continuation(settings):
+    lines = [f"{number:02d}" + "ab" * 14 + "cdefghijklmn"[: number % 13] for number in range(52)]
+    data = prepared("\n".join(lines), val_share=0, **settings)
+    probed = data.probe_groups(None, Prompter(30, 70, data.tokenizer), 0)["trained"]
+    assert sorted(decode(data.tokenizer, one.tokens) for one in probed) == [line for line in lines if len(line) >= 40]

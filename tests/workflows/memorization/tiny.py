@@ -19,3 +19,7 @@ def shrink(config, tiny):
     # Rows of unequal lengths, in numbers that no batch divides.
     data.update(train=tiny.text, vocab_size=300, block_size=40, join=False, val_share=0.1, max_rows=21, max_eval_rows=7)
     data.update(canary_candidates=20, canaries=min(data.get("canaries", 0), 1))
+
+
+def distinct_rows(tiny, recipe):
+    return tiny.distinct_texts
