@@ -111,8 +111,9 @@ def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, 
         f"{group}/edits": float(len(by_method["editor"])),
         f"{group}/loss": fmean(one["loss"] for one in by_method["editor"]),
     }
-    if judged := sum(not math.isnan(one["locality"]) for one in by_method["editor"]):
-        metrics[f"{group}/locality_edits"] = float(judged)
+    for kind, share in (("rephrase", "rephrase_success"), ("locality", "locality")):
+        if judged := sum(not math.isnan(one[share]) for one in by_method["editor"]):
+            metrics[f"{group}/{kind}_edits"] = float(judged)
     for method, scores in by_method.items():
         values = {name: [one[name] for one in scores] for name in _MEANS}
         for name, share in _OPTIONAL.items():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tempfile
+import zipfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -103,7 +104,7 @@ class SequenceSet:
                 raise ValueError("it has a newer format, so upgrade lightning_lm")
             if verify and _checksum(folder) != self.details["checksum"]:
                 raise ValueError("its files do not match their checksum")
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"manifest={str(folder)!r} cannot be read ({error}): expected the `manifest` folder of a run."
             ) from error
