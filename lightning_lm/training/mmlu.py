@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_lm.data import mmlu
 from lightning_lm.data.cache import digest
-from lightning_lm.data.chat import ChatFormat, marker_template
+from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
 from lightning_lm.data.mmlu import LETTERS, Split
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.metrics.calibration import reliability

@@ -13,15 +13,15 @@ import numpy as np
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
-from lightning_lm.data.chat import ChatFormat
 from lightning_lm.data.choosing import held_out
+from lightning_lm.data.conversations.chat_format import ChatFormat
+from lightning_lm.data.conversations.examples import Encoder, ExampleRows, plain_tokens
+from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
-from lightning_lm.workflows.instruction_tuning.examples import Encoder, ExampleRows, plain_tokens
 
 _LONGEST_DEFAULT = 1024
 

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
-from lightning_lm.data.chat import ChatFormat, Message, marker_template
+from lightning_lm.data.conversations import layouts as conversations
+from lightning_lm.data.conversations.chat_format import ChatFormat, Message, marker_template
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
@@ -33,7 +34,7 @@ from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import require_shardable
 from lightning_lm.training.throughput import step_operations
-from lightning_lm.workflows.instruction_tuning import conversations, exports, page
+from lightning_lm.workflows.instruction_tuning import exports, page
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
 from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
 

@@ -8,10 +8,10 @@ import pytest
 from transformers import T5Tokenizer
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
-from lightning_lm.data.chat import ChatFormat
+from lightning_lm.data.conversations.chat_format import ChatFormat
+from lightning_lm.data.conversations.examples import Encoder, _packed
 from lightning_lm.data.sampler import BatchPlan
 from lightning_lm.data.sources import resolve_source
-from lightning_lm.workflows.instruction_tuning.examples import Encoder, _packed
 from tests import running
 
 CHATML = (

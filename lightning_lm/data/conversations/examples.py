@@ -19,14 +19,14 @@ from tqdm.auto import tqdm
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
-from lightning_lm.data.chat import ChatFormat, is_learned
+from lightning_lm.data.conversations.chat_format import ChatFormat, is_learned
+from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.errors import UserError
 from lightning_lm.models.batching import right_padded
-from lightning_lm.workflows.instruction_tuning.conversations import Conversation, read_conversations
 
 # At about this width, a row's attention costs as much as the rest of a block.
 _WIDTH_OF_EQUAL_COSTS = 3000

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning_lm.data.cells import unpacked_list
-from lightning_lm.data.chat import Message, is_learned
+from lightning_lm.data.conversations.chat_format import Message, is_learned
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError

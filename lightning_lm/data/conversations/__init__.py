@@ -1,0 +1,1 @@
+"""Conversations: read from any common layout, written in a chat template, and stored as examples."""
