@@ -9,11 +9,21 @@ if TYPE_CHECKING:
     from lightning_lm.callbacks.checkpointer import Checkpointer
     from lightning_lm.callbacks.ema import EMA
     from lightning_lm.callbacks.generation_metrics import GenerationMetrics
+    from lightning_lm.callbacks.log_texts import LogTexts
     from lightning_lm.callbacks.mmlu import MMLU
     from lightning_lm.callbacks.run_recorder import RunRecorder
     from lightning_lm.callbacks.sample_quality import SampleQuality
 
-__all__ = ["EMA", "MMLU", "CheckpointPruner", "Checkpointer", "GenerationMetrics", "RunRecorder", "SampleQuality"]
+__all__ = [
+    "EMA",
+    "MMLU",
+    "CheckpointPruner",
+    "Checkpointer",
+    "GenerationMetrics",
+    "LogTexts",
+    "RunRecorder",
+    "SampleQuality",
+]
 __getattr__ = lazy_exports(
     __name__,
     {
@@ -22,6 +32,7 @@ __getattr__ = lazy_exports(
         "CheckpointPruner": "checkpoint_pruner",
         "Checkpointer": "checkpointer",
         "GenerationMetrics": "generation_metrics",
+        "LogTexts": "log_texts",
         "RunRecorder": "run_recorder",
         "SampleQuality": "sample_quality",
     },

@@ -2,8 +2,11 @@
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_lm.console_capture import uncaptured
+
 
 @rank_zero_only
 def say(*lines: str) -> None:
-    for line in lines:
-        print(line, flush=True)
+    with uncaptured():
+        for line in lines:
+            print(line, flush=True)

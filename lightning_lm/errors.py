@@ -1,11 +1,52 @@
 """The error for mistakes that a user can mend."""
 
 import difflib
+import errno
+import os
+import re
 from collections.abc import Iterable
+
+from lightning_lm.console_capture import end_capture
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How numpy and torch report a write that the system cut short. Neither passes its error number on.
+_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+")
 
 
 class UserError(ValueError):
     """Names the argument or file, the value, what was expected and the way out. Commands print it with no traceback."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        end_capture()  # The message or its cause may quote a row, and Python is about to print both.
+
+
+class DiskFullError(UserError, OSError):
+    """A write that found no room."""
+
+    def __init__(self, target: object, reason: str) -> None:
+        super().__init__(f"Could not write {target}: {reason}. Free some disk space or quota, then repeat the command.")
+        self._arguments = (target, reason)
+
+    def __reduce__(self) -> tuple[type, tuple[object, str]]:
+        """A worker process sends its error to its parent as a pickle."""
+        return type(self), self._arguments
+
+
+def lack_of_room(error: BaseException | None) -> str | None:
+    """Return the system's words if the error or a cause of it is a full disk, a quota or a limit on a file's size.
+
+    Libraries in Rust and C++ raise types of their own, with the reason only in the message.
+    """
+    if error is None:
+        return None
+    for number in _NO_ROOM:
+        if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+            return os.strerror(number)
+    reason = lack_of_room(error.__cause__ or error.__context__)
+    if reason is None and _SHORT_WRITE.search(str(error)):
+        return "the disk took only a part of the file"
+    return reason
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

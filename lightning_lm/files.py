@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_lm.errors import UserError
+from lightning_lm.errors import DiskFullError, UserError, lack_of_room
 
-PARTIAL_SUFFIX = ".partial"
+# With the prefix, a half-written file never takes the name of one of the user's.
+PARTIAL_PREFIX, PARTIAL_SUFFIX = ".lightning-lm-", ".partial"
 
 
 def partial_path(target: Path) -> Path:
     """Where `target` is written before it gets its name: beside it, so that the rename stays on one file system."""
-    return target.with_name(target.name + PARTIAL_SUFFIX)
+    return target.with_name(PARTIAL_PREFIX + target.name + PARTIAL_SUFFIX)
 
 
 def remove(path: Path) -> None:
@@ -38,17 +39,31 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
+def naming_full_disk(target: object) -> Iterator[None]:
+    """Raise a `DiskFullError` in place of whatever a library raises when it finds no room."""
+    try:
+        yield
+    except Exception as error:
+        reason = lack_of_room(error)
+        if reason is None or isinstance(error, DiskFullError):
+            raise
+        raise DiskFullError(target, reason) from error
+
+
+@contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
     """Yield a path to write a file at. It replaces `target` once it is whole, and is deleted on an error."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
     try:
-        yield partial
-        sync(partial)
-        partial.replace(target)
-        sync(target.parent)
+        with naming_full_disk(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            sync(partial)
+            partial.replace(target)
+            sync(target.parent)
     finally:
-        remove(partial)
+        if os.path.lexists(partial):
+            remove(partial)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -72,7 +87,10 @@ def folder_written_aside(target: Path) -> Iterator[Path]:
     require_free_folder(target)
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f"{target.name}.", target.parent) as scratch:
+    with (
+        naming_full_disk(target),
+        tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f"{target.name}.", target.parent) as scratch,
+    ):
         folder = Path(scratch) / target.name
         folder.mkdir()
         yield folder

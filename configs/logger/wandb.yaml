@@ -1,4 +1,4 @@
-# Also log to Weights & Biases, with sample tables; a resumed run continues there
+# Also log the numbers to Weights & Biases; a resumed run continues there
 trainer:
   logger:
     class_path: lightning.pytorch.loggers.WandbLogger

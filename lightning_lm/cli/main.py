@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_lm import __version__
-from lightning_lm.errors import UserError, suggest
+from lightning_lm.errors import DiskFullError, UserError, lack_of_room, suggest
 
 # Each command's module, which has `main(command, arguments)`, and its line of help.
 COMMANDS = {
@@ -25,6 +25,7 @@ COMMANDS = {
     "coord-check": ("coord_check", "check that muP keeps activations flat across widths"),
     "report": ("report", "rebuild a run's page, or compare several runs on one"),
 }
+_RUN_HELP = "a run folder, a checkpoint, or a part of one run's name"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,19 +36,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See `lightning-lm --help`.")
         importlib.import_module(f"lightning_lm.cli.{COMMANDS[command][0]}").main(command, rest)
-    except (UserError, OSError) as error:
-        print(f"lightning-lm: error: {error}", file=sys.stderr)
+    except Exception as error:
+        message = _message(error)
+        if message is None:
+            raise
+        print(f"lightning-lm: error: {message}", file=sys.stderr)
         return 1
     return 0
+
+
+def _message(error: Exception) -> str | None:
+    """Return the line for an error that the user can fix, and None for a bug, which keeps its traceback."""
+    reason = lack_of_room(error)
+    if reason is None:
+        return str(error) if isinstance(error, UserError | OSError) else None
+    # The innermost write knows the file, and the errors around it may blame something else.
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, DiskFullError):
+        cause = cause.__cause__ or cause.__context__
+    return str(cause or DiskFullError(getattr(error, "filename", None) or "a file", reason))
 
 
 def command_parser(command: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"lightning-lm {command}", description=COMMANDS[command][1], allow_abbrev=False)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser, name: str = "RUN", also: str = "") -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, name: str = "RUN", meaning: str = _RUN_HELP) -> None:
     """For a command that loads a trained model."""
-    parser.add_argument("run", metavar=name, help=f"{also}a run folder, a checkpoint, or a part of one run's name")
+    parser.add_argument("run", metavar=name, help=meaning)
     parser.add_argument("--no-ema", dest="ema", action="store_false", help="take the weights, and not their average")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
 

@@ -10,7 +10,8 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
 
-from lightning_lm.files import write_text
+from lightning_lm.files import naming_full_disk, write_text
+from lightning_lm.training.privacy import loggers_for_texts
 from lightning_lm.training.progress import position
 from lightning_lm.training.run_folder import RunFolder
 
@@ -63,7 +64,8 @@ class MetricsLog(Logger):
         if grown or repeated:
             self._rewrite()
         else:
-            with self.folder.metrics_file.open("a", encoding="utf-8", newline="") as file:
+            path = self.folder.metrics_file
+            with naming_full_disk(path), path.open("a", encoding="utf-8", newline="") as file:
                 file.write(self._text([row], header=False))
 
     def final_values(self) -> dict[str, float]:
@@ -90,18 +92,19 @@ class MetricsLog(Logger):
 
 
 def log_table(trainer: L.Trainer, name: str, rows: Sequence[Mapping[str, Any]], large: bool = False) -> None:
-    """Write a table to the run folder and, unless it is large, to loggers that take tables, as W&B does."""
+    """Write a table to the run folder. On request, one that is not large also goes to loggers that take tables."""
     if not trainer.is_global_zero or not rows:
         return
     for logger in trainer.loggers:
         if isinstance(logger, MetricsLog):
             logger.folder.write_table(name, rows)
-        elif not large and hasattr(logger, "log_table"):
+    for logger in loggers_for_texts(trainer):
+        if not large and hasattr(logger, "log_table"):
             logger.log_table(key=name, columns=list(rows[0]), data=[list(row.values()) for row in rows])
 
 
 def log_pictures(trainer: L.Trainer, name: str, pictures: Sequence[Any], texts: Sequence[str]) -> None:
-    """Write Pillow images to the run folder, as a grid and as a table for the page, and to loggers that take images."""
+    """Write Pillow images to the run folder, as a grid and as a table for the page, and on request to loggers."""
     from lightning_lm.data.images import png_bytes, write_grid
 
     if not trainer.is_global_zero or not pictures:
@@ -112,7 +115,8 @@ def log_pictures(trainer: L.Trainer, name: str, pictures: Sequence[Any], texts: 
             files = (base64.b64encode(png_bytes(picture)).decode() for picture in pictures)
             logger.folder.write_table(name, ({"text": t, "png": png} for t, png in zip(texts, files, strict=True)))
             write_grid(logger.folder.path / "images" / f"{name}.png", pictures)
-        elif hasattr(logger, "log_image"):
+    for logger in loggers_for_texts(trainer):
+        if hasattr(logger, "log_image"):
             logger.log_image(key=name, images=list(pictures), caption=list(texts))
 
 

@@ -421,7 +421,7 @@ def test_a_bad_image_is_named_with_its_row(tiny, monkeypatch):
 def test_the_commands_and_the_page(tiny, capsys):
     config = tiny_config("masked_diffusion/digits", tiny)
     config["data"]["init_args"].update(image_tokenizer="kmeans", patch_size=2, codebook_size=12)
-    run = running.fit(config, "run", "-c", "logger/wandb")
+    run = running.fit(config, "run", "-c", "logger/wandb", "-c", "callbacks/log_texts")
     assert {"train/text_loss", "val/image_loss", "samples/cider", "samples/caption_exact_match"} <= run.summary().keys()
     assert {file.stem for file in run.path.glob("images/*")} == {"drawn", "captioned", "reconstructions", "attention"}
     assert run.report_file.read_text().count("data:image/png") > 20 and list(run.path.glob("wandb/**/images/drawn*"))
