@@ -1,7 +1,9 @@
 """Deletes the checkpoints that a run no longer needs, whichever callback saved them."""
 
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,21 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
 from lightning_lm.errors import UserError
+from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Stamp, is_numbered, is_savers_name
+from lightning_lm.settings import plain
 from lightning_lm.training.checkpoint_choice import Mode, Monitor
-from lightning_lm.training.checkpoint_inventory import Inventory, StoredCheckpoint
+from lightning_lm.training.checkpoint_inventory import KEEPING_RULES, Inventory, StoredCheckpoint
+from lightning_lm.training.divergence_signs import not_finite
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.pruning import Policy, delete, linked_to, strip
+from lightning_lm.training.pruning_by_run import runs_in
 from lightning_lm.training.run_end import has_finished
 
 
 class CheckpointPruner(L.Callback):
     """Keeps the last n checkpoints, the best k and the milestones, beside a `Checkpointer` or a `ModelCheckpoint`.
 
+    It deletes only what its own run's savers wrote: never another run's checkpoint, a copy, or one saved by hand.
     It also keeps what `best_checkpoint` would name, what a `ModelCheckpoint` tracks, what a link leads to, and
     anything damaged. Nothing is deleted until those that count as kept have passed their checksums.
 
@@ -58,10 +65,20 @@ class CheckpointPruner(L.Callback):
         self._inventory = Inventory()
         self._saved = False
         self._stock_saves: list[int] = []
+        self._run: str | None = None
+        self._inherited: list[tuple[str, int]] = []
+        self._branched_at: Path | None = None
+        self._stamping: L.Trainer | None = None
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        if stage == "fit" and trainer.global_step == 0:
-            self._measured = {}
+        if stage != "fit":
+            return
+        if trainer.global_step == 0:
+            self._measured, self._run, self._inherited, self._branched_at = {}, None, [], None
+        if self._stamping is not trainer:
+            # No hook of a callback sees a weights-only save, nor the name of any.
+            self._stamping, strategy = trainer, trainer.strategy
+            strategy.save_checkpoint = partial(self._save_stamped, trainer, strategy.save_checkpoint)  # type: ignore[method-assign]
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._saved, self._stock_saves = False, _last_stock_saves(trainer)
@@ -69,6 +86,7 @@ class CheckpointPruner(L.Callback):
             say("Warning: CheckpointPruner has nothing to prune. Add a checkpoint callback, or give it a dirpath.")
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._identify(trainer)
         if self._monitor and not validates_during_fit(trainer):
             raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
 
@@ -94,6 +112,7 @@ class CheckpointPruner(L.Callback):
         self._prune_after_save(trainer)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._identify(trainer)
         self._prune_after_save(trainer)
         if self.strip_finished and _acts(trainer) and has_finished(trainer):
             self._strip(trainer)
@@ -106,6 +125,43 @@ class CheckpointPruner(L.Callback):
         if self._monitor and self._monitor.name == state_dict["monitor"]:
             self._measured = dict(state_dict["measured"])
 
+    def _identify(self, trainer: L.Trainer) -> None:
+        """Take over the run that is resumed, unless this is a branch from the middle of it. Otherwise begin one."""
+        if self._run or not trainer.is_global_zero:
+            return
+        self._run = secrets.token_hex(6)
+        if trainer.ckpt_path is None or not Path(trainer.ckpt_path).exists():
+            return
+        resumed = Path(trainer.ckpt_path).resolve()
+        found = self._inventory.at(resumed)
+        folders = filter(Path.is_dir, self._folders(trainer))
+        runs = [run for folder in folders for run in runs_in(self._inventory.of(folder))]
+        own = [run for run in runs if found and (found in run.complete or (run.id and run.id == found.origin.run))]
+        saved = [each for run in own for each in run.complete]
+        later = [each for each in saved if each.step > trainer.global_step and each.resumable]
+        if own and not any(map(self._inventory.is_intact, later)):
+            self._run = own[0].id or self._run
+            self._inherited = [(each.path.name, each.step) for each in saved if each.origin.run is None]
+        else:
+            self._branched_at = resumed
+
+    def _save_stamped(
+        self, trainer: L.Trainer, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
+    ) -> None:
+        if self._run:
+            name = Path(filepath).name
+            # A resumed ModelCheckpoint may save the checkpoint of another run again, which does not make it ours.
+            is_ours = _is_by_saver(trainer, name) and Path(filepath).resolve() != self._branched_at
+            rules = {rule: getattr(self.policy, rule) for rule in KEEPING_RULES}
+            checkpoint[STAMP_KEY] = Stamp(
+                run=self._run,
+                saved_as=name if is_ours else None,
+                keeps=plain(rules | {"milestones": sorted(self.policy.milestones)}),
+                measured=list(self._measured.items()),
+                inherited=self._inherited,
+            ).text()
+        save(checkpoint, filepath, **options)
+
     def _prune_after_save(self, trainer: L.Trainer) -> None:
         stock_saves = _last_stock_saves(trainer)
         due = self._saved or stock_saves != self._stock_saves
@@ -114,9 +170,8 @@ class CheckpointPruner(L.Callback):
             return
         for folder in filter(Path.is_dir, self._folders(trainer)):
             pinned = linked_to(folder.iterdir()) | _tracked_by_stock_savers(trainer)
-            verdicts = self.policy.decide(
-                self._reached(folder, trainer), self._inventory.is_intact, time.time(), pinned, self._measured
-            )
+            own = self._reached(folder, trainer)
+            verdicts = self.policy.decide(own, self._inventory.is_intact, time.time(), pinned, self._measured)
             for checkpoint in (verdict.checkpoint for verdict in verdicts if not verdict.keep):
                 try:
                     delete(checkpoint)
@@ -139,9 +194,10 @@ class CheckpointPruner(L.Callback):
                     say(f"Warning: {checkpoint.path} could not be stripped, and still loads: {error}.")
 
     def _reached(self, folder: Path, trainer: L.Trainer) -> list[StoredCheckpoint]:
-        """Later steps are another attempt's. Counted as the newest, they would cost this run each of its own saves."""
-        found = self._inventory.of(folder)
-        return [each for each in found if each.series == "lightning" and each.step <= trainer.global_step]
+        """Return the run's own checkpoints up to this step. Later ones are of an attempt that was given up."""
+        runs = runs_in(self._inventory.of(folder))
+        own = [each for run in runs if run.id and run.id == self._run for each in run.complete + run.incomplete]
+        return [each for each in own if each.step <= trainer.global_step]
 
     def _folders(self, trainer: L.Trainer) -> list[Path]:
         of_savers = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
@@ -153,7 +209,21 @@ class CheckpointPruner(L.Callback):
 
 
 def _acts(trainer: L.Trainer) -> bool:
-    return trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+    if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return False
+    # The newest checkpoints of a run that has diverged are worthless, and must not displace the good ones.
+    losses = {name: float(value) for name, value in trainer.callback_metrics.items() if "loss" in name}
+    return not not_finite(losses)
+
+
+def _is_by_saver(trainer: L.Trainer, name: str) -> bool:
+    """Return whether a checkpoint that is being saved under this name is one of a series, and not made by hand."""
+    stock = _stock_savers(trainer)
+    if not stock and not any(isinstance(saver, Checkpointer) for saver in trainer.checkpoint_callbacks):
+        return is_numbered(name)  # The user's own saver.
+    # A ModelCheckpoint notes a path before it saves there.
+    paths = [path for saver in stock for path in (saver.best_model_path, saver.last_model_path, *saver.best_k_models)]
+    return is_savers_name(name, trainer.global_step, ()) or name in {Path(path).name for path in paths}
 
 
 def _stock_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:

@@ -14,15 +14,19 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
+from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
-from lightning_lm.files import sync
+from lightning_lm.files import naming_full_disk, sync
 from lightning_lm.models.sharding import local, reshard
+from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.settings import plain
 from lightning_lm.training import environment
 from lightning_lm.training.checkpoint_choice import best_score
 from lightning_lm.training.checkpoint_inventory import Inventory
+from lightning_lm.training.divergence_signs import not_finite
 from lightning_lm.training.metrics_log import MetricsLog, log_table
+from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validate_now, validates_during_fit
 from lightning_lm.training.ranks import gathered
 from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
@@ -39,7 +43,8 @@ _BESIDE_TRAINING = re.compile(
 class RunRecorder(L.Callback):
     """Makes the Trainer's `default_root_dir` a run folder, and ends `fit` with a validation.
 
-    A folder that holds a run is refused, unless the Trainer resumes from one of its checkpoints.
+    A folder that holds a run is refused, unless the Trainer resumes from one of its checkpoints. So is one in which
+    the run would replace a file of the user's.
 
     Args:
         resume: Also let a run that was stopped before its first checkpoint start again in its folder.
@@ -57,6 +62,7 @@ class RunRecorder(L.Callback):
         self._lock: RunLock | None = None
         self._finished = True
         self._best: dict[str, float] = {}
+        self._not_finite: list[str] = []
         # What a checkpoint keeps of its run: the id, the settings in force, and their changes so far.
         self._identity: dict[str, Any] = {}
         self._resumed: dict[str, Any] = {}
@@ -65,10 +71,11 @@ class RunRecorder(L.Callback):
         self._predictions: list[dict[str, Any]] = []
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self.folder = RunFolder(Path(trainer.default_root_dir))
+        self.folder = RunFolder(trainer.default_root_dir)
+        self._refuse_others_folder(trainer, pl_module)
         self._resumed, self._trained = {}, False
         if self._log not in trainer.loggers:
-            self._finished, self._best = True, {}
+            self._finished, self._best, self._not_finite = True, {}, []
             self._log, self._opened = MetricsLog(self.folder, trainer), False
             trainer.loggers = [self._log, *trainer.loggers]
         self._started = time.perf_counter()
@@ -150,9 +157,18 @@ class RunRecorder(L.Callback):
         elif stage == "test":
             data = getattr(trainer, "datamodule", None)
             entries["test_data"] = data.content_hash("test") if isinstance(data, BaseDataModule) else None
+        self._not_finite = not_finite(log.final_values(), own_module=isinstance(trainer.lightning_module, BaseModule))
         self.folder.write_summary(earlier | log.final_values() | self._best | performance)
-        done = self.folder.record().get("stages_done", []) + [stage] * (stage != "fit" or self._finished)
-        self.folder.update_record(finished=self._finished, stages_done=list(dict.fromkeys(done)), **entries)
+        done = self.folder.record().get("stages_done", [])
+        if not self._not_finite and (stage != "fit" or self._finished):
+            done.append(stage)
+        self.folder.update_record(
+            finished=self._finished and not self._not_finite,
+            not_finite=self._not_finite,
+            stages_done=list(dict.fromkeys(done)),
+            left_out=_left_out(trainer),
+            **entries,
+        )
         if stage != "predict":
             sections = getattr(trainer.lightning_module, "report_sections", ())
             report = write_report([self.folder], sections=sections)
@@ -170,6 +186,17 @@ class RunRecorder(L.Callback):
                 f"step {self._best['best/step']}: to measure that, validate or test with --ckpt_path {self.folder.path}"
             )
 
+    def _refuse_others_folder(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        problem = None
+        if trainer.is_global_zero:
+            try:
+                require_own_run_folder(self.folder.path)
+                self.folder.require_run_of(type(module))
+            except UserError as error:
+                problem = str(error)
+        if problem := trainer.strategy.broadcast(problem):
+            raise UserError(problem)
+
     def _open(self, trainer: L.Trainer) -> None:
         if self._lock is None:
             self._lock = RunLock(self.folder.path)
@@ -179,7 +206,7 @@ class RunRecorder(L.Callback):
             return
         origin = run_of_checkpoint(trainer.ckpt_path) if trainer.ckpt_path and trainer.state.fn == "fit" else None
         # By its id, a run knows its checkpoints wherever they are kept.
-        if self._resumed and self._resumed["id"] == self.folder.record().get("id"):
+        if self._resumed and self._resumed["id"] == self.folder.record_so_far().get("id"):
             origin = self.folder
         continues = origin is not None and origin.path.resolve() == self.folder.path.resolve()
         occupied = trainer.is_global_zero and self.folder.holds_run() and not (continues or self._restarts(trainer))
@@ -203,6 +230,7 @@ class RunRecorder(L.Callback):
             module=_class_path(module),
             stage=plain(trainer.state.fn),
             finished=False,
+            not_finite=[],
             stages_done=[],
             parameters={
                 "total": sum(p.numel() for p in reported),
@@ -211,13 +239,15 @@ class RunRecorder(L.Callback):
             packages=environment.package_versions(),
             hardware=environment.hardware(trainer),
             data=data.fingerprint() if isinstance(data, BaseDataModule) else {},
+            left_out=_left_out(trainer),
             models=getattr(module, "revisions", {}),
         )
         self.folder.write_config(self.config or _config_of(trainer))
         # What was logged after the checkpoint is about to be logged again.
         self._log.start_with([row for row in origin.metrics() if row["step"] <= trainer.global_step] if origin else [])
         if isinstance(data, BaseDataModule):
-            data.save_with_run(self.folder.path)
+            with naming_full_disk(self.folder.path):
+                data.save_with_run(self.folder.path)
 
     def _unlock(self) -> None:
         if self._lock:
@@ -226,7 +256,12 @@ class RunRecorder(L.Callback):
 
     def _restarts(self, trainer: L.Trainer) -> bool:
         """Whether the folder holds only an attempt that left nothing to resume from."""
-        if not self.resume or trainer.state.fn != "fit" or trainer.ckpt_path or self.folder.record().get("finished"):
+        if (
+            not self.resume
+            or trainer.state.fn != "fit"
+            or trainer.ckpt_path
+            or self.folder.record_so_far().get("finished")
+        ):
             return False
         of_savers = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
         folders = filter(Path.is_dir, {self.folder.checkpoints, *(Path(name) for name in of_savers if name)})
@@ -280,6 +315,12 @@ class RunRecorder(L.Callback):
         return values
 
 
+def _left_out(trainer: L.Trainer) -> dict[str, int]:
+    """Return, for each split, how many held-out rows were left out because they overlap the training set."""
+    data = getattr(trainer, "datamodule", None)
+    return plain(getattr(data, "left_out", {})) if isinstance(data, BaseDataModule) else {}
+
+
 def _class_path(instance: object) -> str:
     return f"{type(instance).__module__}.{type(instance).__qualname__}"
 
@@ -296,6 +337,7 @@ def _config_of(trainer: L.Trainer) -> dict[str, Any]:
 
 def _plain_or_repr(value: Any) -> Any:
     try:
-        return plain(value)
+        with uncaptured():  # An error that is never printed need not end W&B's log of the console.
+            return plain(value)
     except UserError:  # Someone else's module may keep any object among its hyper-parameters.
         return repr(value)

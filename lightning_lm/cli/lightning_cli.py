@@ -16,15 +16,18 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_lm.callbacks import RunRecorder
 from lightning_lm.cli.recipe_cli import RecipeCLI
-from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name
+from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
 from lightning_lm.cli.runs import workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.training.checkpoint_choice import last_checkpoint
 from lightning_lm.training.checkpoint_files import read_outline
+from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.run_folder import RunFolder
+from lightning_lm.training.privacy import PRIVATE_WANDB_SETTINGS
+from lightning_lm.training.run_folder import RunFolder, require_same_workflow
 from lightning_lm.training.run_lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
 
 # How the first process tells the ranks that Lightning starts for it which folder it chose.
@@ -43,6 +46,11 @@ class _ProgressBar(RichProgressBar):
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _keep_wandb_private(logger: Any) -> None:
+    passed_on = logger.get("dict_kwargs") or {}
+    logger["dict_kwargs"] = {**passed_on, "settings": PRIVATE_WANDB_SETTINGS | passed_on.get("settings", {})}
 
 
 class LanguageModelCLI(RecipeCLI):
@@ -81,6 +89,7 @@ class LanguageModelCLI(RecipeCLI):
         self._name_by_settings()
         self.resuming = self.command == "fit" and options.ckpt_path is not None
         self.folder, self.checkpoint = self._locate(options.trainer.default_root_dir, options.ckpt_path)
+        require_own_run_folder(self.folder.path)
         if self.folder.holds_run() and not self.resuming:
             raise self.folder.occupied()
         options.trainer.default_root_dir = os.environ[_FOLDER_VARIABLE] = str(self.folder.path)
@@ -88,6 +97,7 @@ class LanguageModelCLI(RecipeCLI):
         for logger in _as_list(options.trainer.logger):
             if logger and logger is not True and logger.class_path.endswith("WandbLogger"):
                 self._continue_in_wandb(logger.init_args)
+                _keep_wandb_private(logger)
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Any:
         restarts = self.resuming and self.checkpoint is None
@@ -101,15 +111,19 @@ class LanguageModelCLI(RecipeCLI):
         return super()._instantiate_trainer(config, [*callbacks, *added])
 
     def after_instantiate_classes(self) -> None:
+        self.folder.require_run_of(type(self.model))
         if self.checkpoint is not None:
-            self.model.adopt(read_outline(self.checkpoint))
+            outline = read_outline(self.checkpoint)
+            if self.resuming:
+                require_same_workflow(self.checkpoint, CheckpointRecord.read(outline).module, type(self.model))
+            self.model.adopt(outline)
 
     def fit(self, model: BaseModule, datamodule: BaseDataModule, **options: Any) -> None:
         if self._is_finished(model, datamodule):
             say(f"{self.folder.path} is finished, and is left as it is.", f"Report: {self.folder.report_file}")
             return
         if self.resuming and self.checkpoint is None:
-            if self.folder.record().get("finished"):
+            if self.folder.record_so_far().get("finished"):
                 raise UserError(
                     f"{self.folder.path} has finished, but holds no complete checkpoint. Its numbers are kept. "
                     "To train again, name another folder."
@@ -130,7 +144,7 @@ class LanguageModelCLI(RecipeCLI):
         self.trainer.predict(**{**options, "return_predictions": False})
 
     def _is_finished(self, model: BaseModule, datamodule: BaseDataModule) -> bool:
-        record = self.folder.record()
+        record = self.folder.record_so_far()
         if "fit" not in record.get("stages_done", []) or self.folder.config() != self.settings:
             return False
         if self.checkpoint is None:
@@ -197,8 +211,8 @@ class LanguageModelCLI(RecipeCLI):
 
     def _folder_to_continue(self) -> RunFolder:
         own = [RunFolder(file.parent) for file in self.recipes if file.name == "config.yaml"]
-        folders = [folder for folder in own if folder.record()] or earlier_folders(self.default_name)
-        same = [folder for folder in folders if folder.config() == self.settings]
+        folders = [folder for folder in own if folder.record_so_far()] or earlier_folders(self.default_name)
+        same = [folder for folder in folders if folder.holds_run() and folder.config() == self.settings]
         return next(iter(same + folders), RunFolder(RUNS / self.default_name))
 
     def _named_or_new(self, named: str | None) -> RunFolder:
@@ -212,8 +226,8 @@ class LanguageModelCLI(RecipeCLI):
         return self.claimed
 
     def _continue_in_wandb(self, arguments: Any) -> None:
-        arguments.name = arguments.name or self.folder.name
         arguments.id = arguments.id or arguments.version or self.folder.id()
+        arguments.name = arguments.name or name_without_texts(self.folder.name, self.settings)
         if arguments.save_dir == ".":
             arguments.save_dir = str(self.folder.path)
             self.folder.path.mkdir(parents=True, exist_ok=True)

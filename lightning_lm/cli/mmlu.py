@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module, require_output_file
+from lightning_lm.cli.runs import load_module
 from lightning_lm.errors import UserError
+from lightning_lm.runs.ownership import has_rows_with, require_own_output
 from lightning_lm.training.run_folder import write_json_lines
+
+_COLUMNS = ("subject", "index", "answer", "prediction", "loglikelihoods", "shots")
 
 
 def main(command: str, arguments: list[str]) -> None:
     parser = command_parser(command)
-    add_run_arguments(parser, "MODEL_OR_RUN", "a Hugging Face name or folder, an export, or ")
+    add_run_arguments(parser, "MODEL_OR_RUN", "a Hugging Face name, or the path of a model, export, run or checkpoint")
     parser.add_argument("--data", default="hf:cais/mmlu", metavar="SOURCE", help="the original folder, or the hub's")
     parser.add_argument(
         "--subjects", type=lambda text: [name for name in text.split(",") if name.strip()], metavar="A,B"
@@ -31,7 +34,8 @@ def main(command: str, arguments: list[str]) -> None:
     hub.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     hub.add_argument("--quantization", choices=["8bit", "4bit"])
     options = parser.parse_args(arguments)
-    require_output_file(options.output)
+    if options.output:
+        require_own_output(options.output, has_rows_with(_COLUMNS), "a file of MMLU's answers")
 
     from lightning_lm.models.causality import require_causal
     from lightning_lm.training.mmlu import Exam, Protocol
@@ -57,7 +61,7 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
 
     from lightning_lm import InstructionTuningModule
     from lightning_lm.training.pretrained import Pretrained
-    from lightning_lm.training.run_lookup import find_run, names_a_run
+    from lightning_lm.training.run_lookup import names_a_run
 
     is_export = InstructionTuningModule.is_export(options.run)
     if not is_export and not names_a_run(options.run):
@@ -67,10 +71,6 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
         return named.load(device_map="auto" if torch.cuda.is_available() else None), tokenizer
     if options.revision or options.dtype or options.quantization:
         raise UserError("--revision, --dtype and --quantization are for a Hugging Face model. A run has its own.")
-    if not Path(options.run).exists():
-        print(
-            f"{options.run!r} is taken as the run {find_run(options.run).path}. A hub model's name has its owner first."
-        )
     if is_export:
         module = InstructionTuningModule.from_export(options.run, options.trust_remote_code)
         module = module.cuda() if torch.cuda.is_available() else module

@@ -29,6 +29,7 @@ def main(command: str, arguments: list[str]) -> None:
 def _prune(given: Path, keep: int, dry_run: bool) -> None:
     from lightning_lm.training.checkpoint_inventory import Inventory
     from lightning_lm.training.pruning import Policy, delete, linked_to
+    from lightning_lm.training.pruning_by_run import decide_folder
 
     root, policy, inventory = given.resolve(), Policy(keep_last=keep), Inventory()
     # First, since a link anywhere in the tree may lead to a checkpoint anywhere else.
@@ -39,7 +40,7 @@ def _prune(given: Path, keep: int, dry_run: bool) -> None:
         found = inventory.of(Path(folder))
         recognised = {checkpoint.path.name for checkpoint in found if checkpoint.kind != "unknown"}
         subfolders[:] = sorted(name for name in subfolders if name not in recognised and ".ckpt.damaged" not in name)
-        for checkpoint, stays, reason in policy.decide(found, inventory.is_intact, time.time(), pinned):
+        for checkpoint, stays, reason in decide_folder(found, policy, inventory.is_intact, time.time(), pinned):
             if not stays and not dry_run:
                 try:
                     if not delete(checkpoint):

@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_lm.training.run_folder import RunFolder
 from lightning_lm.training.run_lookup import RUNS
@@ -30,6 +31,25 @@ def default_name(command: str, recipes: Sequence[str], arguments: Sequence[str])
 def extended_name(name: str, addition: str) -> str:
     """With what a workflow says of its settings. A run that is made from another's config does not say it twice."""
     return name if addition in name else _as_folder_name(f"{name}-{addition}")
+
+
+def name_without_texts(name: str, settings: Mapping[str, Any]) -> str:
+    """Return a run's name for a logger. From the first option whose value is a text, a digest stands for the rest."""
+    starts = [name.index(f"{key}=") + len(key) + 1 for key in _keys_of_texts(settings) if f"{key}=" in name]
+    if not starts:
+        return name
+    # A part of a digest this short tells runs apart, and matches too many texts to give one away.
+    return name[: min(starts)] + hashlib.sha256(name.encode()).hexdigest()[:4]
+
+
+def _keys_of_texts(value: Any, key: str = "") -> Iterator[str]:
+    """Yield the key of each text, and of each group of settings that has a text in it."""
+    if isinstance(value, str):
+        yield key
+    elif isinstance(value, Mapping | list):
+        children = value.items() if isinstance(value, Mapping) else [(key, item) for item in value]
+        if inner := [found for name, child in children for found in _keys_of_texts(child, str(name))]:
+            yield from filter(None, [key, *inner])
 
 
 def _as_folder_name(text: str) -> str:

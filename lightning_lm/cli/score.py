@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module, require_output_file
+from lightning_lm.cli.runs import load_module
 from lightning_lm.data.reader import read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
+from lightning_lm.runs.ownership import has_rows_with, require_own_output
 from lightning_lm.training.run_folder import write_json_lines
+
+_COLUMNS = ("document", "position", "token", "entropy", "score")
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -25,7 +28,10 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines, a row for each token")
     options = parser.parse_args(arguments)
     source = resolve_source(options.file, "FILE")
-    require_output_file(options.output, [file.path for file in source.files])
+    if options.output:
+        if options.output.exists() and any(options.output.samefile(file.path) for file in source.files):
+            raise UserError(f"--output {options.output} is an input. Name a new file.")
+        require_own_output(options.output, has_rows_with(_COLUMNS), "a file of scores")
     counts = Counter(bool(text) for text in read_texts(source, options.column))  # A bad row is found before the work.
     if not counts[True]:
         raise UserError(f"{options.file} has no text to score: expected a document on each line.")

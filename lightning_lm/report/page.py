@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -27,6 +27,7 @@ from lightning_lm.report.sections import (
 )
 from lightning_lm.report.style import render_svg
 from lightning_lm.report.wording import counted, printable, visible_whitespace
+from lightning_lm.runs.ownership import is_page, is_plot_of, may_write, require_own_output, signed
 from lightning_lm.training.run_folder import RunFolder
 
 _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
@@ -69,10 +70,12 @@ def write_report(
     loaded = load_runs(runs)
     output = _output_file(loaded, output)
     built = [section for build in (*sections, *_BUILT_IN_SECTIONS) if (section := build(loaded)) is not None]
-    finding = printable(next((section.finding for section in built if section.finding), _no_finding(loaded)))
+    if len(loaded) == 1 and loaded[0].not_finite:
+        built = [replace(section, finding=None) for section in built]
+    finding = printable(_finding(loaded, built))
     # The page's own finding is not repeated under a title, which can leave a section with nothing to show.
     shown = [section for section in built if any(section.blocks) or section.finding not in (None, finding)]
-    plots = _save_plots(shown, output.with_name("plots" if output.name == "report.html" else f"{output.stem}_plots"))
+    plots = _save_plots(shown, output)
     page = _template().render(
         title=loaded[0].name if len(loaded) == 1 else f"Comparison of {len(loaded)} runs",
         facts=list(_facts(loaded[0])) if len(loaded) == 1 else [],
@@ -81,7 +84,7 @@ def write_report(
         sections=shown,
         saved=lambda plot: plots[id(plot)],
     )
-    write_text(output, printable(page))
+    write_text(output, signed(printable(page)))
     return Report(output, finding)
 
 
@@ -93,7 +96,16 @@ def _output_file(runs: Sequence[LoadedRun], output: Path | None) -> Path:
     output = runs[0].folder.report_file if output is None else Path(output)
     if output.is_dir():
         raise UserError(f"output={output} is a folder: expected a file, such as {output / 'comparison.html'}.")
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"output={output}: a report is a page, so expected a name that ends in .html or .htm.")
+    require_own_output(output, is_page, "a page")
     return output
+
+
+def _finding(runs: Sequence[LoadedRun], sections: Sequence[Section]) -> str:
+    if len(runs) == 1 and runs[0].not_finite:
+        return f"This run has no result: its last evaluation gave no finite {', '.join(runs[0].not_finite)}."
+    return next((section.finding for section in sections if section.finding), _no_finding(runs))
 
 
 def _no_finding(runs: Sequence[LoadedRun]) -> str:
@@ -116,7 +128,12 @@ def _facts(run: LoadedRun) -> Iterator[str]:
 
 def _notices(runs: Sequence[LoadedRun]) -> Iterator[str]:
     for run in runs:
-        if not run.finished:
+        if left_out := {split: count for split, count in run.record.get("left_out", {}).items() if count}:
+            counts = " and ".join(f"{counted(count, 'row')} of {split}" for split, count in left_out.items())
+            yield f"The held-out figures of {run.name} leave out {counts}, for overlap with the training set."
+        if run.not_finite:
+            yield f"{run.name} is broken: its last evaluation gave no finite {', '.join(run.not_finite)}."
+        elif not run.finished:
             reached = (
                 "" if run.steps is None else f" Its numbers are the last that it logged, up to step {run.steps:,}."
             )
@@ -131,18 +148,22 @@ def _notices(runs: Sequence[LoadedRun]) -> Iterator[str]:
         )
 
 
-def _save_plots(sections: Sequence[Section], folder: Path) -> dict[int, _SavedPlot]:
+def _save_plots(sections: Sequence[Section], page: Path) -> dict[int, _SavedPlot]:
+    """Write the plots beside the page. One whose name is taken by a file of the user's gets the next free name."""
+    folder = page.with_name("plots" if page.name == "report.html" else f"{page.stem}_plots")
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file, and the page's plots need a folder of that name. Move it away.")
     saved = {}
     taken: set[str] = set()
     for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
         # A name can hold a user's group name, with slashes in it, or differ from another only in case.
         stem = name = re.sub(r"[^a-z0-9_-]+", "-", plot.name.lower())[:_LONGEST_PLOT_NAME] or "plot"
         copies = 1
-        while name in taken:
+        while name in taken or not may_write(folder / f"{name}.svg", is_plot_of(page)):
             copies += 1
             name = f"{stem}-{copies}"
         taken.add(name)
-        svg = render_svg(plot)
+        svg = signed(render_svg(plot))
         write_text(folder / f"{name}.svg", svg)
         # As an image, each SVG keeps its ids and styles to itself.
         data_url = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

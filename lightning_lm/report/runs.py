@@ -6,16 +6,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_lm.errors import UserError
 from lightning_lm.training.run_folder import RunFolder
 
 # Pages get passed around more freely than run folders do.
 _CREDENTIAL_KEYS = frozenset({"token", "hf_token", "api_key", "password"})
+# What other projects call the losses that a page draws. The first name that a run has logged counts.
+_OTHER_NAMES = {
+    "train/loss": ("train_loss", "train_loss_step", "train_loss_epoch", "train/loss_step", "train/loss_epoch"),
+    "val/loss": ("val_loss", "val_loss_epoch", "val/loss_epoch"),
+    "test/loss": ("test_loss", "test_loss_epoch", "test/loss_epoch"),
+}
+
+
+class _ReportedFolder(RunFolder):
+    """A run folder as sections read it: each asks for the tables that it can show, and most runs have only some."""
+
+    def table(self, name: str) -> list[dict[str, Any]]:
+        return super().table(name) if name in self.table_names() else []
 
 
 @dataclass(frozen=True)
 class LoadedRun:
-    """Tables can be large, so they stay on disk: read one with `folder.table(name)`."""
+    """Tables can be large, so they stay on disk: `folder.table(name)` reads one, and is empty if there is none."""
 
     folder: RunFolder
     name: str
@@ -36,6 +48,11 @@ class LoadedRun:
         return self.stage != "fit"
 
     @property
+    def not_finite(self) -> list[str]:
+        """The metrics by which the run's last evaluation showed it to be broken."""
+        return self.record.get("not_finite", [])
+
+    @property
     def parameters(self) -> int | None:
         return (self.record.get("parameters") or {}).get("total")
 
@@ -47,9 +64,6 @@ class LoadedRun:
 def load_runs(folders: Sequence[RunFolder]) -> list[LoadedRun]:
     """Read each distinct folder. Runs whose folders share a name are named by as much of the path as differs."""
     distinct = {folder.path.resolve(): folder for folder in folders}
-    for folder in distinct.values():
-        if not folder.holds_run():
-            raise UserError(f"{folder.path} holds no run: expected a folder with run.json or metrics.csv in it.")
     names = [path.name for path in distinct]
     if len(set(names)) < len(names):
         shared = os.path.commonpath([path.parent for path in distinct])
@@ -71,10 +85,14 @@ def _load_run(folder: RunFolder, name: str) -> LoadedRun:
     finished = bool(record.get("finished", bool(summary)))
     # A run that was resumed and then killed still has the summary of its earlier end.
     final = {**latest, **summary} if finished else {**summary, **latest}
+    for metric, others in _OTHER_NAMES.items():
+        logged = next((other for other in others if other in final), None)
+        if logged and metric not in final:
+            final[metric], by_step[metric] = final[logged], by_step[logged]
     steps = final.pop("step", None)
     final.pop("epoch", None)
     return LoadedRun(
-        folder=folder,
+        folder=_ReportedFolder(folder.path),
         name=name,
         record=record,
         settings=dict(flatten(folder.config() or {})),

@@ -3,6 +3,7 @@
 Nothing here follows a link, changes a file, or unpickles more than tensors and plain values.
 """
 
+import hashlib
 import json
 import pickletools
 import re
@@ -12,12 +13,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from lightning_lm.files import PARTIAL_SUFFIX
+from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Origin, Stamp, is_numbered, is_savers_name
 from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode
 from lightning_lm.training.checkpoint_files import (
     INDEX_FILE,
@@ -42,6 +45,8 @@ _TRAINING_STATE = re.compile(
 )
 _TRACKED_PATHS = ("best_model_path", "last_model_path")  # In the state of Lightning's ModelCheckpoint.
 _ZIP_MAGIC = b"PK\x03\x04"
+_PRUNER_SETTINGS = "trainer.callbacks.CheckpointPruner."
+KEEPING_RULES = ("keep_best", "monitor", "mode", "keep_every_n_steps", "milestones")
 
 
 class Footprint(NamedTuple):
@@ -58,11 +63,13 @@ class StoredCheckpoint:
     footprint: Footprint
     step: int = 0
     complete: bool = False  # Written to the end. Whether its bytes are still right is for `is_intact` to say.
+    in_doubt: bool = False  # Not known to be complete, nor to be incomplete.
     plain: bool = False  # A file or sharded folder of tensors and plain values, which `best_checkpoint` can name.
     resumable: bool = False  # A Lightning checkpoint with more than weights.
     scores: Mapping[tuple[str, Mode], float] = field(default_factory=dict, compare=False)
     # The names of the checkpoints that its saver was tracking, each with the key that it was tracked under.
     tracked: Mapping[str, str] = field(default_factory=dict, compare=False)
+    origin: Origin = field(default_factory=Origin, compare=False)
 
     @property
     def series(self) -> str:
@@ -86,6 +93,10 @@ class Inventory:
                 if checkpoint := self._recognise(path):
                     found.append(checkpoint)
         return _judged_by_siblings(found)
+
+    def at(self, path: Path) -> StoredCheckpoint | None:
+        """Return the Lightning checkpoint at this path, if it is one."""
+        return self._recognise(path)
 
     def is_intact(self, checkpoint: StoredCheckpoint) -> bool:
         """Whether the files match their checksums, or their stated length where a format has no checksum."""
@@ -164,9 +175,58 @@ def _described(found: StoredCheckpoint, content: dict[str, Any]) -> StoredCheckp
     states = callbacks.values() if isinstance(callbacks, dict) else ()
     tracked = {name: key for state in states for key in _TRACKED_PATHS if (name := _name_under(key, state))}
     resumable = any(key in content for key in OPTIMIZER_KEYS)
-    return replace(
+    found = replace(
         found, step=content["global_step"], complete=True, resumable=resumable, scores=scores, tracked=tracked
     )
+    try:
+        return replace(found, origin=_lightning_origin(found, content))
+    except (ValueError, TypeError, KeyError):  # Its stamp is damaged, or of a later version.
+        return replace(found, kind="unknown", complete=False)
+
+
+def _lightning_origin(found: StoredCheckpoint, content: dict[str, Any]) -> Origin:
+    name, written = found.path.name, found.path.stat().st_mtime_ns
+    if STAMP_KEY in content:
+        stamp = Stamp.from_text(content[STAMP_KEY])
+        return Origin(
+            stamp.run,
+            by_hand=stamp.saved_as != name,
+            written=written,
+            keeps=stamp.keeps,
+            measured=dict(stamp.measured),
+            inherited=stamp.inherited,
+            stamped=True,
+        )
+    states = _mapping(content, "callbacks")
+    recorder, pruner = _mapping(states, "RunRecorder"), _mapping(states, "CheckpointPruner")
+    named_by_saver = is_savers_name(name, found.step, found.tracked)
+    # With no trace of its saver, as in a weights-only file, only a name with a number can be one of a series.
+    may_be_of_series = is_numbered(name) and not found.tracked and not recorder
+    shapes = {key: getattr(value, "shape", None) for key, value in _mapping(content, "state_dict").items()}
+    traits = (shapes, content.get("hyper_parameters"), content.get("datamodule_hyper_parameters"))
+    savers = sorted(key for key in states if str(key).startswith("ModelCheckpoint"))
+    return Origin(
+        recorder.get("id"),
+        by_hand=not (named_by_saver or may_be_of_series),
+        traits=hashlib.sha256(repr((traits, savers)).encode()).hexdigest(),
+        written=written,
+        keeps=_unstamped_rules(_mapping(recorder, "settings"), pruner),
+        measured=_mapping(pruner, "measured"),
+    )
+
+
+def _unstamped_rules(settings: dict[str, Any], pruner: dict[str, Any]) -> dict[str, Any]:
+    """Return what a pruner of release 0.1.0 was keeping, as far as a checkpoint tells."""
+    if f"{_PRUNER_SETTINGS}milestones" in settings:
+        return {rule: settings[_PRUNER_SETTINGS + rule] for rule in KEEPING_RULES}
+    if pruner.get("monitor"):  # A script's checkpoint does not say how many of the best were wanted.
+        return {"monitor": pruner["monitor"], "keep_best": len(pruner["measured"]) + 1}
+    return {}
+
+
+def _mapping(content: dict[str, Any], key: str) -> dict[Any, Any]:
+    value = content.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def _name_under(key: str, state: Any) -> str:
@@ -198,7 +258,7 @@ def _entries_without_unpickling(file: Path) -> dict[str, Any]:
             values.append(memo[argument] if opcode.name.endswith("GET") else argument)
     pairs = list(pairwise(values))
     firsts = dict(reversed(pairs))  # Lightning writes its own keys before any hyper-parameter of the same name.
-    wanted = ("state_dict", "global_step", "format_version", "ranks", *OPTIMIZER_KEYS)
+    wanted = ("state_dict", "global_step", "format_version", "ranks", STAMP_KEY, *OPTIMIZER_KEYS)
     content = {key: firsts[key] for key in wanted if key in firsts}
     content["callbacks"] = {place: {key: value} for place, (key, value) in enumerate(pairs) if key in _TRACKED_PATHS}
     content[SCORES_KEY] = {}
@@ -214,30 +274,51 @@ def _numbered_folder(found: StoredCheckpoint) -> StoredCheckpoint:
     state_file = found.path / "trainer_state.json"
     if hugging_face_name and state_file.is_file():
         try:
-            best = _name_under("best_model_checkpoint", json.loads(state_file.read_bytes()))
+            state = json.loads(state_file.read_bytes())
         except ValueError:
             return replace(found, kind="hugging_face")
+        best = _name_under("best_model_checkpoint", state)
         tracked = {best: "best_model_checkpoint"} if best else {}
-        return replace(found, kind="hugging_face", complete=True, tracked=tracked)
+        return replace(
+            found, kind="hugging_face", complete=True, tracked=tracked, origin=_hugging_face_origin(found, state)
+        )
     if _count(_RANDOM_STATES, found.path):
-        return replace(found, kind="accelerate")
+        written = min(part.stat().st_mtime_ns for part in found.path.glob("random_states_*.pkl"))
+        return replace(found, kind="accelerate", origin=Origin(written=written))
     return replace(found, kind="hugging_face") if hugging_face_name and _count(_TRAINING_STATE, found.path) else found
 
 
+def _hugging_face_origin(found: StoredCheckpoint, state: Any) -> Origin:
+    state = state if isinstance(state, dict) else {}
+    config = found.path / "config.json"
+    return Origin(
+        by_hand=state.get("global_step", found.step) != found.step,
+        traits=hashlib.sha256(config.read_bytes()).hexdigest() if config.is_file() else "",
+        history=tuple(map(json.dumps, state.get("log_history") or ())),
+        written=(found.path / "trainer_state.json").stat().st_mtime_ns,
+    )
+
+
 def _judged_by_siblings(found: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
-    """Accelerate marks no checkpoint as finished. Each rank writes its random state last, so those are counted."""
-    ranks: dict[str, int] = {}
-    for checkpoint in found:
-        if checkpoint.kind == "accelerate":
-            ranks[checkpoint.series] = max(ranks.get(checkpoint.series, 0), _count(_RANDOM_STATES, checkpoint.path))
+    """Accelerate marks no checkpoint as finished. Each rank writes its random state last, so those are counted.
+
+    One with fewer than the one before it was interrupted, or its run went on with fewer ranks. It counts as complete
+    once a later one has as few, and is in doubt until then.
+    """
+    accelerates = [each for each in found if each.kind == "accelerate"]
+    ranks = {each: _count(_RANDOM_STATES, each.path) for each in accelerates}
 
     def judged(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
         as_accelerate = replace(checkpoint, kind="accelerate")
-        if checkpoint.complete or as_accelerate.series not in ranks:
+        siblings = [each for each in accelerates if each.series == as_accelerate.series]
+        if checkpoint.complete or not siblings:
             return checkpoint
-        if checkpoint.kind == "unknown" and not _count(_TRAINING_STATE, checkpoint.path):
-            return checkpoint
-        return replace(as_accelerate, complete=_count(_RANDOM_STATES, checkpoint.path) == ranks[as_accelerate.series])
+        if checkpoint not in ranks:
+            return as_accelerate if _count(_TRAINING_STATE, checkpoint.path) else checkpoint
+        before = max((each for each in siblings if each.step < checkpoint.step), key=attrgetter("step"), default=None)
+        repeated = any(each.step > checkpoint.step and ranks[each] == ranks[checkpoint] for each in siblings)
+        complete = before is None or ranks[checkpoint] >= ranks[before] or repeated
+        return replace(checkpoint, complete=complete, in_doubt=not complete)
 
     return [judged(checkpoint) for checkpoint in found]
 

@@ -68,10 +68,10 @@ class Policy:
         pinned: Mapping[Path, str] | None = None,
         measured: Mapping[int, float] | None = None,
     ) -> list[Verdict]:
-        """A verdict for each checkpoint of one folder, oldest first. Touches no file, except through `is_intact`.
+        """A verdict for each checkpoint of one run, oldest first. Touches no file, except through `is_intact`.
 
         Args:
-            checkpoints: All that the folder holds.
+            checkpoints: All those of one run.
             is_intact: Reads a whole checkpoint, so it is asked only where the answer decides something.
             now: Seconds since the epoch.
             pinned: Checkpoints that stay whatever the policy, each with the reason.
@@ -115,6 +115,8 @@ class Policy:
             if checkpoint.complete:
                 spared = self.keep_damaged and not passes(checkpoint)
                 return spared, "damaged, and not counted" if spared else "older than those kept"
+            if checkpoint.in_doubt:
+                return True, "saved by fewer ranks, or incomplete"
             if now - checkpoint.footprint.changed < GRACE_SECONDS:
                 return True, "incomplete, but changed in the last hour"
             if checkpoint.kind == "leftover" and sound_series:

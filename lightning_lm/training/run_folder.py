@@ -11,17 +11,20 @@ from typing import Any
 
 import yaml
 
-from lightning_lm.errors import UserError, require_known_format
+from lightning_lm.errors import UserError, require_known_format, suggest
 from lightning_lm.files import write_json, write_text, written_aside
 
 RUN_FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class RunFolder:
-    """Reads and writes a run's files. One that has not been written yet reads as empty."""
+    """Reads and writes a run's files. Reading a folder that holds no run is an error."""
 
     path: Path
+
+    def __init__(self, path: str | Path) -> None:
+        object.__setattr__(self, "path", Path(path))
 
     @property
     def name(self) -> str:
@@ -40,7 +43,7 @@ class RunFolder:
         return self.path / "report.html"
 
     def holds_run(self) -> bool:
-        """Whether starting a run here could overwrite anything."""
+        """Return whether the folder has any of a run's main files."""
         names = ("run.json", "config.yaml", "metrics.csv", "summary.json", "report.html")
         return any((self.path / name).exists() for name in names) or any(self.checkpoints.glob("*"))
 
@@ -50,20 +53,32 @@ class RunFolder:
             "Name another folder, or go on with that run: --ckpt_path last, or ckpt_path=last_checkpoint(folder)."
         )
 
+    def require_run_of(self, kind: type) -> None:
+        """Refuse to go on in a folder whose run was made by another of our workflows."""
+        package, _, name = self.record_so_far().get("module", "").rpartition(".")
+        if package.startswith("lightning_lm."):
+            require_same_workflow(self.path, name, kind)
+
     def id(self) -> str:
         """The run's id, or a new one if it has not begun. Give it to `WandbLogger` to continue the run there."""
-        return self.record().get("id") or secrets.token_hex(6)
+        return self.record_so_far().get("id") or secrets.token_hex(6)
 
     def record(self) -> dict[str, Any]:
         """What the run was made with, and whether it finished."""
+        self._require_run()
+        return self.record_so_far()
+
+    def record_so_far(self) -> dict[str, Any]:
+        """Return the record, which is empty for a run that has not begun."""
         record = self._read_json("run.json")
         require_known_format(self.path, record.get("format_version", 0), RUN_FORMAT_VERSION)
         return record
 
     def update_record(self, **entries: Any) -> None:
-        write_json(self.path / "run.json", {"format_version": RUN_FORMAT_VERSION, **self.record(), **entries})
+        write_json(self.path / "run.json", {"format_version": RUN_FORMAT_VERSION, **self.record_so_far(), **entries})
 
     def config(self) -> dict[str, Any]:
+        self._require_run()
         file = self.path / "config.yaml"
         return yaml.safe_load(file.read_bytes()) if file.exists() else {}
 
@@ -72,6 +87,7 @@ class RunFolder:
 
     def summary(self) -> dict[str, float]:
         """Metric name → final number."""
+        self._require_run()
         return self._read_json("summary.json")
 
     def write_summary(self, summary: Mapping[str, float]) -> None:
@@ -83,6 +99,7 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv`, each with `step`, `epoch` and the metrics that were logged in it."""
+        self._require_run()
         if not self.metrics_file.exists():
             return []
         text = self.metrics_file.read_text(encoding="utf-8")
@@ -90,14 +107,31 @@ class RunFolder:
         return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(whole_lines)]
 
     def table(self, name: str) -> list[dict[str, Any]]:
+        """Return the rows of `tables/<name>.jsonl`."""
         file = self._table_file(name)
         if not file.exists():
-            return []
+            self._require_run()
+            names = self.table_names()
+            raise UserError(
+                f"The run {str(self.path)!r} has no table {name!r}.{suggest(name, names)} "
+                f"Its tables are: {', '.join(names) or 'none'}."
+            )
         with file.open(encoding="utf-8") as lines:
             return [json.loads(line) for line in lines]
 
+    def table_names(self) -> list[str]:
+        return sorted(file.stem for file in self.path.glob("tables/*.jsonl"))
+
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         write_json_lines(self._table_file(name), rows)
+
+    def _require_run(self) -> None:
+        if not self.holds_run():
+            others = [str(path) for path in self.path.parent.glob("*") if RunFolder(path).holds_run()]
+            raise UserError(
+                f"{self.path} holds no run: expected a folder with run.json or metrics.csv in it."
+                f"{suggest(str(self.path), others)}"
+            )
 
     def _table_file(self, name: str) -> Path:
         return self.path / "tables" / f"{name}.jsonl"
@@ -108,6 +142,15 @@ class RunFolder:
             return json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}. Restore it from a copy of the run.") from error
+
+
+def require_same_workflow(run: Path, recorded: str, kind: type) -> None:
+    """Refuse to continue a run with a module that is not of the `recorded` class."""
+    if recorded not in (base.__name__ for base in kind.__mro__):
+        raise UserError(
+            f"{run} is of a run of {recorded}, which {kind.__name__} cannot continue. "
+            "Resume it with its own recipe, or start this run in another folder."
+        )
 
 
 def write_json_lines(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -36,6 +36,7 @@ class RunLock:
 
     def release(self) -> None:
         if self._descriptor is not None:
-            self.file.unlink(missing_ok=True)
+            if os.fstat(self._descriptor).st_size == 0:  # Ours is empty. Any other is the user's, of the same name.
+                self.file.unlink(missing_ok=True)
             os.close(self._descriptor)
             self._descriptor = None

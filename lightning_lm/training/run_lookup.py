@@ -14,15 +14,13 @@ def is_checkpoint(path: Path) -> bool:
 
 def run_of_checkpoint(checkpoint: str | Path) -> RunFolder | None:
     folder = RunFolder(Path(checkpoint).absolute().parent.parent)
-    return folder if Path(checkpoint).absolute().parent == folder.checkpoints and folder.record() else None
+    return folder if Path(checkpoint).absolute().parent == folder.checkpoints and folder.record_so_far() else None
 
 
 def names_a_run(name: str) -> bool:
-    """Whether it is a run and not a model. A bare name is a model's only if no run has it as a part of its own."""
+    """Return whether MODEL is the path of a run or a checkpoint. It is never matched by a part of a run's name."""
     path = Path(name)
-    if path.exists():
-        return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
-    return any(name in folder.name and RunFolder(folder).holds_run() for folder in RUNS.glob("*"))
+    return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
 
 
 def find_run(run: str | Path) -> RunFolder:

@@ -141,18 +141,28 @@ def test_later_steps_of_another_attempt_neither_count_nor_go(tmp_path):
     assert steps_in(tmp_path) == [4, 6, 10]
 
 
-def test_nothing_is_pruned_without_a_save_or_on_another_rank(tmp_path, monkeypatch):
-    fit(tmp_path, Checkpointer(every_n_steps=1), steps=3)
-    pruner = CheckpointPruner(keep_last=1, dirpath=tmp_path / "checkpoints")
-    trainer = fit(tmp_path, pruner, steps=4, enable_checkpointing=False)
-    trainer.save_checkpoint(tmp_path / "checkpoints" / "by-hand.ckpt")
+def test_the_users_own_saver_is_pruned_on_rank_zero_alone(tmp_path, monkeypatch):
+    folder = tmp_path / "checkpoints"
+    saver = LambdaCallback(on_train_epoch_end=lambda t, _: t.save_checkpoint(folder / f"mine{t.global_step}.ckpt"))
+    pruner = CheckpointPruner(keep_last=1, dirpath=folder)
+    trainer = fit(tmp_path, saver, pruner, steps=4, enable_checkpointing=False)
+    assert steps_in(tmp_path) == [4]
+    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = 5
+    trainer.save_checkpoint(folder / "mine5.ckpt")
     with monkeypatch.context() as patch:
         patch.setattr(L.Trainer, "is_global_zero", False)
         pruner.on_fit_end(trainer, trainer.lightning_module)
-    assert steps_in(tmp_path) == [1, 2, 3, 4]
-    trainer.save_checkpoint(tmp_path / "checkpoints" / "by-hand.ckpt")
+    assert steps_in(tmp_path) == [4, 5]
+    trainer.save_checkpoint(folder / "mine5.ckpt")
     pruner.on_fit_end(trainer, trainer.lightning_module)
-    assert steps_in(tmp_path) == [4]
+    assert steps_in(tmp_path) == [5]
+
+
+def test_a_run_that_has_diverged_keeps_its_good_checkpoints(tmp_path, monkeypatch):
+    for step in (6, 8, 10, 12):
+        monkeypatch.setitem(LOSSES, step, float("nan"))
+    fit(tmp_path, Checkpointer(every_n_steps=2), CheckpointPruner(keep_last=1, strip_finished=True))
+    assert steps_in(tmp_path)[0] == 4 and all(resumable(tmp_path))
 
 
 @pytest.mark.parametrize("stoppers", [[], [EarlyStopping("loss", patience=1)]], ids=["max_steps", "early stopping"])

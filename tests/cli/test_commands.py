@@ -112,9 +112,10 @@ def test_wandb_gets_numbers_and_tables_and_continues_its_run(config, monkeypatch
 
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(Path("wandb-home").absolute()))
+    overlays = ("-c", "logger/wandb", "-c", "callbacks/log_texts")
     try:
         for steps in (2, 4):
-            run = fit(config, "run", "-c", "logger/wandb", f"--trainer.max_steps={steps}", "--ckpt_path=last")
+            run = fit(config, "run", *overlays, f"--trainer.max_steps={steps}", "--ckpt_path=last")
             assert wandb.run.id == run.record()["id"]
             assert wandb.run.summary["val/loss"] == run.summary()["val/loss"]
             wandb.finish()
@@ -176,3 +177,16 @@ def test_a_mistake_is_named_and_leaves_no_folder(words, message, capsys):
 def test_a_recipe_that_would_be_misread_is_refused(content, cause, capsys):
     Path("mine.yaml").write_bytes(content)
     assert cause in refusal(capsys, "fit", "-c", "memorization/quickstart", "-c", "mine.yaml")
+
+
+def test_another_workflows_run_is_not_resumed(config, tiny, capsys):
+    run, other = fit(config, "run"), tiny_config("masked_diffusion", tiny)
+    record = run.record()
+    for words in (["--trainer.default_root_dir=run", "--ckpt_path=last"], ["--ckpt_path=run"]):
+        assert "MemorizationModule, which MaskedDiffusionModule cannot" in refusal(capsys, "fit", *words, config=other)
+    assert run.record() == record
+
+
+def test_a_model_is_not_matched_by_a_part_of_a_runs_name(config, tiny, capsys):
+    fit(config, "runs/tuned-from-some-model")
+    assert "'some-model' cannot be loaded" in refusal(capsys, "mmlu", "some-model", "--shots=1", "--data", tiny.mmlu)

@@ -173,7 +173,7 @@ def test_kinds_are_told_by_their_contents(tmp_path):
         "step_2": ("accelerate", 2, False),
         "step_3": ("accelerate", 3, False),
     }
-    assert pruned(tmp_path, keep_last=1) == {"step-1.ckpt", "checkpoint-20", "step_1"}
+    assert pruned(tmp_path, keep_last=1) == {"step-1.ckpt", "checkpoint-20", "step_1", "step_2"}
 
 
 def test_what_only_has_the_name_stays(tmp_path):
