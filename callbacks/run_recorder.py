@@ -318,7 +318,7 @@ class RunRecorder(L.Callback):
 def _left_out(trainer: L.Trainer) -> dict[str, int]:
     """Return, for each split, how many held-out rows were left out because they overlap the training set."""
     data = getattr(trainer, "datamodule", None)
-    return plain(getattr(data, "left_out", {})) if isinstance(data, BaseDataModule) else {}
+    return plain(data.left_out) if isinstance(data, BaseDataModule) else {}
 
 
 def _class_path(instance: object) -> str:

@@ -10,13 +10,18 @@ from pathlib import Path
 
 from lightning_lm.errors import DiskFullError, UserError, lack_of_room
 
-# With the prefix, a half-written file never takes the name of one of the user's.
-PARTIAL_PREFIX, PARTIAL_SUFFIX = ".lightning-lm-", ".partial"
+PARTIAL_SUFFIX = ".partial"
+_OWN_MARK = ".lightning-lm"  # With it, a half-written file never takes the name of one of the user's.
 
 
 def partial_path(target: Path) -> Path:
     """Where `target` is written before it gets its name: beside it, so that the rename stays on one file system."""
-    return target.with_name(PARTIAL_PREFIX + target.name + PARTIAL_SUFFIX)
+    return target.with_name(target.name + _OWN_MARK + PARTIAL_SUFFIX)
+
+
+def finished_name(name: str) -> str:
+    """Return the name that a half-written file was to get. Release 0.1.0 wrote them without the mark."""
+    return name.removesuffix(PARTIAL_SUFFIX).removesuffix(_OWN_MARK)
 
 
 def remove(path: Path) -> None:

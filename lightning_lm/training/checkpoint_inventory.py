@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from lightning_lm.files import PARTIAL_SUFFIX
+from lightning_lm.files import PARTIAL_SUFFIX, finished_name
 from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Origin, Stamp, is_numbered, is_savers_name
 from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode
 from lightning_lm.training.checkpoint_files import (
@@ -114,7 +114,7 @@ class Inventory:
             return None
         if path.name.startswith(DELETING_PREFIX):
             return StoredCheckpoint(path, "leftover", footprint(path))
-        if path.name.endswith(f".ckpt{PARTIAL_SUFFIX}"):
+        if path.suffix == PARTIAL_SUFFIX and finished_name(path.name).endswith(".ckpt"):
             ours = path.is_file() or all(_SHARDED_PART.fullmatch(part.name) for part in path.iterdir())
             return StoredCheckpoint(path, "leftover" if ours else "unknown", footprint(path))
         if path.suffix == ".ckpt":

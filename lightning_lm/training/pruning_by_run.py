@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lightning_lm.files import PARTIAL_PREFIX, PARTIAL_SUFFIX
+from lightning_lm.files import finished_name
 from lightning_lm.runs.checkpoint_origin import by_run, is_numbered, name_pattern
 from lightning_lm.training.checkpoint_inventory import DELETING_PREFIX, StoredCheckpoint
 from lightning_lm.training.pruning import IsIntact, Policy, Verdict
@@ -37,7 +37,7 @@ class RunCheckpoints:
         members = self.complete + self.incomplete
         if self.id:
             return policy.decide(members, is_intact, now, pinned, measured)
-        verdicts = []
+        verdicts: list[Verdict] = []
         for pattern in sorted(set(map(_pattern, self.complete))):
             alike = [each for each in members if _pattern(each) == pattern]
             alike += [each for each in members if each.path.name.startswith(DELETING_PREFIX) and not verdicts]
@@ -81,7 +81,7 @@ def decide_folder(
 
 
 def _pattern(checkpoint: StoredCheckpoint) -> str:
-    return name_pattern(checkpoint.path.name.removeprefix(PARTIAL_PREFIX).removesuffix(PARTIAL_SUFFIX))
+    return name_pattern(finished_name(checkpoint.path.name))
 
 
 def _why_of_no_run(checkpoint: StoredCheckpoint) -> str:

@@ -127,6 +127,7 @@ def test_damaged_ones_stay_and_old_leftovers_go(tmp_path):
     data[len(data) // 2] ^= 0xFF
     (folder / "step-000003.ckpt").write_bytes(data)
     (folder / "step-000005.ckpt.partial").touch()
+    (folder / "step-000007.ckpt.lightning-lm.partial").touch()
     for path in folder.iterdir():
         os.utime(path, (0, 0))
     saver = Checkpointer(every_n_steps=6)
