@@ -19,6 +19,11 @@ def config(tiny):
     return tiny_config("memorization", tiny)
 
 
+def unseen_text():
+    Path("unseen.txt").write_text("".join(f"Line {number} of a text that no run has seen.\n" for number in range(7)))
+    return "unseen.txt"
+
+
 def runs():
     return sorted(path.name for path in Path("runs").glob("*"))
 
@@ -34,7 +39,7 @@ def test_help_and_recipes_import_neither_torch_nor_lightning(word):
 
 
 def test_a_run_folder_is_whole_and_ends_with_validation_and_test(config, tiny, capsys):
-    run = fit(config, "run", "--data.test", tiny.text)
+    run = fit(config, "run", "--data.test", unseen_text())
     names = "config.yaml metrics.csv summary.json run.json report.html checkpoints tokenizer manifest tables plots"
     assert {path.name for path in run.path.iterdir()} == set(names.split())
     assert {"train/loss", "val/loss", "test/loss", "trained/exact_match", "held_out/bleu_4"} <= run.summary().keys()
@@ -74,7 +79,7 @@ def test_a_finished_run_serves_every_command(config, tiny, capsys):
         original.summary()[name] for name in ("val/loss", "trained/loss")
     ]
 
-    command("test", "--ckpt_path", "ema", "--data.test", tiny.text, "--trainer.default_root_dir=tested")
+    command("test", "--ckpt_path", "ema", "--data.test", unseen_text(), "--trainer.default_root_dir=tested")
     assert 0 < RunFolder(Path("tested")).summary()["test/loss"] < 6
 
     lines = ["A line <b>of my own</b> that is quite long enough to be prompted with.", "Short."]
