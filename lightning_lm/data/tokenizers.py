@@ -90,6 +90,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
     return tokenizer(list(texts), verbose=False, **options)["input_ids"]
 
 
+def encode_continuation(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Return the ids of a text that follows another. Encoded alone, SentencePiece would put a space before it."""
+    alone, before, whole = encode(tokenizer, [text, "\n", "\n" + text])
+    return whole[len(before) :] if whole[: len(before)] == before and not text.startswith(" ") else alone
+
+
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int] | np.ndarray) -> str:
     """The text of token ids, special tokens included and spaces untouched."""
     # As an array, since transformers checks the type of each entry of a list.

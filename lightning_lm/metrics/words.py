@@ -39,6 +39,11 @@ def split_words(text: str) -> list[str]:
     return _spaced_text(text).split()
 
 
+def is_unspaced(text: str) -> bool:
+    """Return whether a text has a character of a script that puts no spaces between words."""
+    return bool(_UNSPACED_CHARACTER.search(text))
+
+
 def with_spaced_characters(text: str) -> str:
     """`text` with spaces round each character of Chinese, Japanese, Thai and the like."""
     return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)

@@ -1,5 +1,6 @@
 """Records as tokens, and the seeded draws that make a batch of them."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from lightning_lm.data import tokenizers
 from lightning_lm.data.choosing import first_of_each, text_hashes, text_ranks
 from lightning_lm.errors import UserError
+from lightning_lm.metrics.words import is_unspaced
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.editing.records import Record
 
@@ -53,18 +55,17 @@ class Encoder:
         return tokenizers.start_tokens(self.tokenizer)
 
     def item(self, prompt: str, answer: str, place: str) -> Item:
-        """A causal model's answer follows a space. With no answer, the next token alone is compared."""
-        read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, f"{prompt} {answer}"])
+        """With no answer, the next token alone is compared."""
+        joined = _space_between(prompt, answer) + answer
+        read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, prompt + joined])
         if self.encoder_decoder:
             end = [self.tokenizer.eos_token_id]
             item = Item(self._start + read + end, alone + end)
             length = max(map(len, item))
         else:
-            following = (
-                whole[len(read) :]
-                if whole[: len(read)] == read
-                else tokenizers.encode(self.tokenizer, [f" {answer}"])[0]
-            )
+            following = whole[len(read) :]
+            if whole[: len(read)] != read:  # A token spans the two.
+                following = tokenizers.encode_continuation(self.tokenizer, joined)
             item = Item(self._start + read, following if answer else [0])
             length = sum(map(len, item)) - 1
         if not read or (answer and not alone):
@@ -88,6 +89,15 @@ class Encoder:
         """A record as it was: its prompt with the true answer, and the same with all its tokens scored."""
         item = self.item(record.prompt, record.truth or record.target, record.place)
         return item, item if self.encoder_decoder else Item(item.prompt[:1], item.prompt[1:] + item.answer)
+
+
+def _space_between(prompt: str, answer: str) -> str:
+    """Return what a writer would put between the two: a space, but not in Chinese or Thai, or after a bracket."""
+    last = prompt[-1:] or " "
+    is_wide_mark = unicodedata.east_asian_width(last) in "FW" and unicodedata.category(last).startswith("P")
+    if is_wide_mark or unicodedata.category(last) in ("Ps", "Pi"):
+        return ""
+    return "" if is_unspaced(last) or (is_unspaced(prompt) and is_unspaced(answer[:1])) else " "
 
 
 def _with_unjudged_spares(cases: list[Case]) -> list[Case]:

@@ -36,7 +36,7 @@ class _SingleEdits:
 
 
 class EditingDataModule(BaseDataModule):
-    """Reads CounterFact, flat or original, and zsRE as MEND or KILT ships it. Shares are held out by subject.
+    """Reads CounterFact, zsRE, KnowEdit and QAEdit as they are published. Shares are held out by subject.
 
     Args:
         train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:facts`.

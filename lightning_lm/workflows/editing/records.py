@@ -1,4 +1,4 @@
-"""A row of CounterFact (flat or original) or of zsRE (MEND's or KILT's) as one kind of record."""
+"""A row of CounterFact (flat or original), zsRE (MEND's or KILT's), KnowEdit or QAEdit as one kind of record."""
 
 import re
 import reprlib
@@ -14,11 +14,25 @@ from lightning_lm.data.cells import unpacked_list, unpacked_object
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
-from lightning_lm.errors import UserError
+from lightning_lm.errors import UserError, suggest
 
 _LEADING_COLUMNS = ("prompt", "requested_rewrite", "src", "input")
 # One text each, whatever it looks like. Other columns may hold lists.
 _TEXT_COLUMNS = ("prompt", "src", "input", "subject", "target_new", "target", "alt")
+_REPHRASINGS = tuple(
+    f"{word}{kind}{plural}" for word in ("rephrase", "paraphrase") for kind in ("_prompt", "") for plural in ("", "s")
+)
+# Each column of locality prompts, with the names that their answers may have.
+_LOCALITY = {
+    "locality_prompt": ("locality_ground_truth",),
+    "locality_prompts": ("locality_ground_truths", "locality_ground_truth", "locality_ans"),
+    "loc": ("loc_ans",),
+}
+_HELD_OUT_LOCALITY = {"held_out_locality_prompt": ("held_out_locality_ground_truth",)}
+_NESTED_LOCALITY = {**_LOCALITY, "prompt": ("ground_truth", "target", "answer")}
+_JUDGING_COLUMNS = {*_REPHRASINGS, "filtered_rephrases", "rephrases", "neighborhood_prompts", "locality"}
+_JUDGING_COLUMNS |= {name for one, answers in (_LOCALITY | _HELD_OUT_LOCALITY).items() for name in (one, *answers)}
+_LOOKS_JUDGING = re.compile(r"rephras|paraphras|locality|neighbou?r")
 
 
 @dataclass(frozen=True)
@@ -40,14 +54,19 @@ class Record:
 
 def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
     records, empty = DiskList(restore=_restored), []
+    has_portability = False
     for place, cells in read_rows(source, _LEADING_COLUMNS, skipped):
         row = _fields(cells, place)
+        _require_known_columns(row, place)
+        has_portability |= bool(row.get("portability"))
         if row.get("alt") == "" or row.get("alternatives") == []:  # Both zsRE files are published with such rows.
             empty.append(place)
         else:
             records.extend([vars(_record(place, row))])
     if empty:
         say(f"Left out {len(empty):,} records with an empty alt or alternatives, first {empty[0]}.")
+    if has_portability:
+        say(f"The portability prompts of {source} are not measured.")
     if not records:
         raise UserError(f"{source} has no records: expected rows with a prompt and a target.")
     return records
@@ -63,6 +82,15 @@ def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
     if len(named) < len(cells):
         raise UserError(f"{place} has two columns of one name, in {list(cells)}. Rename one.")
     return {name: value if name in _TEXT_COLUMNS else unpacked_list(value) for name, value in named.items()}
+
+
+def _require_known_columns(row: Mapping[str, Any], place: str) -> None:
+    for name, value in row.items():
+        if value and name not in _JUDGING_COLUMNS and _LOOKS_JUDGING.search(name):
+            raise UserError(
+                f"{place} has the column {name!r}, which would not be read.{suggest(name, sorted(_JUDGING_COLUMNS))} "
+                "Rename it, or remove it."
+            )
 
 
 def _restored(fields: dict[str, Any]) -> Record:
@@ -92,17 +120,43 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
     ):
         if not value:
             raise UserError(f"{place} has no {what}: expected text in {names}. Mend the row, or delete it.")
-    neighbours = zip_longest(texts("locality_prompt", "loc"), texts("locality_ground_truth", "loc_ans"), fillvalue="")
+    neighbours = [*_paired(row, _LOCALITY, place), *_nested_locality(row.get("locality"), place)]
     # The original CounterFact's neighbours are subjects with the same true answer.
-    shared = [(text, truth) for text in texts("neighborhood_prompts")]
+    neighbours += [(text, truth) for text in texts("neighborhood_prompts") if text]
+    rephrasings = [text for name in _REPHRASINGS for text in texts(name) if text]
     # KILT lists a prompt among its own rephrasings.
-    reworded = [text for text in texts("filtered_rephrases") if text != prompt]
-    rephrasings = texts("rephrase_prompt", "paraphrase_prompts", "rephrase") or reworded
+    rephrasings = rephrasings or [text for text in texts("filtered_rephrases") if text not in ("", prompt)]
     prompt = prompt.replace("{}", subject) if subject else prompt
-    kept = tuple(pair for pair in (*neighbours, *shared) if pair[0])
-    reserved = zip_longest(texts("held_out_locality_prompt"), texts("held_out_locality_ground_truth"), fillvalue="")
-    held_out = tuple(pair for pair in reserved if pair[0])
-    return Record(place, prompt, target, truth, subject, tuple(filter(None, rephrasings)), kept, held_out)
+    held_out = tuple(_paired(row, _HELD_OUT_LOCALITY, place))
+    return Record(place, prompt, target, truth, subject, tuple(rephrasings), tuple(neighbours), held_out)
+
+
+def _paired(row: Mapping[str, Any], columns: Mapping[str, tuple[str, ...]], place: str) -> Iterator[tuple[str, str]]:
+    """Yield each prompt with its answer, or with "". Of several right answers, the first is taken."""
+    for name, answer_names in columns.items():
+        prompts = list(_texts(row.get(name), name, place))
+        answer_name = next((one for one in answer_names if row.get(one)), answer_names[0])
+        given = row.get(answer_name)
+        by_prompt = given if isinstance(given, list) else [given]
+        answers = [next(_texts(own, answer_name, place), "") for own in by_prompt]
+        yield from (pair for pair in zip_longest(prompts, answers, fillvalue="") if pair[0])
+
+
+def _nested_locality(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """KnowEdit keeps lists of prompts under the names of their kinds, and QAEdit one list."""
+    value = unpacked_object(value)
+    if isinstance(value, Mapping) and (row := _fields(value, place)).keys() & _NESTED_LOCALITY.keys():
+        yield from _paired(row, _NESTED_LOCALITY, place)
+    elif isinstance(value, Mapping):
+        for own in value.values():
+            if own and not isinstance(own, list | Mapping):
+                raise UserError(f"{place} has {reprlib.repr(value)} as locality: expected objects with a prompt.")
+            yield from _nested_locality(own, place)
+    elif isinstance(value, list):
+        for own in value:
+            yield from _nested_locality(own, place)
+    else:
+        yield from ((text, "") for text in _texts(value, "locality", place) if text)
 
 
 def _texts(value: Any, name: str, place: str) -> Iterator[str]:

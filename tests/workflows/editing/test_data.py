@@ -2,13 +2,16 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_lm import EditingDataModule, EditingModule, UserError
 from lightning_lm.data.sources import resolve_source
+from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.records import Record, read_records
 from tests import running
 
@@ -184,3 +187,60 @@ def test_locality_is_measured_only_on_locality_prompts(tiny, with_prompts):
     found = trainer.callback_metrics
     assert found.get("val/locality_edits", 0) == with_prompts and found["val/unrelated_unchanged_no_edit"] == 1
     assert ("val/locality" in found) == ("val/locality_kl_finetune" in found) == bool(with_prompts)
+
+
+@pytest.mark.parametrize(
+    "judging",
+    [
+        {
+            "rephrase_prompts": ["R", "S"],
+            "locality": {
+                "Relation_Specificity": [{"prompt": "L", "ground_truth": [["a", "alias"], ["other"]]}],
+                "Forgetfulness": [{"prompt": "M", "ground_truth": [["b"]]}],
+                "Absent": None,
+            },
+        },
+        {"rephrase": ["R", "S"], "locality": [{"loc": "L", "loc_ans": "a"}, {"loc": "M", "loc_ans": "b"}]},
+        {"paraphrases": ["R", "S"], "locality": {"near": {"prompt": ["L", "M"], "ground_truth": ["a", "b"]}}},
+        {"rephrase": "R", "paraphrase": "S", "locality_prompts": ["L", "M"], "locality_ans": [["a", "alias"], ["b"]]},
+    ],
+)
+@pytest.mark.parametrize("suffix", ["json", "csv", "parquet"])
+def test_every_layout_of_rephrasings_and_locality_is_read(judging, suffix):
+    table = pd.DataFrame([{"prompt": "P", "target_new": "T", **judging}])
+    {"json": partial(table.to_json, orient="records"), "csv": table.to_csv, "parquet": table.to_parquet}[suffix](
+        f"edits.{suffix}"
+    )
+    (record,) = read_records(resolve_source(f"edits.{suffix}", "train"), Counter())
+    assert (record.rephrasings, record.neighbours) == (("R", "S"), (("L", "a"), ("M", "b")))
+
+
+@pytest.mark.parametrize(("name", "prompts"), [("knowedit_50.json", 396), ("qaedit_1000.json", 5000)])
+def test_the_published_files_keep_all_their_locality_prompts(name, prompts):
+    records = read_records(resolve_source(running.shared(name), "train"), Counter())
+    assert sum(len(record.neighbours) for record in records) == prompts
+    assert all(len(record.rephrasings) == 1 for record in records)
+
+
+def test_a_column_of_judging_prompts_is_never_passed_over():
+    with pytest.raises(UserError, match=r"'neighbourhood_prompts', which would not be read.*'neighborhood_prompts'"):
+        read_records(resolve_source(write([{"prompt": "P", "target": "T", "neighbourhood_prompts": ["L"]}]), "t"), {})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "target", "written"),
+    [
+        ("法国的首都是", "罗马", "罗马"),
+        ("法国的首都是", "Rome", "Rome"),
+        ("法国的首都是?", "罗马", "罗马"),
+        ("答案\uff1a", "42", "42"),
+        ("เมืองหลวงคือ", "โรม", "โรม"),
+        ("프랑스의 수도는", "로마", " 로마"),
+        ("In Chinese, Rome is", "罗马", " 罗马"),
+        ("The capital (", "Rome", "Rome"),
+        ("The capital is", "Rome", " Rome"),
+    ],
+)
+def test_a_target_follows_a_space_only_where_a_writer_puts_one(prompt, target, written, tiny):
+    item = Encoder(tiny.tokenizer, False, None).item(prompt, target, "The edit")
+    assert tiny.tokenizer.decode(item.answer) == written
