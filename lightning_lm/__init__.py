@@ -50,7 +50,7 @@ __all__ = [
     "load_model",
     "next_token_probabilities",
 ]
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "DistanceHeadDataModule": "workflows.distance_head.datamodule",

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 def test_every_public_name_resolves():
     for package in (lightning_lm, lightning_lm.callbacks):
         assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+        assert set(package.__all__) <= set(dir(package))
 
 
 def test_the_wheel_holds_every_source_file():

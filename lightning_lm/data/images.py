@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from lightning_lm.errors import UserError
 
 # A file, its bytes, a Pillow image, or 8-bit values in [height, width] or [height, width, channels].
+# Or a tensor as torchvision makes it: [channels, height, width], of 8-bit values or of floats from 0 to 1.
 ImageLike = Any
 
 
@@ -42,6 +44,8 @@ def _from_16_bits(values: np.ndarray, place: str) -> Image.Image:
 
 def upright(image: ImageLike, place: str) -> Image.Image:
     try:
+        if isinstance(image, torch.Tensor):
+            return as_picture(_tensor_pixels(image))
         if isinstance(image, list | np.ndarray):
             return as_picture(np.asarray(image))
         if isinstance(image, Image.Image):
@@ -52,8 +56,19 @@ def upright(image: ImageLike, place: str) -> Image.Image:
             return ImageOps.exif_transpose(opened)
     except Image.DecompressionBombError as error:
         raise UserError(f"{place} is beyond Pillow's limit of {Image.MAX_IMAGE_PIXELS:,} pixels. Shrink it.") from error
-    except (OSError, ValueError, TypeError, SyntaxError) as error:
+    except (OSError, ValueError, TypeError, SyntaxError, AttributeError) as error:
         raise UserError(f"{place} cannot be read as an image ({error}). Replace it, or leave it out.") from error
+
+
+def _tensor_pixels(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.ndim == 3 and len(tensor) in (1, 3, 4):
+        tensor = tensor.permute(1, 2, 0)
+    if not tensor.is_floating_point():
+        return tensor.numpy()
+    if not ((tensor >= 0) & (tensor <= 1)).all():
+        raise ValueError("expected floats from 0 to 1")
+    return (tensor.float() * 255).round().to(torch.uint8).numpy()
 
 
 def as_picture(pixels: np.ndarray) -> Image.Image:

@@ -23,4 +23,4 @@ __all__ = [
     "zlib_ratio",
 ]
 # The report reads the ledger from this package, and must not wait for torch.
-__getattr__ = lazy_exports(__name__, {"jensen_shannon": "divergence"})
+__getattr__, __dir__ = lazy_exports(__name__, {"jensen_shannon": "divergence"})

@@ -1,6 +1,7 @@
 """MMLU by lm-evaluation-harness's protocol: the log-probabilities of " A" to " D" after a few solved examples.
 
 It departs from it in one default: a prompt that is too long loses examples, where the harness cuts it from the left.
+A prompt that is cut keeps its start token and the opening of its chat turn, which the harness cuts off.
 The categories are the authors', with anatomy in "other" and not in "stem".
 """
 
@@ -8,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import eq
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -20,6 +22,7 @@ from lightning_lm.data.mmlu import LETTERS, Split
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.metrics.calibration import reliability
 from lightning_lm.metrics.intervals import unanimous_standard_error
+from lightning_lm.metrics.memorization import matched_prefix
 from lightning_lm.models.loading import prompt_limit
 from lightning_lm.models.next_token import PromptGroup
 from lightning_lm.randomness import numpy_rng
@@ -82,18 +85,29 @@ class Exam:
         protocol, chat = self.protocol, self._chat_format(tokenizer)
         ending = "Answer:" if chat is None else _LEAD_IN
         self._answers = [next_token.continuation_tokens(model, tokenizer, ending, f" {letter}") for letter in LETTERS]
-        if len({tuple(tokens) for tokens in self._answers}) < len(LETTERS):
+        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+        unspelled = any(not tokens or unknown.intersection(tokens) for tokens in self._answers)
+        if unspelled or len({tuple(tokens) for tokens in self._answers}) < len(LETTERS):
             raise UserError("The tokenizer cannot tell the letters A to D apart, so the model cannot answer.")
         spelled = 0 if model.config.is_encoder_decoder else max(map(len, self._answers)) - 1
         limit = prompt_limit(model, tokenizer, protocol.max_length) - spelled
 
-        def encoded(indices: Sequence[int], shots: int) -> list[list[int]]:
-            asked = [self.questions[index] for index in indices]
-            texts = [mmlu.few_shot_prompt(one, self.examples.get(one.subject, [])[:shots]) for one in asked]
+        def wrapped(texts: list[str]) -> list[list[int]]:
             if chat is None:
                 return next_token.encode_prompts(model, tokenizer, texts)
             end = [tokenizer.eos_token_id] * bool(model.config.is_encoder_decoder)
             return [chat.prompt([{"role": "user", "content": text}], _LEAD_IN) + end for text in texts]
+
+        def encoded(indices: Sequence[int], shots: int) -> list[list[int]]:
+            asked = [self.questions[index] for index in indices]
+            return wrapped([mmlu.few_shot_prompt(one, self.examples.get(one.subject, [])[:shots]) for one in asked])
+
+        opening, closing = _frame(*wrapped(["a\nAnswer:", "The\nAnswer:"]))
+        if limit <= opening + closing:
+            raise UserError(
+                f"MMLU's prompts may have {limit} tokens, and {opening + closing} go to what opens and closes each, "
+                "which leaves nothing of a question. Raise max_length."
+            )
 
         prompts: dict[int, np.ndarray] = {}
         self.shots, cut = [protocol.shots] * len(self.questions), 0
@@ -103,7 +117,8 @@ class Exam:
                 indices = waiting[start : start + 512]
                 for index, tokens in zip(indices, encoded(indices, shots), strict=True):
                     if len(tokens) <= limit or shots == 0 or protocol.long_prompts == "cut_left":
-                        prompts[index], self.shots[index] = np.array(tokens[-limit:], np.int32), shots
+                        kept = tokens[:opening] + tokens[opening:][opening - limit :]
+                        prompts[index], self.shots[index] = np.array(kept, np.int32), shots
                         cut += len(tokens) > limit
         self._prompts = [prompts[index] for index in range(len(prompts))]
         counts = {"have fewer examples": sum(n < protocol.shots for n in self.shots), "are cut from the left": cut}
@@ -176,3 +191,8 @@ def _mean_with_error(name: str, values: np.ndarray) -> Iterator[tuple[str, float
         yield f"{name}_standard_error", unanimous_standard_error(len(values))
     else:
         yield f"{name}_standard_error", float(values.std(ddof=1) / math.sqrt(len(values)))
+
+
+def _frame(one: list[int], other: list[int]) -> tuple[int, int]:
+    """Return how many tokens two prompts of different texts share at their start, and at their end."""
+    return matched_prefix(list(map(eq, one, other))), matched_prefix(list(map(eq, one[::-1], other[::-1])))

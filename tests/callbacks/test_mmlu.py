@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning_lm import FSDP2Strategy, RunFolder, UserError, load_model, next_token_probabilities
 from lightning_lm.callbacks import MMLU, Checkpointer, CheckpointPruner, RunRecorder
 from lightning_lm.data.mmlu import CATEGORY_OF, read_questions
-from lightning_lm.data.tokenizers import learn_bpe
+from lightning_lm.data.tokenizers import learn_bpe, learn_characters
 from lightning_lm.training.mmlu import Exam, Protocol
 from tests import running
 from tests.foreign import ForeignModule, loader
@@ -242,3 +243,24 @@ def test_no_checkpoint_is_chosen_by_the_test_split(chooser, tiny):
     with pytest.raises(UserError, match=r"monitor='mmlu/accuracy'.*split='val'"):
         fit("test")
     assert fit("val") == 4
+
+
+@pytest.mark.parametrize(("chat_format", "opening"), [("none", ""), ("markers", "<|user|>\n")])
+@pytest.mark.parametrize("long_prompts", ["drop_examples", "cut_left"])
+def test_a_cut_prompt_keeps_its_opening_and_its_end(chat_format, opening, long_prompts, tiny):
+    tokenizer = copy.deepcopy(tiny.tokenizer)
+    tokenizer.bos_token, tokenizer.add_bos_token = tokenizer.eos_token, True
+    settings = {"shots": 1, "chat_format": chat_format, "long_prompts": long_prompts}
+    exam = Exam(Protocol(tiny.mmlu, max_length=60, **settings))
+    exam.prepare(tiny_model(), tokenizer)
+    for tokens in exam._prompts:
+        text = tokenizer.decode(tokens)
+        assert len(tokens) == 59  # A letter is two tokens here, and the model reads the first.
+        assert text.startswith(tokenizer.bos_token + opening) and text.endswith(":")
+    with pytest.raises(UserError, match="leaves nothing of a question"):
+        Exam(Protocol(tiny.mmlu, max_length=4, **settings)).prepare(tiny_model(), tokenizer)
+
+
+def test_a_letter_that_the_tokenizer_lacks_is_not_scored_as_unknown(tiny):
+    with pytest.raises(UserError, match="letters A to D"):
+        Exam(Protocol(tiny.mmlu, shots=0)).prepare(tiny_model(), learn_characters(["ABC :"]))
