@@ -1,5 +1,7 @@
 """Saves that a kill cannot spoil, at moments from which a run resumes exactly."""
 
+import os
+import re
 import signal
 import threading
 from contextlib import suppress
@@ -7,23 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.training.checkpoint_choice import Mode, Monitor, last_checkpoint
+from lightning_lm.models.finite import DivergedError
+from lightning_lm.training.checkpoint_choice import Mode, Monitor, best_checkpoint, last_checkpoint
 from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_outline
+from lightning_lm.training.divergence import REMEDY, last_sound_step
 from lightning_lm.training.progress import total_steps, validates_during_fit
 from lightning_lm.training.ranks import gathered
 
 
-class Checkpointer(Checkpoint):
+class Checkpointer(ModelCheckpoint):
     """Writes `step-<n>.ckpt` as asked, at the end of training, and before stopping for SIGTERM or Ctrl-C.
 
     A step is saved once its logging and validation are over, and again only if a later validation of the same
-    weights makes it the best. Nothing is deleted: that is `CheckpointPruner`'s job.
+    weights makes it the best. Nothing is deleted: that is `CheckpointPruner`'s job. After a divergence, the
+    checkpoints that were saved since the last sound weights are renamed, so that the run no longer means them.
+
+    It is a `ModelCheckpoint` because Lightning looks for `ckpt_path="best"` and `"last"` in no other callback.
 
     Args:
         every_n_steps: Save at every multiple of this many optimizer steps.
@@ -44,8 +51,9 @@ class Checkpointer(Checkpoint):
         dirpath: str | Path | None = None,
     ) -> None:
         require_at_least(1, every_n_steps=every_n_steps, every_n_epochs=every_n_epochs, count=count)
+        super().__init__(save_top_k=0, every_n_train_steps=0, every_n_epochs=0)  # The base class saves nothing.
         self.every_n_steps = every_n_steps
-        self.every_n_epochs = every_n_epochs
+        self._every_n_epochs = every_n_epochs or 0
         self.count = count
         self.dirpath = dirpath
         self._monitor = Monitor(monitor, mode) if monitor else None
@@ -53,6 +61,7 @@ class Checkpointer(Checkpoint):
         self._wanted_step = self._saved_step = 0
         self._best_is_unsaved = False
         self._spread_steps: set[int] = set()
+        self._own: dict[int, Path] = {}  # The checkpoints of this `fit`, and of those that it continues, by step.
         self._signal: int | None = None
         self._previous_handlers: dict[int, Any] = {}
 
@@ -60,14 +69,44 @@ class Checkpointer(Checkpoint):
     def monitors(self) -> bool:
         return self._monitor is not None
 
+    @property
+    def state_key(self) -> str:
+        return type(self).__qualname__
+
+    @property
+    def best_model_path(self) -> Any:
+        """The checkpoint that `ckpt_path="best"` loads: the best by `monitor`, or else the newest."""
+        if self.dirpath is None:
+            return _BestOnceSetUp(self)
+        return str(best_checkpoint(self.dirpath) or "")
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """Lightning sets it, but the folder knows better."""
+
+    def _find_last_checkpoints(self, trainer: L.Trainer) -> set[str]:
+        """Lightning calls this for `ckpt_path="last"`, before any hook."""
+        if newest := last_checkpoint(self._folder(trainer)):
+            return {str(newest)}
+        saves_last = any(getattr(saver, "save_last", None) for saver in trainer.checkpoint_callbacks)
+        if trainer.state.fn != "fit" and not saves_last:
+            raise _nothing_saved("last", self._folder(trainer))
+        return set()
+
+    def _folder(self, trainer: L.Trainer) -> Path:
+        return Path(self.dirpath or Path(trainer.default_root_dir) / "checkpoints")
+
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self.dirpath = self.dirpath or Path(trainer.default_root_dir) / "checkpoints"
+        self.dirpath = self.dirpath or self._folder(trainer)
+        self._own = {}
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.ckpt_path is None:
             self._refuse_to_fork_history(trainer, trainer.global_step)
+        elif (resumed := self._path(trainer.global_step)).exists() and resumed.samefile(trainer.ckpt_path):
+            self._own = {step: path for step, path in _by_step(resumed.parent).items() if step <= trainer.global_step}
         self._wanted_step = self._saved_step = trainer.global_step
         if self._monitor and not validates_during_fit(trainer):
             raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
@@ -93,6 +132,12 @@ class Checkpointer(Checkpoint):
             self._save(trainer)
         self._stop_if_asked(trainer)
 
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        # A pruner keeps `last_model_path`, so it is the newest checkpoint whose weights have given a sound loss.
+        if self._own and self.last_model_path != str(self._own[max(self._own)]):
+            sound = [step for step in self._own if step not in self._in_doubt(trainer)]
+            self.last_model_path = str(self._own[max(sound)]) if sound else ""
+
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._monitor is None or trainer.sanity_checking or trainer.state.fn != "fit":
             return
@@ -111,6 +156,12 @@ class Checkpointer(Checkpoint):
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         self._previous_handlers = {}
+        if self._own:
+            self.last_model_path = str(self._own[max(self._own)])
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, DivergedError) and last_sound_step(trainer) is not None and trainer.is_global_zero:
+            exception.way_out = self._set_diverged_aside(trainer)
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._monitor:
@@ -131,20 +182,41 @@ class Checkpointer(Checkpoint):
         again = trainer.global_step == self._saved_step
         if (again and not self._best_is_unsaved) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        path = Path(str(self.dirpath)) / f"step-{trainer.global_step:06d}.ckpt"
+        path = self._path(trainer.global_step)
         if trainer.is_global_zero and not again and path.exists():  # Damaged, or the run would have resumed from it.
-            earlier = len(list(path.parent.glob(f"{path.name}.damaged*")))
             with suppress(OSError):  # Then the save fails too, and says so on every rank.
-                path.rename(path.with_name(f"{path.name}.damaged{earlier or ''}"))
+                _set_aside(path, "damaged")
         failure = None
         try:
             trainer.save_checkpoint(path, weights_only=False)
+        except DivergedError:  # Every rank raises it, before anything is written.
+            raise
         except UserError as error:
             failure = error
             trainer.strategy.barrier()  # Under DDP only rank 0 writes, and the others wait at the save's barrier.
         if problems := [text for text in gathered(failure and str(failure)) if text]:
             raise failure or UserError(problems[0])
         self._saved_step, self._best_is_unsaved = trainer.global_step, False
+        self._own[trainer.global_step] = path
+
+    def _path(self, step: int) -> Path:
+        return Path(str(self.dirpath)) / f"step-{step:06d}.ckpt"
+
+    def _in_doubt(self, trainer: L.Trainer) -> list[int]:
+        """Return the steps of this run's checkpoints that are later than its last sound weights."""
+        sound_step = last_sound_step(trainer)
+        return [step for step in self._own if sound_step is not None and step > sound_step]
+
+    def _set_diverged_aside(self, trainer: L.Trainer) -> str:
+        """Rename the checkpoints that are in doubt, and return the advice for going on."""
+        paths = [self._own.pop(step) for step in self._in_doubt(trainer)]
+        renamed = [_set_aside(path, "diverged").name for path in paths if path.exists()]
+        advice = f"No checkpoint is from before the divergence. Start again with {REMEDY}."
+        if sound := last_checkpoint(self._folder(trainer)):
+            advice = f"The last checkpoint from before the divergence is {sound}. Resume from it with {REMEDY}."
+        if renamed:
+            advice += f" The {len(renamed)} saved since the last sound weights now end in .diverged."
+        return advice
 
     def _stop_if_asked(self, trainer: L.Trainer) -> None:
         if trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False):
@@ -171,6 +243,42 @@ class Checkpointer(Checkpoint):
                 f"{newer} is later than step {step}, where this run starts. To go on with that run, pass "
                 "ckpt_path=lightning_lm.last_checkpoint(folder). To start another, give it a folder of its own."
             )
+
+
+class _BestOnceSetUp(os.PathLike[str]):
+    """The best checkpoint's path, for a Trainer that asks before it has told the callback its folder."""
+
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        self._checkpointer = checkpointer
+        self._path = ""
+
+    def __fspath__(self) -> str:
+        folder = self._checkpointer.dirpath
+        if folder is not None and not self._path:
+            self._path = self._checkpointer.best_model_path
+            if not self._path:
+                raise _nothing_saved("best", folder)
+        return self._path
+
+    __str__ = __fspath__
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    matches = [(re.fullmatch(r"step-(\d+)\.ckpt", path.name), path) for path in folder.iterdir()]
+    return {int(match[1]): path for match, path in matches if match}
+
+
+def _nothing_saved(ckpt_path: str, folder: str | Path) -> UserError:
+    return UserError(
+        f"ckpt_path={ckpt_path!r}: {folder} holds no complete checkpoint. Give the Trainer the run's default_root_dir, "
+        "or name a checkpoint."
+    )
+
+
+def _set_aside(path: Path, reason: str) -> Path:
+    """Give a checkpoint a name under which nothing loads, prunes or replaces it."""
+    earlier = len(list(path.parent.glob(f"{path.name}.{reason}*")))
+    return path.rename(path.with_name(f"{path.name}.{reason}{earlier or ''}"))
 
 
 def _stop_signals(trainer: L.Trainer) -> list[int]:

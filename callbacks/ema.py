@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -11,19 +12,24 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least, require_known_format
 from lightning_lm.models.sharding import laid_out_like, local, reshard
-from lightning_lm.training.checkpoint_format import EMA_STATE_KEY
+from lightning_lm.training.averaged_weights import weights_notice
+from lightning_lm.training.checkpoint_format import EMA_FORMAT_VERSION, EMA_STATE_KEY, WEIGHTS_ONLY_EMA_KEY
 from lightning_lm.training.strategy import FSDP2Strategy
 
-EMA_FORMAT_VERSION = 1
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class EMA(L.Callback):
     """After each optimizer step, average ← decay × average + (1 − decay) × weights, for the trainable parameters.
 
     Validation, test and prediction run on the average, in the hooks of other callbacks too, whatever their order.
-    Then the training weights come back exactly. A checkpoint's `state_dict` always holds the training weights.
+    Then the training weights come back exactly. A full checkpoint's `state_dict` holds the training weights, and a
+    weights-only checkpoint's holds the average. Each keeps the other set too.
+
+    The average belongs to the weights that it followed or was loaded with. Any other weights are evaluated as they are.
 
     Args:
         decay: The share of the average that each update keeps.
@@ -36,7 +42,7 @@ class EMA(L.Callback):
     def __init__(
         self,
         decay: float = 0.999,
-        warmup: bool = False,
+        warmup: bool = True,
         start_step: int = 0,
         every_n_steps: int = 1,
         offload: bool = False,
@@ -54,6 +60,9 @@ class EMA(L.Callback):
         self._average: dict[str, Tensor] = {}  # This rank's part of each, in float32 at least: bf16 would never move.
         self._loaded: dict[str, Tensor] = {}  # From a checkpoint, until the parameters' places are known.
         self._training_weights: dict[str, Tensor] | None = None
+        self._module: L.LightningModule | None = None  # The one whose weights the average belongs to.
+        self._checksums: list[int] | None = None  # Of those weights, while no Trainer is training or loading them.
+        self._notice = ""  # About the checkpoint that has just been loaded.
         self._step = 0
         self._restorer = _Restorer(self)
 
@@ -64,6 +73,11 @@ class EMA(L.Callback):
     @contextmanager
     def averaged(self, pl_module: L.LightningModule) -> Iterator[None]:
         """Run the module on the average for a while, as for sampling or saving."""
+        if (self._average or self._loaded) and not self._belongs_to(pl_module):
+            raise UserError(
+                "This EMA is the average of other weights than the module has now. Load the checkpoint through the "
+                "Trainer (ckpt_path), or with from_run."
+            )
         swapped_here = self._training_weights is None
         self.swap_in(pl_module)
         try:
@@ -73,8 +87,10 @@ class EMA(L.Callback):
                 self.swap_out(pl_module)
 
     def swap_in(self, pl_module: L.LightningModule) -> None:
+        if self._training_weights is not None or not self._belongs_to(pl_module):
+            return
         parameters = self._place(pl_module)
-        if self._training_weights is not None or not self._average:
+        if not self._average:
             return
         self._training_weights = {}
         for name, average in self._average.items():
@@ -83,6 +99,8 @@ class EMA(L.Callback):
             weights.copy_(average)
 
     def swap_out(self, pl_module: L.LightningModule) -> None:
+        if pl_module is not self._module:
+            return
         parameters = _parameters(pl_module)
         for name, weights in (self._training_weights or {}).items():
             local(parameters[name]).copy_(weights)
@@ -96,10 +114,20 @@ class EMA(L.Callback):
         savers = [callback for callback in others if isinstance(callback, Checkpoint)]
         rest = [callback for callback in others if callback not in savers]
         trainer.callbacks = [self, *rest, self._restorer, *savers]  # type: ignore[attr-defined]
+        # Lightning tells no callback of a weights-only checkpoint, but every checkpoint passes the strategy.
+        trainer.strategy.save_checkpoint = partial(self._save_checkpoint, trainer)  # type: ignore[method-assign]
+        trainer.strategy.load_model_state_dict = partial(self._load_weights, trainer)  # type: ignore[method-assign]
+        self._notice = ""
         if stage == "fit" and trainer.global_step == 0:
-            self._average, self._loaded, self.updates = {}, {}, 0
+            self._begin(pl_module)
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._note_weights(pl_module)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not self._belongs_to(pl_module):
+            self._begin(pl_module)
+        self._checksums = None
         self._step = trainer.global_step
         self._start_if_due(pl_module)
 
@@ -114,32 +142,76 @@ class EMA(L.Callback):
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.swap_in(pl_module)
+        if trainer.state.fn == "fit":
+            return
+        if self._notice:
+            say(self._notice)
+        elif self._training_weights is not None:
+            say("Using the EMA weights.")
+        else:
+            say("Using the module's weights as they are, since no average of them is at hand.")
 
     on_test_start = on_predict_start = on_validation_start
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         self.swap_out(pl_module)
+        self._note_weights(pl_module)
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if not self._belongs_to(pl_module):
+            return
         parameters = self._place(pl_module)
-        first_names = {id(parameter): name for name, parameter in reversed(parameters.items())}
-
-        def saved(values: dict[str, Tensor]) -> dict[str, Tensor]:
-            """Under every name that a tied parameter has, so that it can be laid over `state_dict`."""
-            tensors = {name: _as_parameter(value, parameters[name], trainer) for name, value in values.items()}
-            return {
-                name: tensors[first_names[id(p)]] for name, p in parameters.items() if first_names[id(p)] in tensors
-            }
-
-        state = {"format_version": EMA_FORMAT_VERSION, "updates": self.updates, "average": saved(self._average)}
+        average = _as_saved(self._average, parameters, trainer)
+        state = {"format_version": EMA_FORMAT_VERSION, "updates": self.updates, "average": average}
         checkpoint["callbacks"][self.state_key] = state
         if self._training_weights is not None:  # Someone saves in the middle of a validation.
-            checkpoint["state_dict"].update(saved(self._training_weights))
+            checkpoint["state_dict"].update(_as_saved(self._training_weights, parameters, trainer))
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         state = checkpoint["callbacks"].get(self.state_key, {})
         require_known_format("The checkpoint's EMA", state.get("format_version", 0), EMA_FORMAT_VERSION)
-        self._average, self._loaded, self.updates = {}, state.get("average", {}), state.get("updates", 0)
+        self._loaded, self.updates = state.get("average", {}), state.get("updates", 0)
+
+    def _save_checkpoint(self, trainer: L.Trainer, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if "callbacks" not in checkpoint and self._belongs_to(trainer.lightning_module):
+            self._put_average_first(trainer, checkpoint)
+        type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *arguments, **options)
+
+    def _put_average_first(self, trainer: L.Trainer, checkpoint: dict[str, Any]) -> None:
+        """Make a weights-only checkpoint load as the weights that were validated, in any module and any Trainer."""
+        parameters = self._place(trainer.lightning_module)
+        if not self._average:
+            return
+        training_weights = self._training_weights or {name: local(parameters[name]) for name in self._average}
+        checkpoint[WEIGHTS_ONLY_EMA_KEY] = {
+            "format_version": EMA_FORMAT_VERSION,
+            "training_weights": _as_saved(training_weights, parameters, trainer),
+        }
+        rounded = {name: value.to(parameters[name].dtype) for name, value in self._average.items()}
+        for name, value in _as_saved(rounded, parameters, trainer).items():
+            if name in checkpoint["state_dict"]:
+                checkpoint["state_dict"][name] = value
+
+    def _load_weights(self, trainer: L.Trainer, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, *arguments, **options)
+        self._begin(trainer.lightning_module)
+        self._notice = weights_notice(checkpoint, source=trainer.ckpt_path)
+
+    def _begin(self, pl_module: L.LightningModule) -> None:
+        """Forget the average of any earlier weights."""
+        self._average, self._loaded, self.updates = {}, {}, 0
+        self._module, self._checksums, self._training_weights = pl_module, None, None
+
+    def _note_weights(self, pl_module: L.LightningModule) -> None:
+        if pl_module is self._module and self._checksums is None:
+            self._checksums = _checksums(pl_module)
+
+    def _belongs_to(self, pl_module: L.LightningModule) -> bool:
+        if pl_module is not self._module:
+            return False
+        if self._checksums is None or self._training_weights is not None:
+            return True
+        return self._checksums == _checksums(pl_module)
 
     def _start_if_due(self, pl_module: L.LightningModule) -> None:
         parameters = self._place(pl_module)
@@ -199,6 +271,20 @@ def _distinct(parameters: dict[str, nn.Parameter]) -> list[str]:
     for name, parameter in parameters.items():
         names.setdefault(id(parameter), name)
     return list(names.values())
+
+
+def _checksums(pl_module: L.LightningModule) -> list[int]:
+    """Return a sum of each parameter's bits, which is exact, and so the same on any device."""
+    parts = [local(parameter) for parameter in _parameters(pl_module).values()]
+    return [int(part.reshape(-1).view(_INTEGERS_BY_SIZE[part.element_size()]).sum()) for part in parts]
+
+
+def _as_saved(values: dict[str, Tensor], parameters: dict[str, nn.Parameter], trainer: L.Trainer) -> dict[str, Tensor]:
+    """Return the values under every name that a tied parameter has, so that they can be laid over `state_dict`."""
+    by_parameter = {
+        id(parameters[name]): _as_parameter(value, parameters[name], trainer) for name, value in values.items()
+    }
+    return {name: by_parameter[id(p)] for name, p in parameters.items() if id(p) in by_parameter}
 
 
 def _as_parameter(part: Tensor, parameter: Tensor, trainer: L.Trainer) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module
+from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
 from lightning_lm.files import require_free_folder
@@ -17,6 +17,7 @@ _MOST_SHOWN = 10
 def main(command: str, arguments: list[str]) -> None:
     parser = command_parser(command)
     add_run_arguments(parser)
+    add_moved_model_arguments(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="such as 'The capital of France is'")
     parser.add_argument("--target", metavar="TEXT", help="what should follow it")
     parser.add_argument(

@@ -1,12 +1,16 @@
 """From a run that a user names to its workflow's module."""
 
 import argparse
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import lightning_lm
 from lightning_lm.errors import UserError
+
+_MOVABLE = {
+    "pretrained": "the base model",
+    "small_model": "a distance head's small model",
+    "third_model": "a distance head's third model",
+}
 
 
 def workflow_class(name: str) -> Any:
@@ -21,6 +25,13 @@ def require_method(name: str, method: str, what: str) -> None:
         raise UserError(f"{what} is of {name}, and this command is for {' or '.join(able)}.")
 
 
+def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that calls `load_module`."""
+    group = parser.add_argument_group("if a local model of the run has moved")
+    for name, what in _MOVABLE.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar="DIR", help=f"the new folder of {what}")
+
+
 def load_module(options: argparse.Namespace, method: str) -> Any:
     """The trained module of `options.run`, which must have `method`, on a GPU if there is one."""
     import torch
@@ -30,17 +41,17 @@ def load_module(options: argparse.Namespace, method: str) -> Any:
     from lightning_lm.training.run_lookup import find_checkpoint
 
     checkpoint = find_checkpoint(options.run)
-    name = CheckpointRecord.read(read_outline(checkpoint)).module
+    outline = read_outline(checkpoint)
+    record = CheckpointRecord.read(outline)
+    name = record.module
     require_method(name, method, repr(options.run))
+    moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
+    for argument, folder in moved.items():
+        if not outline["hyper_parameters"].get(argument) and not record.data.get(argument):
+            raise UserError(f"--{argument.replace('_', '-')} {folder}: the run has no {argument}. Leave it out.")
     quiet_libraries()
-    module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code)
+    module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
     return module.cuda() if torch.cuda.is_available() else module
-
-
-def require_output_file(output: Path | None, inputs: Iterable[Path] = ()) -> None:
-    """Before the work, and not when its results are to be written."""
-    if output is not None and output.exists() and (output.is_dir() or any(map(output.samefile, inputs))):
-        raise UserError(f"--output {output} is {'a folder' if output.is_dir() else 'an input'}. Name a new file.")
 
 
 def quiet_libraries() -> None:

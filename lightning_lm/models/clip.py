@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lightning_lm.errors import UserError
-from lightning_lm.models.loading import load_config, model_revision
+from lightning_lm.models.identity import model_revision
+from lightning_lm.models.loading import load_config
 
 
 class _Embeddings(nn.Module):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.models.finite import require_finite_logits
 from lightning_lm.models.split_model import SplitModel
 
 
@@ -31,6 +32,7 @@ class Sampling:
 
     def apply(self, logits: Tensor) -> Tensor:
         """Logits of the sampler's own distribution. Temperature 0 is greedy. Top-p keeps the token that crosses p."""
+        require_finite_logits(logits)
         if self.temperature == 0:
             return torch.full_like(logits, -torch.inf).scatter_(-1, logits.argmax(-1, keepdim=True), 0)
         logits = logits / self.temperature
@@ -54,7 +56,9 @@ class Sampling:
 
 def greedy(logits: Tensor) -> Tensor:
     # NumPy's is vectorized, and several times as fast as torch's on a CPU.
-    return torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    chosen = torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    require_finite_logits(logits.gather(-1, chosen[..., None]))  # Both take a NaN for the largest.
+    return chosen
 
 
 def rows_per_generation(model: Any, length: int) -> int:

@@ -17,7 +17,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.errors import UserError
-from lightning_lm.models.loading import context_length, load_model, model_revision
+from lightning_lm.models.identity import model_revision
+from lightning_lm.models.loading import context_length, load_model
 from lightning_lm.models.modes import device_of, evaluating, in_float32
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import kept_torch_rng

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import json
 from collections.abc import Iterator, Mapping
@@ -117,19 +116,6 @@ def model_from_config(
     _require_kind(config, kind)
     with _settings_explained(f"No {config.model_type} model can be built with these settings"):
         return _auto_class(kind).from_config(config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code)
-
-
-def model_revision(name: str | Path, revision: str | None = None) -> str:
-    """What identifies a loaded model's weights: the hub's commit, or a hash of a folder's weight files."""
-    from transformers.utils import cached_file
-
-    if not Path(name).is_dir():
-        return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
-    hashed = hashlib.sha256()
-    for file in sorted(file for file in Path(name).iterdir() if file.suffix in (".safetensors", ".bin")):
-        with file.open("rb") as content:
-            hashed.update(hashlib.file_digest(content, "sha256").digest())
-    return hashed.hexdigest()[:40]
 
 
 def context_length(model: nn.Module) -> int | None:

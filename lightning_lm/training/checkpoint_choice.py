@@ -85,7 +85,7 @@ def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
             entries = {key: outline.get(key, 0) for key in ("global_step", SCORES_KEY)}
             kinds = {"resumable": bool(outline.get("optimizer_states")), "has_callbacks": "callbacks" in outline}
             outlines.append((path, entries | kinds))
-    # Of two at one step, the weights-only one lacks the EMA.
+    # Of two at one step, the weights-only one lacks the callbacks' state.
     return sorted(outlines, key=lambda pair: (pair[1]["global_step"], pair[1]["has_callbacks"]), reverse=True)
 
 

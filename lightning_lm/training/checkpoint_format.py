@@ -12,6 +12,10 @@ CHECKPOINT_FORMAT_VERSION = 1
 RECORD_KEY = "lightning_lm"
 # The key of the `EMA` callback's state, in which "average" maps parameter names to their averages.
 EMA_STATE_KEY = "EMA"
+EMA_FORMAT_VERSION = 1
+# A weights-only checkpoint has no callback's state. Its `state_dict` holds the average, so that any module loads the
+# weights that were validated, and under this key "training_weights" has the values that the average replaces.
+WEIGHTS_ONLY_EMA_KEY = "lightning_lm_ema"
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,22 @@ class CheckpointRecord:
         return cls(**entries)
 
 
+def has_average(checkpoint: Mapping[str, Any]) -> bool:
+    """Return whether the checkpoint has an EMA beside its training weights, in either layout."""
+    return WEIGHTS_ONLY_EMA_KEY in checkpoint or bool(_average_in_callback(checkpoint))
+
+
 def evaluation_weights(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[str, Tensor]:
-    """The checkpoint's weights, averaged where it has an average."""
-    average = checkpoint.get("callbacks", {}).get(EMA_STATE_KEY, {}).get("average", {}) if ema else {}
-    return {**checkpoint["state_dict"], **average}
+    """Return the checkpoint's weights: averaged if it has an average and `ema` is set, or else as they were trained."""
+    if ema:
+        return {**checkpoint["state_dict"], **_average_in_callback(checkpoint)}
+    beside = checkpoint.get(WEIGHTS_ONLY_EMA_KEY, {})
+    require_known_format("The checkpoint's EMA", beside.get("format_version", 0), EMA_FORMAT_VERSION)
+    return {**checkpoint["state_dict"], **beside.get("training_weights", {})}
+
+
+def _average_in_callback(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    return checkpoint.get("callbacks", {}).get(EMA_STATE_KEY, {}).get("average", {})
 
 
 def shape_differences(saved: Mapping[str, Tensor], current: Mapping[str, Tensor]) -> list[str]:

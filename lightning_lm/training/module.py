@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import lightning as L
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import FSDPStrategy
@@ -17,23 +17,23 @@ from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
-from lightning_lm.files import folder_written_aside
 from lightning_lm.metrics.ratio import Ratio
+from lightning_lm.models.compilation import compile_for_training
+from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
 from lightning_lm.models.loading import transformer_blocks
-from lightning_lm.models.sharding import local, require_unsharded
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
-from lightning_lm.settings import differences, plain, seed_or_default
-from lightning_lm.training import checkpoint_format as saved_format
-from lightning_lm.training.averaged_weights import keep_average
-from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
+from lightning_lm.settings import plain, seed_or_default
+from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.checkpoint_hooks import CheckpointHooks
+from lightning_lm.training.divergence import LossWatch, diverged, require_finite_results
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
-from lightning_lm.training.resume import data_position, prepare_resume
+from lightning_lm.training.ranks import gathered
 from lightning_lm.training.run_lookup import find_checkpoint
-from lightning_lm.training.step_loss import StepLoss, diverged
+from lightning_lm.training.step_loss import StepLoss
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.training.throughput import Throughput, peak_operations, step_operations
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class BaseModule(L.LightningModule):
+class BaseModule(CheckpointHooks):
     """A subclass implements `build_model` and `summed_loss`. It inherits exact resume, token weighting and FSDP2.
 
     Args:
@@ -57,7 +57,7 @@ class BaseModule(L.LightningModule):
         decay_after_epoch: For "exponential".
         drop_at_epoch: From this epoch on (the first is 0), the rate is a tenth of the schedule's.
         init_from: A run or checkpoint whose weights and tokenizer start this run, with a fresh optimizer.
-        compile: Compile each block with `torch.compile`.
+        compile: Compile each block's training passes with `torch.compile`.
         trust_remote_code: Let a hub model run its own code. Never read from a checkpoint.
         seed: Decides the initial weights and the dropout. By default the one given to `seed_everything`.
     """
@@ -67,9 +67,6 @@ class BaseModule(L.LightningModule):
         "learning_rate weight_decay betas schedule warmup_steps schedule_cycles schedule_power decay_per_epoch "  # noqa: SIM905
         "decay_after_epoch drop_at_epoch init_from compile trust_remote_code".split()
     )
-
-    model: nn.Module
-    tokenizer: PreTrainedTokenizerBase
 
     def __init__(
         self,
@@ -99,14 +96,8 @@ class BaseModule(L.LightningModule):
             schedule, warmup_steps, schedule_cycles, schedule_power, decay_per_epoch, decay_after_epoch, drop_at_epoch
         )
         self.trust_remote_code = trust_remote_code
-        self.revisions: dict[str, str] = {}
         self.step_loss = StepLoss()
         self.evaluation_loss = Ratio()
-        self._adopted: CheckpointRecord | None = None
-        self._trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
-        self.inherited: list[str] = []  # Frozen weights that `init_from` has made other than the pretrained ones.
-        self._as_built = True
-        self._data_without_trainer: BaseDataModule | None = None
         self._rate_multiplier: Callable[[int, int], float]
         self.throughput = Throughput()
 
@@ -120,16 +111,8 @@ class BaseModule(L.LightningModule):
         """The loss summed over this rank's tokens, and their number."""
         raise NotImplementedError
 
-    def architecture(self) -> dict[str, Any]:
-        """What `build_model` needs to rebuild the model from a checkpoint, in plain values."""
-        return {}
-
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return None
-
-    def frozen_pretrained_names(self) -> list[str]:
-        """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
-        return []
 
     def has_given_weights(self) -> bool:
         """Whether `build_model` loads any, so that the model is worth measuring before it is trained."""
@@ -150,24 +133,6 @@ class BaseModule(L.LightningModule):
 
     # Building.
 
-    @classmethod
-    def from_run(cls, run: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Self:
-        """The module of a run folder, checkpoint or part of a run's name: on the CPU, ready to evaluate."""
-        path = find_checkpoint(run)
-        verify(path)
-        checkpoint = read_checkpoint(path)
-        CheckpointRecord.read(checkpoint)
-        module = cls(**{**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code})
-        checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"])
-        return module.eval()
-
-    def adopt(self, checkpoint: dict[str, Any]) -> None:
-        """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
-        self._adopted = CheckpointRecord.read(checkpoint)
-        self.tokenizer = tokenizers.tokenizer_from_files(self._adopted.tokenizer, self.trust_remote_code)
-
     def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """The tokenizer that existing weights were trained with. The data module asks before it learns one."""
         if hasattr(self, "tokenizer"):
@@ -180,11 +145,6 @@ class BaseModule(L.LightningModule):
         if required is not None:
             self.tokenizer = required
         return required
-
-    @property
-    def data(self) -> Any:
-        """The Trainer's data module, if there is a Trainer."""
-        return getattr(self._trainer, "datamodule", self._data_without_trainer)
 
     def build_for(self, data: BaseDataModule) -> None:
         """Build the model for a data module that is set up, with no Trainer."""
@@ -230,28 +190,7 @@ class BaseModule(L.LightningModule):
         self.model.train()  # `from_pretrained` leaves dropout off, and Lightning would too.
         if self.hparams["compile"]:
             for block in transformer_blocks(self.model):
-                block.compile()
-
-    def _start_from(self, run: str) -> None:
-        source = type(self).from_run(run, trust_remote_code=self.trust_remote_code)
-        weights, self._trained_on = source.state_dict(), source._trained_on
-        current = self.state_dict()
-        if changed := saved_format.shape_differences(weights, current):
-            raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
-        self.inherited = [name for name in self.frozen_pretrained_names() if not weights[name].equal(current[name])]
-        self.load_state_dict(weights)
-        # Another split would validate on the source's training rows.
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            check_split(self._trained_on, self.data, "fit")
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        self._as_built = False
-        if getattr(getattr(self, "model", None), "is_quantized", False):
-            # A quantized layer lists its scales, which are frozen, and will not take them back.
-            scales = self.state_dict().keys() - dict(self.named_parameters(remove_duplicate=False)).keys()
-            scales -= dict(self.named_buffers()).keys()
-            state_dict = {name: value for name, value in state_dict.items() if name not in scales}
-        return super().load_state_dict(state_dict, *args, **kwargs)
+                compile_for_training(block)
 
     # Training.
 
@@ -274,6 +213,13 @@ class BaseModule(L.LightningModule):
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
         self._trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
         self._as_built = False
+        self.step_loss = StepLoss()
+        self.loss_watch = LossWatch(
+            self.global_step, math.log(len(self.tokenizer)), self._largest_weight(), self.device
+        )
+        if self._resumed_watch is not None:
+            self.loss_watch.load_state_dict(self._resumed_watch)
+            self._resumed_watch = None
         self.throughput = Throughput(peak_operations(self.trainer))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -292,13 +238,34 @@ class BaseModule(L.LightningModule):
         if self.throughput.peak or self.device.type == "cuda":
             self.throughput.operations += self.training_operations(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
-        self.log("train/learning_rate", torch.tensor(self.trainer.optimizers[0].param_groups[0]["lr"]), batch_size=1)
+        # Not a group's rate, which muP and editing scale.
+        rate = self.optimizer_settings.learning_rate * self._rate_multiplier(self.global_step, self.current_epoch)
+        self.log("train/learning_rate", torch.tensor(rate), batch_size=1)
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.loss_watch.observe(self.step_loss.mean, self.global_step)
         # On a GPU, only at steps that wait for the device anyway.
         if self.device.type == "cpu" or self._logs_step(self.global_step + 1):
-            self.step_loss.require_finite(self.global_step + 1)
+            self._require_sound_losses(self.global_step + 1)
+
+    def _require_sound_losses(self, step: int) -> None:
+        if not self.step_loss.all_finite:
+            raise diverged("Non-finite loss (NaN or infinity)", step, self.loss_watch.sound_step)
+        self.loss_watch.require_no_blow_up(step)
+
+    def require_not_diverged(self) -> None:
+        """Stop the run if it has diverged. All ranks call this before each save, and after the last step."""
+        self._require_sound_losses(self.global_step)
+        largest = self._largest_weight()
+        self.loss_watch.observe_weights(largest)
+        if largest > LARGEST_SOUND_WEIGHT:
+            raise diverged(
+                "Non-finite weights, or ones that have blown up,", self.global_step, self.loss_watch.sound_step
+            )
+
+    def _largest_weight(self) -> float:
+        return max(gathered(largest_weight(self.trained_parameters())))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if ends_step(self.trainer, batch_idx) and self._logs_step(self.global_step):
@@ -307,6 +274,7 @@ class BaseModule(L.LightningModule):
             self.log_dict(self.throughput.take(self.trainer), batch_size=1)
 
     def on_train_end(self) -> None:
+        self.require_not_diverged()
         if 0 < self.global_step < self._logging_interval and self.throughput.has_run:  # Too short to have logged.
             log_at_once(self.trainer, self.throughput.take(self.trainer))
 
@@ -322,7 +290,11 @@ class BaseModule(L.LightningModule):
     def on_validation_start(self) -> None:
         self.throughput.pause()
         stage = plain(self.trainer.state.fn)
-        if stage == "fit" or self.trainer.ckpt_path is not None:  # A checkpoint was checked as it was loaded.
+        if stage == "fit":
+            return
+        if self._largest_weight() > LARGEST_SOUND_WEIGHT:
+            raise unsound_weights(str(self.trainer.ckpt_path or f"this {type(self).__name__}"))
+        if self.trainer.ckpt_path is not None:  # A checkpoint was checked as it was loaded.
             return
         check_split(self._trained_on, self.data, stage)
         if self._as_built and not self.has_given_weights():
@@ -342,74 +314,13 @@ class BaseModule(L.LightningModule):
         return {f"{split}/loss": loss, f"{split}/perplexity": loss.exp()}
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.evaluation_metrics("val"), sync_dist=True, reduce_fx="max")
+        self._log_evaluation("val")
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(self.evaluation_metrics("test"), sync_dist=True, reduce_fx="max")
+        self._log_evaluation("test")
 
-    # Checkpoints.
-
-    def export(self, folder: str | Path) -> None:
-        """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
-        require_unsharded(self, "be exported")
-        with folder_written_aside(Path(folder)) as target:
-            self.model.save_pretrained(target)  # type: ignore[operator]
-            self.tokenizer.save_pretrained(target)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.step_loss.require_finite(self.global_step)
-        finite = all(local(p).isfinite().all() for p in self.parameters() if p.requires_grad)
-        if not self.trainer.strategy.reduce_boolean_decision(finite):
-            raise diverged("weights", self.global_step)
-        omitted = [name for name in self.frozen_pretrained_names() if name not in self.inherited]
-        for name in omitted:
-            del checkpoint["state_dict"][name]
-        ours = isinstance(self.data, BaseDataModule)
-        CheckpointRecord(
-            module=next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_lm.")).__name__,
-            architecture=self.architecture(),
-            tokenizer=tokenizers.tokenizer_to_files(self.tokenizer),
-            tokenizer_fingerprint=tokenizers.tokenizer_fingerprint(self.tokenizer),
-            revisions=self.revisions,
-            omitted=omitted,
-            data=self.data.fingerprint() if ours else {},
-            position=data_position(self.trainer, self.data) if ours else {},
-        ).write(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not hasattr(self, "model"):
-            self.adopt(checkpoint)
-            self._build()
-        record = CheckpointRecord.read(checkpoint)
-        current, omitted = self.state_dict(), set(record.omitted)
-        self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]
-        checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})
-        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
-        if changed := self.changes_since(checkpoint, resuming) or saved_format.shape_differences(
-            checkpoint["state_dict"], current
-        ):
-            raise UserError(
-                f"The checkpoint belongs to another {'run' if resuming else 'model'}: {'; '.join(changed)}. "
-                "Undo the change, or start a new run (init_from takes over the weights)."
-            )
-        self._trained_on = record.data
-        if self._trainer is not None:
-            keep_average(self.trainer, checkpoint)
-            if resuming:
-                prepare_resume(self.trainer, self.data, self.configure_optimizers().state_dict(), checkpoint)
-            else:
-                check_split(record.data, self.data, plain(self.trainer.state.fn))
-
-    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
-        """What differs from a checkpoint and must not: for its weights to mean the same, or for its run to go on."""
-        record = CheckpointRecord.read(checkpoint)
-        changed = differences("the revision of ", record.revisions, {**record.revisions, **self.revisions})
-        if resuming:
-            fixed = {
-                name: value for name, value in checkpoint["hyper_parameters"].items() if name not in self.RESUMABLE
-            }
-            changed += differences("model.", fixed, self.hparams)
-            changed += differences("data.", record.data, self.data.fingerprint() if record.data and self.data else {})
-        if not changed and record.tokenizer_fingerprint != tokenizers.tokenizer_fingerprint(self.tokenizer):
-            changed.append("the tokenizer differs")
-        return changed
+    def _log_evaluation(self, split: str) -> None:
+        metrics = self.evaluation_metrics(split)
+        if not self.trainer.sanity_checking:
+            require_finite_results(self.trainer, metrics)
+        self.log_dict(metrics, sync_dist=True, reduce_fx="max")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
+from lightning_lm.models.identity import model_revision, what_differs
 from lightning_lm.models.loading import (
     DType,
     ModelKind,
@@ -17,7 +18,6 @@ from lightning_lm.models.loading import (
     dropout_settings,
     load_config,
     load_model,
-    model_revision,
 )
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 
@@ -44,7 +44,7 @@ class Pretrained:
 
     @cached_property
     def commit(self) -> str:
-        """The hub's commit, or a hash of a folder's weights."""
+        """The hub's commit, or a hash of a folder's weights and config."""
         _ = self.config  # Fetches what the commit is read from, and reports an unknown name.
         return model_revision(self.name, self.revision)
 
@@ -86,24 +86,44 @@ class Pretrained:
         if self.label == pinned["given_as"]:
             found = self.restored(pinned, self.trust_remote_code)
             return replace(found, dtype=self.dtype, quantization=self.quantization, given_as=self.label)
-        if self.commit != pinned["commit"]:
-            raise UserError(
-                f"The run was made for another base model: {pinned['given_as']} ({pinned['commit'][:8]}), and not "
-                f"{self.label} ({self.commit[:8]}). Name that one, or train again."
-            )
+        self.require_same(pinned["commit"], pinned["given_as"])
         return self
+
+    def require_same(self, commit: str, known_as: str) -> None:
+        """Refuse this model unless it is the one that a run recorded, in whatever folder it is now."""
+        if part := what_differs(commit, self.commit):
+            raise UserError(
+                f"The run was made for another base model: {self.label} differs in its {part} from {known_as} as it "
+                "was then. Name that model or put it back, or train again."
+            )
 
     def as_in_checkpoint(self, checkpoint: Mapping[str, Any]) -> Self:
         """For a workflow whose architecture has these weights `pinned` as its "base"."""
         return self.as_in(CheckpointRecord.read(checkpoint).architecture["base"])
 
     @classmethod
-    def restored(cls, pinned: dict[str, Any], trust_remote_code: bool = False) -> Self:
+    def restored(cls, pinned: dict[str, Any], trust_remote_code: bool = False, argument: str = "pretrained") -> Self:
+        """Return the pinned model. `argument` is where the user can name its folder if it has moved."""
         name, commit = pinned["name"], pinned["commit"]
         revision = None if Path(name).is_absolute() else commit
-        if revision is None and not Path(name).is_dir() and Path(pinned["given_as"]).is_dir():
+        if revision is None and not Path(name).is_dir():
+            if not Path(pinned["given_as"]).is_dir():
+                raise moved_model(name, argument)
             name = pinned["given_as"]  # The run has moved, with its model beside it.
         model = cls(name, revision, pinned["dtype"], pinned["quantization"], trust_remote_code)
-        if model.commit != commit:
-            raise UserError(f"{name} holds another model than the one that this run was made with. Put that one back.")
+        if part := what_differs(commit, model.commit):
+            raise UserError(
+                f"{name} holds another model than the one that this run was made with: it differs in its {part}. "
+                f"Put that one back, or give its folder as {argument}."
+            )
         return model
+
+
+def moved_model(name: str, argument: str) -> UserError:
+    """Return the error for a run's local model that is no longer in its folder."""
+    part = "model" if argument == "pretrained" else "data"
+    return UserError(
+        f"The run's model is no longer in {name}. If it has moved, name its new folder: --{part}.{argument} DIR for "
+        f"fit, validate, test and predict, --{argument.replace('_', '-')} DIR for other commands, or "
+        f"from_run(RUN, {argument}=DIR)."
+    )

@@ -4,7 +4,6 @@ import lightning as L
 import torch
 from torch import Tensor
 
-from lightning_lm.errors import UserError
 from lightning_lm.models.sharding import local
 from lightning_lm.training.ranks import summed_over_ranks
 
@@ -32,15 +31,3 @@ class StepLoss:
         self.all_finite = totals[0].isfinite() & self.all_finite
         # Lightning divides by the accumulation, and DDP and FSDP by the ranks.
         return loss_sum * (trainer.accumulate_grad_batches * trainer.world_size / totals[1].clamp(min=1))
-
-    def require_finite(self, step: int) -> None:
-        """This waits for the device."""
-        if not self.all_finite:
-            raise diverged("loss", step)
-
-
-def diverged(what: str, step: int) -> UserError:
-    return UserError(
-        f"Non-finite {what} (NaN or infinity) by step {step}, so the run stops and saves nothing. Earlier checkpoints "
-        "are untouched: resume with a lower learning_rate, more warmup_steps or a gradient_clip_val."
-    )

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from lightning_lm import UserError, load_model
-from lightning_lm.models.loading import load_config, model_from_config, model_revision, transformer_blocks
+from lightning_lm.models.identity import model_revision
+from lightning_lm.models.loading import load_config, model_from_config, transformer_blocks
 from lightning_lm.models.modes import evaluating, in_float32
 from tests.tiny_models import tiny_model
 

@@ -30,7 +30,7 @@ def loss(config, *callbacks, **changes):
 def test_an_average_is_never_silently_dropped(config, capsys):
     trained(config, EMA(0.9))
     assert loss(config) == loss(config, EMA(0.9))
-    assert capsys.readouterr().out.count("EMA weights") == 1
+    assert capsys.readouterr().out.count("EMA weights") == 2
     with pytest.raises(UserError, match="has an EMA"):
         running.trainer(max_steps=3).fit(instance(config["model"]), data(config), ckpt_path=last_checkpoint("run"))
 

@@ -6,10 +6,11 @@ targets are computed once, inputs are standardized, and every run is scored besi
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from safetensors.torch import save_model
@@ -17,14 +18,17 @@ from torch import Tensor, nn
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
+from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.metrics.ratio import Ratio
+from lightning_lm.models.identity import identity_parts, what_differs
 from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.settings import differences, plain
 from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.divergence import require_finite_results
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.ranks import summed_over_ranks
@@ -39,6 +43,7 @@ from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 
 EXPORT_FORMAT_VERSION = 1
 _TOP_COLUMNS = ("top_tokens", "top_log_p")
+_MOVABLE = {"small_model": "small", "third_model": "third"}
 _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of saved weights.
 
 
@@ -108,8 +113,16 @@ class DistanceHeadModule(BaseModule):
         self._class_weights: Tensor | None = None
         self._training_rows: str | None = None  # The fingerprint of those behind the weights.
         self._readers: dict[str, SplitModel] = {}  # The language models, once `score` has loaded them.
+        self._moved: dict[str, str | Path] = {}  # The folders that `from_run` was given, by the model's role.
 
     # Building.
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        """`small_model` and `third_model` are the data module's, and here name the folders of moved models."""
+        module = cls(**{name: value for name, value in arguments.items() if name not in _MOVABLE})
+        module._moved = {role: arguments[name] for name, role in _MOVABLE.items() if name in arguments}
+        return module
 
     def require_fits(self, data: DistanceHeadDataModule) -> None:
         """Called by the data module before it runs the models."""
@@ -128,7 +141,9 @@ class DistanceHeadModule(BaseModule):
         super().adopt(checkpoint)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
-        self._outline = saved.architecture if saved else self._outline_for(labelled.require_token_data(self))
+        self._outline = dict(saved.architecture) if saved else self._outline_for(labelled.require_token_data(self))
+        for role, model in self._named_models().items() if saved else ():
+            self._repin(role, model)
         widths, design, corrects = self._outline["widths"], self.design, self.loss_name == "kl"
         needs_head = corrects or (design.reads_logits and "logits" not in widths)
         small = (
@@ -155,14 +170,38 @@ class DistanceHeadModule(BaseModule):
         if is_new and not data.tokens:  # For `predict`: the Trainer's checkpoint will build the probe.
             return
         super().configure_model()
-        for role, pinned in self._outline["models"].items():
-            if role != "large" and role in data.models and data.models[role].commit != pinned["commit"]:
-                raise UserError(
-                    f"The probe reads the states of {pinned['name']} ({pinned['commit'][:8]}), and the data's "
-                    f"{role}_model is {data.models[role].label} ({data.models[role].commit[:8]}). Name the first."
-                )
+        self._trained_on = self._with_current_names(self._trained_on)
+        for role, model in self._named_models().items():
+            self._repin(role, model)
         if data.tokens and not is_new:
             self._select(self.model)
+
+    def _named_models(self) -> dict[str, Pretrained]:
+        """Return the models that the probe reads, as the data module or else `from_run` names them."""
+        named = getattr(self.data, "models", None) or {
+            role: Pretrained(str(folder), trust_remote_code=self.trust_remote_code)
+            for role, folder in self._moved.items()
+        }
+        return {role: model for role, model in named.items() if role != "large" and role in self._outline["models"]}
+
+    def _repin(self, role: str, model: Pretrained) -> None:
+        """Refuse another model than the probe's own, and note where that is now."""
+        pinned = self._outline["models"][role]
+        if part := what_differs(pinned["commit"], model.commit):
+            raise UserError(
+                f"The probe reads the states of {pinned['name']} as it was then, and {role}_model={model.label!r} "
+                f"differs from that in its {part}. Name the first."
+            )
+        place = {key: model.pinned()[key] for key in ("name", "given_as", "commit")}
+        self._outline["models"] = {**self._outline["models"], role: {**pinned, **place}}
+
+    def moved_models(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        theirs = CheckpointRecord.read(checkpoint).architecture["models"]
+        return {
+            f"{role}_model": model.name
+            for role, model in self._named_models().items()
+            if role in theirs and Path(model.name).is_dir() and not what_differs(theirs[role]["commit"], model.commit)
+        }
 
     def _outline_for(self, data: DistanceHeadDataModule) -> dict[str, Any]:
         manifest = data.stores["train"].manifest
@@ -190,7 +229,7 @@ class DistanceHeadModule(BaseModule):
         self.load_state_dict(frozen, strict=False)
 
     def _pretrained(self, role: str) -> Pretrained:
-        return Pretrained.restored(self._outline["models"][role], self.trust_remote_code)
+        return Pretrained.restored(self._outline["models"][role], self.trust_remote_code, f"{role}_model")
 
     def architecture(self) -> dict[str, Any]:
         return plain({**self._outline, "edges": self.target.edges or (), "training_rows": self._training_rows})
@@ -206,7 +245,11 @@ class DistanceHeadModule(BaseModule):
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         def described(outline: dict[str, Any]) -> dict[str, Any]:
-            read = {f"{role}_model": outline["models"].get(role, {}).get("commit") for role in self._roles}
+            read = {
+                f"{role}_model ({part})": value
+                for role in self._roles
+                for part, value in identity_parts(outline["models"].get(role, {}).get("commit", "")).items()
+            }
             return {"edges": outline["edges"], "columns": list(outline["widths"]), **read}
 
         was, now = described(CheckpointRecord.read(checkpoint).architecture), described(self.architecture())
@@ -226,14 +269,39 @@ class DistanceHeadModule(BaseModule):
         return ("small", "third") if self.design.inputs == "third" else ("small",)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = CheckpointRecord.read(checkpoint)
+        replace(record, data=self._with_current_names(record.data)).write(checkpoint)
         super().on_load_checkpoint(checkpoint)
-        self._training_rows = CheckpointRecord.read(checkpoint).architecture.get("training_rows")
+        self._training_rows = record.architecture.get("training_rows")
+
+    def _with_current_names(self, fingerprint: dict[str, Any]) -> dict[str, Any]:
+        """Return a data fingerprint with the names that its models have now. It also holds them by their content."""
+        names = [f"{role}_model" for role in getattr(self.data, "models", ())]
+        return fingerprint | {name: self.data.hparams[name] for name in names if f"{name} (weights)" in fingerprint}
 
     # Losses and metrics.
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self._training_rows = self._results.training_fingerprint
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if self.trainer.state.fn != "fit" and self._training_rows not in (None, *self._training_fingerprints()):
+            raise UserError(
+                "The baselines would be fitted on other rows or labels than the probe was trained on, so the margin "
+                "would compare unlike things. Keep the run's train and its settings, and give new text as val or test."
+            )
+
+    on_test_start = on_validation_start
+
+    def _training_fingerprints(self) -> tuple[str, str]:
+        """Return the training rows' fingerprint, and the one that 0.1.0 gave them, without the models' configs."""
+        training = self.data.rows["train"]
+        identity = {**training.table.stores[0].manifest["identity"], "layers": None, "top_k": None}
+        earlier = {name: value for name, value in identity.items() if not name.endswith("(config)")}
+        rows, target = zlib.crc32(training.rows.tobytes()), asdict(self.target)
+        return self._results.training_fingerprint, digest(earlier, rows, target)
 
     def forward(self, batch: Batch) -> Tensor:
         """The headline probe's score for each row of a batch."""
@@ -295,11 +363,7 @@ class DistanceHeadModule(BaseModule):
             return {}
         if self._as_built:
             say("Warning: the probe is not trained. To measure a run, name it with --ckpt_path RUN.")
-        elif self._training_rows not in (None, self._results.training_fingerprint):
-            say(
-                "Warning: the baselines are fitted on other rows or labels than the probe was trained on, so the "
-                "margin compares unlike things. To measure new text, keep train and give it as val or test."
-            )
+        require_finite_results(self.trainer, {f"{split}/loss": results["loss"]})
         metrics, series = self._results.summarize(split, results)
         rows, places = self._results.passage(split)
         batch = self.trainer.precision_plugin.convert_input(rows.batch(places))
@@ -345,7 +409,7 @@ class DistanceHeadModule(BaseModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the probes as `probe.safetensors`, and what they read and predict as `probe.json`."""
-        require_unsharded(self, "be exported")
+        self.require_exportable()
         with folder_written_aside(Path(folder)) as target:
             save_model(self.model, str(target / "probe.safetensors"))
             described = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target), **self._outline}

@@ -12,6 +12,7 @@ import torch
 from lightning_lm.data.cache import cache_root, digest
 from lightning_lm.data.tokenizers import tokenizer_fingerprint
 from lightning_lm.errors import UserError
+from lightning_lm.models.identity import identity_parts
 from lightning_lm.models.loading import model_from_config, transformer_blocks
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.workflows.distance_head.model_pass import PassPlan
@@ -41,8 +42,20 @@ def shared_tokenizer(models: Mapping[str, Pretrained]) -> PreTrainedTokenizerBas
 
 
 def models_identity(models: Mapping[str, Pretrained], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    commits = {f"{role}_model (weights)": model.commit for role, model in models.items()}
-    return {**commits, "tokenizer (content hash)": tokenizer_fingerprint(tokenizer)}
+    parts = {
+        f"{role}_model ({part})": value
+        for role, model in models.items()
+        for part, value in identity_parts(model.commit).items()
+    }
+    return {**parts, "tokenizer (content hash)": tokenizer_fingerprint(tokenizer)}
+
+
+def _as_recorded(identity: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the identity without the models' configs if the folder has a store of 0.1.0, which recorded none."""
+    if not is_store(str(folder)):
+        return identity
+    recorded = Store(folder).manifest["identity"]
+    return {name: value for name, value in identity.items() if name in recorded or not name.endswith("(config)")}
 
 
 def shortest_context(models: Mapping[str, Pretrained]) -> int | None:
@@ -86,6 +99,8 @@ class StoreMaker:
         identity = models_identity(self.models, self.tokenizer) | data
         identity |= {"layers": list(self.widths), "top_k": self.top_k, "block_size": self.block_size}
         identity["precision"] = [model.quantization or model.dtype for model in self.models.values()]
+        if self.folder:
+            identity = _as_recorded(identity, self.folder / name)
         return Store.create(
             self.root / (name if self.folder else digest(identity)),
             identity=identity,
@@ -99,7 +114,7 @@ class StoreMaker:
     def open(self, folder: str) -> Store:
         """A finished store that is given as a source."""
         store = Store(Path(folder))
-        store.require_made_from(models_identity(self.models, self.tokenizer))
+        store.require_made_from(_as_recorded(models_identity(self.models, self.tokenizer), store.folder))
         held = store.manifest["widths"]
         if lacking := [name for name in self.widths if name not in held and (name != FINAL or "logits" not in held)]:
             raise UserError(f"The store {folder} has no {lacking[0]}: it holds {', '.join(held)}. Change layers.")

@@ -13,11 +13,12 @@ from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.models.answering import answer_tokens
 from lightning_lm.models.decoding import greedy
+from lightning_lm.models.finite import DivergedError, require_sound_weights
 from lightning_lm.models.modes import evaluating
 from lightning_lm.workflows.editing.cases import Case, Encoder
 from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import in_sequence
-from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, summed
+from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, is_sound_edit, summed
 from lightning_lm.workflows.editing.objective import Grouped, Items, edit_factors
 from lightning_lm.workflows.editing.records import Record
 
@@ -45,6 +46,11 @@ class Application:
         Give a prompt and its target, or a list of such pairs. Those are made at once, or `sequential`ly.
         """
         edit = self._made([(prompt, target or "")] if isinstance(prompt, str) else prompt, sequential)
+        if not is_sound_edit(edit):
+            raise DivergedError(
+                "The edit is non-finite or has blown up, so it is not made.",
+                "If the editor has diverged, use an earlier checkpoint. Otherwise make fewer edits in sequence.",
+            )
         self._open_edits += (edit,)
         try:
             with self.editable.applied(edit):
@@ -58,9 +64,10 @@ class Application:
         require_free_folder(Path(folder))
         if not self._open_edits or getattr(model, "is_quantized", False):
             raise UserError("An edited model is saved inside `with module.edit(...)`, from an unquantized base.")
-        edit = reduce(summed, self._open_edits)
+        edited = self.editable.edited_weights(reduce(summed, self._open_edits))
+        require_sound_weights(edited.values(), "the edited model")
         with folder_written_aside(Path(folder)) as target:
-            model.save_pretrained(target, state_dict=model.state_dict() | self.editable.edited_weights(edit))
+            model.save_pretrained(target, state_dict=model.state_dict() | edited)
             self.tokenizer.save_pretrained(target)
 
     def ask(self, prompt: str, target: str, length: int = 12) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from lightning_lm.workflows.editing.cases import Item
 
 # Beyond this, as after many edits, a copy of a group's terms for each of its rows costs more than the products.
 _TERMS_WORTH_COPYING = 64
+# For the root mean square of a change. That of a pretrained matrix itself is seldom above 1.
+_LARGEST_SOUND_CHANGE = 1e3
 
 
 class Term(NamedTuple):
@@ -76,6 +78,15 @@ def summed(first: Edit, second: Edit) -> Edit:
         name: Term(*(torch.cat(pair, dim=1) for pair in zip(term, second[name], strict=True))).compact()
         for name, term in first.items()
     }
+
+
+def is_sound_edit(edit: Edit) -> bool:
+    """Return whether no term's change to its weight is non-finite, or so large that it can only have blown up."""
+    for u, d in edit.values():
+        root_mean_squares = u.detach().float().square().mean(2).sqrt() * d.detach().float().square().mean(2).sqrt()
+        if not (root_mean_squares <= _LARGEST_SOUND_CHANGE).all():
+            return False
+    return True
 
 
 def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:

@@ -21,13 +21,12 @@ from lightning_lm.models.causality import require_causal
 from lightning_lm.models.loading import DType, Quantization
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
-from lightning_lm.training.evaluation_checks import check_split
+from lightning_lm.training.divergence import diverged, require_finite_results
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.ranks import gathered, map_in_batches
 from lightning_lm.training.run_lookup import find_checkpoint
-from lightning_lm.training.step_loss import diverged
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.workflows.editing import evaluation, page
 from lightning_lm.workflows.editing.application import Application
@@ -35,7 +34,7 @@ from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import Assessment, Method, Scores
 from lightning_lm.workflows.editing.finetuning import FineTuning
-from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers
+from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers, is_sound_edit
 from lightning_lm.workflows.editing.objective import (
     CHANGED,
     KEPT,
@@ -51,6 +50,7 @@ if TYPE_CHECKING:
 
 EXPORT_FORMAT_VERSION = 1
 _FIRST_STATISTICS_FROM = 32  # Training rows.
+_TRIED_ON = 2  # Training rows, before each save.
 
 
 class EditingModule(Application, BaseModule):
@@ -176,10 +176,27 @@ class EditingModule(Application, BaseModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         if not self.editor.has_statistics:  # Or the first step would train on inputs of quite another scale.
-            rows = self.data.rows["train"]
-            groups = rows.batch(np.arange(min(len(rows), _FIRST_STATISTICS_FROM)))["groups"].cases
-            self.editor.observe(edit_factors(self.editable, groups, {}))
+            self.editor.observe(edit_factors(self.editable, self._first_groups(_FIRST_STATISTICS_FROM), {}))
             self.editor.update_statistics(across_ranks=False)
+
+    def _first_groups(self, count: int) -> Grouped:
+        rows = self.data.rows["train"]
+        return rows.batch(np.arange(min(len(rows), count)))["groups"].cases
+
+    def require_not_diverged(self) -> None:
+        """Try the editor on its first training rows: since bad steps are skipped, a blown-up one stays finite."""
+        super().require_not_diverged()
+        if self.trainer.state.fn != "fit":
+            return
+        groups = self._first_groups(_TRIED_ON)
+        with torch.inference_mode(False), torch.enable_grad(), self.trainer.precision_plugin.forward_context():
+            edit = self.editor(edit_factors(self.editable, groups, {}), len(groups))
+            loss = editor_loss(self.editable, groups, edit, self.hparams["edit_weight"]) / sum(map(len, groups))
+            gradients = torch.autograd.grad(loss, list(self.editor.parameters()), materialize_grads=True)
+        can_learn = bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+        is_sound = can_learn and self.loss_watch.is_ordinary(loss.detach()) and is_sound_edit(edit)
+        if not self.trainer.strategy.reduce_boolean_decision(is_sound):
+            raise diverged("The editor's edits have blown up", self.global_step, self.loss_watch.sound_step)
 
     def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         groups = batch["groups"].cases
@@ -204,13 +221,15 @@ class EditingModule(Application, BaseModule):
         skips = not (torch.nn.utils.get_total_norm(gradients).isfinite() and self.step_loss.all_finite)
         self.skipped.copy_(self.skipped + 1 if skips else self.skipped * self.skipped.new_tensor([1, 0]))
         self.editor.update_statistics(discard=skips)
-        if skips:
-            optimizer.zero_grad()
-            self.step_loss.all_finite = torch.tensor(True)
-            if self.skipped[1] >= self.hparams["max_skipped_steps"]:
-                raise diverged(f"gradients in {int(self.skipped[1])} steps in a row", self.global_step + 1)
         self.log("train/skipped_steps", self.skipped[0].float(), batch_size=1)
-        super().on_before_optimizer_step(optimizer)
+        if not skips:
+            super().on_before_optimizer_step(optimizer)
+            return
+        optimizer.zero_grad()
+        self.step_loss.all_finite = torch.tensor(True)
+        if self.skipped[1] >= self.hparams["max_skipped_steps"]:
+            problem = f"Non-finite gradients in {int(self.skipped[1])} steps in a row"
+            raise diverged(problem, self.global_step + 1, self.loss_watch.sound_step)
 
     # Evaluation.
 
@@ -219,12 +238,7 @@ class EditingModule(Application, BaseModule):
         if self.trainer.state.fn != "fit" and not self.editor.has_statistics:
             say("Warning: the editor is untrained. To measure a run, name it with --ckpt_path RUN.")
 
-    on_predict_start = on_validation_start
-
-    def on_test_start(self) -> None:
-        self.on_validation_start()
-        if "test" not in self.data.sources:  # `test_share` is held out of `train`, as `val_share` is.
-            check_split(self._trained_on, self.data, "validate")
+    on_test_start = on_predict_start = on_validation_start
 
     def _methods(self, together: int) -> dict[str, Method]:
         options = self.hparams
@@ -266,9 +280,8 @@ class EditingModule(Application, BaseModule):
             return {}
         metrics = evaluation.summary(split, {name: [row[name] for row in results] for name in self._methods(1)})
         decode = partial(tokenizers.decode, self.tokenizer)
-        log_table(
-            self.trainer, f"{split}_edits", [page.example_row(row, decode) for row in results], large=len(results) > 200
-        )
+        require_finite_results(self.trainer, metrics)
+        log_table(self.trainer, f"{split}_edits", [page.example_row(row, decode) for row in results])
         with self.trainer.precision_plugin.forward_context():  # Lightning enters it for steps alone.
             return metrics if self.trainer.state.fn == "fit" else metrics | self._many_edits(split)
 
@@ -301,6 +314,7 @@ class EditingModule(Application, BaseModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the editor as `editor.safetensors`, and what it edits as `editor.json`."""
+        self.require_exportable()
         with folder_written_aside(Path(folder)) as target:
             save_model(self.editor, str(target / "editor.safetensors"))
             described = {"base": self.base.pinned(), "layers": self.editor.shapes, "rank": self.hparams["rank"]}

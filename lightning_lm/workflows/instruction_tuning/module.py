@@ -24,6 +24,7 @@ from lightning_lm.files import folder_written_aside
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, require_unsharded
@@ -310,7 +311,7 @@ class InstructionTuningModule(BaseModule):
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
-        require_unsharded(self, "be exported")
+        self.require_exportable()
         description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
         with folder_written_aside(Path(folder)) as target:
             exports.write_weights(
@@ -329,14 +330,23 @@ class InstructionTuningModule(BaseModule):
         return (Path(folder) / exports.DESCRIPTION).is_file()
 
     @classmethod
-    def from_export(cls, folder: str | Path, trust_remote_code: bool = False) -> Self:
-        """The module of an export that is not a whole model: on the CPU, ready to evaluate."""
+    def from_export(
+        cls, folder: str | Path, trust_remote_code: bool = False, pretrained: str | Path | None = None
+    ) -> Self:
+        """The module of an export that is not a whole model: on the CPU, ready to evaluate.
+
+        `pretrained` is the base model's new folder, if it has moved.
+        """
         description, weights = exports.read_export(Path(folder))
-        module = cls(**{**description["arguments"], "trust_remote_code": trust_remote_code})
+        arguments = {**description["arguments"], "trust_remote_code": trust_remote_code}
+        if pretrained is not None:
+            arguments["pretrained"] = pretrained
+        module = cls(**arguments)
         module.base = module.base.as_in(description["base"])
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()
         weights = {f"model.{name}": value for name, value in weights.items()}
         module.inherited = [name for name in module.frozen_pretrained_names() if name in weights]
+        require_sound_weights(weights.values(), str(folder))
         module.load_state_dict(module.state_dict() | weights)
         return module.eval()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.errors import UserError
-from lightning_lm.models.loading import model_revision
+from lightning_lm.models.identity import model_revision, what_differs
 from lightning_lm.randomness import kept_torch_rng
 
 # Where diffusers' pipelines keep theirs.
@@ -38,8 +38,15 @@ class VQNetwork:
             return torch.cat([function(part.to(device)).cpu() for part in inputs.split(16)])
 
 
+def _file_states(name: str) -> tuple[tuple[str, int, int], ...]:
+    """Return what changes with a local model's files, so that a cached identity is not served for other ones."""
+    folders = [Path(name, subfolder) for subfolder in _SUBFOLDERS if Path(name, subfolder).is_dir()]
+    files = sorted(file for folder in folders for file in folder.iterdir() if file.is_file())
+    return tuple((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
 @lru_cache(maxsize=1)
-def _located(name: str, commit: str | None) -> tuple[dict[str, Any], str, str]:
+def _located(name: str, commit: str | None, file_states: object) -> tuple[dict[str, Any], str, str]:
     from transformers.utils import cached_file
 
     local = Path(name).is_dir()
@@ -58,10 +65,15 @@ def _located(name: str, commit: str | None) -> tuple[dict[str, Any], str, str]:
 
 
 def load_vq(name: str, commit: str | None = None) -> VQNetwork:
+    if commit is not None and Path(name).is_absolute() and not Path(name).is_dir():
+        raise UserError(f"The run's VQ model is no longer in {name}. Put it back, or put a link to it there.")
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
-    _, subfolder, found = _located(name, commit)
-    if commit not in (None, found):
-        raise UserError(f"{name} holds another VQ model than the one that this run was made with. Put that one back.")
+    _, subfolder, found = _located(name, commit, _file_states(name))
+    if commit is not None and (part := what_differs(commit, found)):
+        raise UserError(
+            f"{name} holds another VQ model than the one that this run was made with: it differs in its {part}. "
+            "Put that one back."
+        )
     return _loaded(name, subfolder, found)
 
 
@@ -69,7 +81,7 @@ def load_vq(name: str, commit: str | None = None) -> VQNetwork:
 def _loaded(name: str, subfolder: str, commit: str) -> VQNetwork:
     options = {"revision": None if Path(name).is_dir() else commit}
     with kept_torch_rng(torch.device("cpu")), torch.inference_mode(False):
-        if _located(name, commit)[0].get("model_type") == "chameleon":
+        if _located(name, commit, _file_states(name))[0].get("model_type") == "chameleon":
             return _chameleon(name, commit, options)
         return _diffusers(name, commit, {"subfolder": subfolder, **options})
 

@@ -32,7 +32,7 @@ from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.training.pretrained import Pretrained, moved_model
 from lightning_lm.training.ranks import gathered, map_in_batches
 from lightning_lm.training.recitation import Recitation
 from lightning_lm.training.strategy import require_shardable
@@ -138,6 +138,8 @@ class MemorizationModule(BaseModule):
         if saved is not None and not saved.omitted:
             model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
         elif self.base:
+            if saved is not None and Path(self.base.name).is_absolute() and not Path(self.base.name).is_dir():
+                raise moved_model(self.base.name, "pretrained")
             model = self.base.load("causal", design.dropout, design.config_overrides)
             self.revisions[self.base.name] = self.base.commit
         else:
@@ -161,6 +163,9 @@ class MemorizationModule(BaseModule):
             raise UserError(
                 f"block_size={block_size} is beyond the model's context: expected at most {context}. Lower block_size."
             )
+
+    def has_given_weights(self) -> bool:
+        return self.base is not None  # `pca_from` gives embeddings to a random model.
 
     def architecture(self) -> dict[str, Any]:
         return {"config": self.split.model.config.to_json_string(use_diff=False)}

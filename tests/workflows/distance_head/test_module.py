@@ -145,15 +145,12 @@ def test_a_checkpoint_is_refused_for_other_bins_or_layers(tiny, make_data):
 
 def test_a_checkpoint_is_refused_for_another_third_model(tiny, make_data):
     fitted(DistanceHeadModule(inputs="third"), make_data(third_model=tiny.folder(seed=3)), steps=2)
-    checkpoint, data = (
-        next(Path("run/checkpoints").iterdir()),
-        make_data(third_model=tiny.folder(seed=4), test=tiny.text),
-    )
-    with pytest.raises(UserError, match="probe's third_model was"):
-        running.trainer().test(DistanceHeadModule(inputs="third"), data, ckpt_path=checkpoint)
+    checkpoint, data = next(Path("run/checkpoints").iterdir()), make_data(third_model=tiny.folder(seed=4))
+    with pytest.raises(UserError, match=r"probe's third_model \(weights\) was"):
+        running.trainer().validate(DistanceHeadModule(inputs="third"), data, ckpt_path=checkpoint)
 
 
-def test_an_unfair_margin_and_an_untrained_probe_are_warned_of(tiny, make_data, capsys):
+def test_an_unfair_margin_is_refused_and_an_untrained_probe_is_warned_of(tiny, make_data, capsys):
     def said(module, **options):
         capsys.readouterr()
         running.trainer().validate(module, make_data(**options), verbose=False)
@@ -162,9 +159,12 @@ def test_an_unfair_margin_and_an_untrained_probe_are_warned_of(tiny, make_data, 
     fitted(DistanceHeadModule(), make_data(), steps=2)
     assert "Warning" not in "".join(capsys.readouterr()) + said(DistanceHeadModule.from_run("run"), max_eval_rows=50)
     assert "Warning" not in said(DistanceHeadModule.from_run("run"), layers=[1])
-    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run"), max_rows=20)
-    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run"), train="builtin:python-docs")
-    assert "fitted on other rows" in said(DistanceHeadModule.from_run("run", band=(1, None)))
+    with pytest.raises(UserError, match="fitted on other rows"):
+        said(DistanceHeadModule.from_run("run"), max_rows=20)
+    with pytest.raises(UserError, match="fitted on other rows"):
+        said(DistanceHeadModule.from_run("run", band=(1, None)))
+    with pytest.raises(UserError, match="not what these weights were trained on"):
+        said(DistanceHeadModule.from_run("run"), train="builtin:python-docs")
     assert "not trained" in said(DistanceHeadModule())
 
 

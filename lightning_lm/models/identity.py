@@ -1,0 +1,56 @@
+"""What identifies a pretrained model, wherever it is kept: the hub's commit, or the content of a folder.
+
+A folder's identity reads `<hash of the weights>+<hash of the settings>`. Release 0.1.0 stored the first part alone.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+_SETTINGS_FILES = ("config.json", "adapter_config.json", "preprocessor_config.json", "processor_config.json")
+# Saving a model again rewrites these, and no output depends on them.
+_PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path")
+
+
+def model_revision(name: str | Path, revision: str | None = None) -> str:
+    """Return the identity of a folder, or of a hub model that has been fetched."""
+    from transformers.utils import cached_file
+
+    if not Path(name).is_dir():
+        return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
+    return f"{_weights_hash(Path(name))}+{_settings_hash(Path(name))}"
+
+
+def identity_parts(identity: str) -> dict[str, str]:
+    """Return the identity's "weights", and its "config" if it has that part."""
+    return dict(zip(("weights", "config"), identity.split("+"), strict=False))
+
+
+def what_differs(first: str, second: str) -> str | None:
+    """Return "weights" or "config", or None for the same model. A part that one identity lacks is not checked."""
+    others = identity_parts(second)
+    for part, value in identity_parts(first).items():
+        if others.get(part, value) != value:
+            return part
+    return None
+
+
+def _weights_hash(folder: Path) -> str:
+    hashed = hashlib.sha256()
+    for file in sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")):
+        with file.open("rb") as content:
+            hashed.update(hashlib.file_digest(content, "sha256").digest())
+    return hashed.hexdigest()[:40]
+
+
+def _settings_hash(folder: Path) -> str:
+    """Hash the settings by their values, so that a file may be reformatted, and the code that the config names."""
+    described: dict[str, object] = {}
+    for file in (folder / name for name in _SETTINGS_FILES):
+        if not file.is_file():
+            continue
+        settings = json.loads(file.read_bytes())
+        described[file.name] = {name: value for name, value in settings.items() if name not in _PROVENANCE}
+        if "auto_map" in settings:
+            described |= {code.name: hashlib.sha256(code.read_bytes()).hexdigest() for code in folder.glob("*.py")}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,219 @@
+"""What a workflow's module saves in a checkpoint, and how it is opened, resumed or started from one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.errors import UserError
+from lightning_lm.files import folder_written_aside
+from lightning_lm.models.finite import require_sound_weights
+from lightning_lm.models.sharding import require_unsharded
+from lightning_lm.settings import plain
+from lightning_lm.training import checkpoint_format as saved_format
+from lightning_lm.training.averaged_weights import choose_weights, weights_notice
+from lightning_lm.training.checkpoint_changes import (
+    changed_models,
+    changed_settings,
+    renamed_revisions,
+    same_models_elsewhere,
+)
+from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
+from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.training.divergence import LOSS_WATCH_KEY, LossWatch
+from lightning_lm.training.evaluation_checks import check_split
+from lightning_lm.training.resume import data_position, prepare_resume
+from lightning_lm.training.run_lookup import find_checkpoint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class CheckpointHooks(L.LightningModule):
+    """A part of `BaseModule`, which builds and trains the model."""
+
+    RESUMABLE: ClassVar[frozenset[str]]
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase
+    trust_remote_code: bool
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.revisions: dict[str, str] = {}
+        self.loss_watch = LossWatch()
+        self._resumed_watch: dict[str, Any] | None = None
+        self._adopted: CheckpointRecord | None = None
+        self._trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
+        self.inherited: list[str] = []  # Frozen weights that `init_from` has made other than the pretrained ones.
+        self._as_built = True
+        self._weights_are_chosen = False  # By `from_run`, for the checkpoint that is being loaded.
+        self._data_without_trainer: BaseDataModule | None = None
+
+    # What `BaseModule` provides.
+
+    def _build(self) -> None:
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        raise NotImplementedError
+
+    def require_not_diverged(self) -> None:
+        raise NotImplementedError
+
+    # What a workflow may provide.
+
+    def architecture(self) -> dict[str, Any]:
+        """What `build_model` needs to rebuild the model from a checkpoint, in plain values."""
+        return {}
+
+    def frozen_pretrained_names(self) -> list[str]:
+        """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
+        return []
+
+    # Opening.
+
+    @property
+    def data(self) -> Any:
+        """The Trainer's data module, if there is a Trainer."""
+        return getattr(self._trainer, "datamodule", self._data_without_trainer)
+
+    @classmethod
+    def from_run(cls, run: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """The module of a run folder, checkpoint or part of a run's name: on the CPU, ready to evaluate.
+
+        `changes` replace the run's arguments, as `pretrained=FOLDER` does for a model that has moved.
+        """
+        path = find_checkpoint(run)
+        verify(path)
+        checkpoint = read_checkpoint(path)
+        CheckpointRecord.read(checkpoint)
+        module = cls.from_arguments(
+            {**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code}
+        )
+        checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
+        notice = weights_notice(checkpoint, ema, path)
+        module._weights_are_chosen = True
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        require_sound_weights(module.trained_parameters(), str(path))
+        rank_zero_only(print)(notice, file=sys.stderr)  # A command's standard output may be its samples.
+        return module.eval()
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        """Make the module for `from_run`. A workflow may take changes here that its constructor does not."""
+        return cls(**arguments)
+
+    def adopt(self, checkpoint: dict[str, Any]) -> None:
+        """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
+        self._adopted = CheckpointRecord.read(checkpoint)
+        self.tokenizer = tokenizers.tokenizer_from_files(self._adopted.tokenizer, self.trust_remote_code)
+
+    def moved_models(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments for `from_run` that name where this run has the checkpoint's pretrained model."""
+        return same_models_elsewhere(checkpoint, self.hparams, self.revisions)
+
+    def _start_from(self, run: str) -> None:
+        path = find_checkpoint(run)
+        moved = self.moved_models(read_outline(path))
+        source = type(self).from_run(path, trust_remote_code=self.trust_remote_code, **moved)
+        weights, self._trained_on = source.state_dict(), source._trained_on
+        current = self.state_dict()
+        if changed := saved_format.shape_differences(weights, current):
+            raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
+        self.inherited = [name for name in self.frozen_pretrained_names() if not weights[name].equal(current[name])]
+        self.load_state_dict(weights)
+        # Another split would validate on the source's training rows.
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            check_split(self._trained_on, self.data, "fit")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._as_built = False
+        if getattr(getattr(self, "model", None), "is_quantized", False):
+            # A quantized layer lists its scales, which are frozen, and will not take them back.
+            scales = self.state_dict().keys() - dict(self.named_parameters(remove_duplicate=False)).keys()
+            scales -= dict(self.named_buffers()).keys()
+            state_dict = {name: value for name, value in state_dict.items() if name not in scales}
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    # Saving and loading.
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def export(self, folder: str | Path) -> None:
+        """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
+        self.require_exportable()
+        with folder_written_aside(Path(folder)) as target:
+            self.model.save_pretrained(target)  # type: ignore[operator]
+            self.tokenizer.save_pretrained(target)
+
+    def require_exportable(self) -> None:
+        require_unsharded(self, "be exported")
+        require_sound_weights(self.trained_parameters(), f"this {type(self).__name__}")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.require_not_diverged()
+        checkpoint[LOSS_WATCH_KEY] = self.loss_watch.state_dict()
+        omitted = [name for name in self.frozen_pretrained_names() if name not in self.inherited]
+        for name in omitted:
+            del checkpoint["state_dict"][name]
+        ours = isinstance(self.data, BaseDataModule)
+        CheckpointRecord(
+            module=next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_lm.")).__name__,
+            architecture=self.architecture(),
+            tokenizer=tokenizers.tokenizer_to_files(self.tokenizer),
+            tokenizer_fingerprint=tokenizers.tokenizer_fingerprint(self.tokenizer),
+            revisions=self.revisions,
+            omitted=omitted,
+            data=self.data.fingerprint() if ours else {},
+            position=data_position(self.trainer, self.data) if ours else {},
+        ).write(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "model"):
+            self.adopt(checkpoint)
+            self._build()
+        record = CheckpointRecord.read(checkpoint)
+        current, omitted = self.state_dict(), set(record.omitted)
+        self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]
+        checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})
+        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        if changed := self.changes_since(checkpoint, resuming) or saved_format.shape_differences(
+            checkpoint["state_dict"], current
+        ):
+            raise UserError(
+                f"The checkpoint belongs to another {'run' if resuming else 'model'}: {'; '.join(changed)}. "
+                "Undo the change, or start a new run (init_from takes over the weights)."
+            )
+        self._trained_on = record.data
+        self.revisions = {**renamed_revisions(checkpoint, self.hparams), **self.revisions}
+        if not self._weights_are_chosen:
+            choose_weights(self._trainer, checkpoint)
+        self._weights_are_chosen = False
+        if self._trainer is not None:
+            if resuming:
+                self._resumed_watch = checkpoint.get(LOSS_WATCH_KEY)
+                prepare_resume(self.trainer, self.data, self.configure_optimizers().state_dict(), checkpoint)
+            else:
+                check_split(record.data, self.data, plain(self.trainer.state.fn))
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        """What differs from a checkpoint and must not: for its weights to mean the same, or for its run to go on."""
+        record = CheckpointRecord.read(checkpoint)
+        changed = changed_models(checkpoint, self.hparams, self.revisions, resuming)
+        if resuming:
+            fingerprint = self.data.fingerprint() if record.data and self.data else {}
+            changed += changed_settings(checkpoint, self.hparams, self.RESUMABLE, fingerprint)
+        if not changed and record.tokenizer_fingerprint != tokenizers.tokenizer_fingerprint(self.tokenizer):
+            changed.append("the tokenizer differs")
+        return changed
