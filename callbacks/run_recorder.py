@@ -18,6 +18,7 @@ from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.files import naming_full_disk, sync
+from lightning_lm.models.finite import DivergedError
 from lightning_lm.models.sharding import local, reshard
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.settings import plain
@@ -119,6 +120,8 @@ class RunRecorder(L.Callback):
         self._open(trainer)
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, DivergedError) and self._opened and trainer.is_global_zero:
+            self.folder.update_record(finished=False)  # It may be the test that follows a finished fit.
         self._unlock()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -157,7 +160,7 @@ class RunRecorder(L.Callback):
         elif stage == "test":
             data = getattr(trainer, "datamodule", None)
             entries["test_data"] = data.content_hash("test") if isinstance(data, BaseDataModule) else None
-        self._not_finite = not_finite(log.final_values(), own_module=isinstance(trainer.lightning_module, BaseModule))
+        self._not_finite = [] if isinstance(trainer.lightning_module, BaseModule) else not_finite(log.final_values())
         self.folder.write_summary(earlier | log.final_values() | self._best | performance)
         done = self.folder.record().get("stages_done", [])
         if not self._not_finite and (stage != "fit" or self._finished):

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from lightning_lm.errors import DiskFullError, UserError, lack_of_room
 
@@ -41,6 +42,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def reserve_space(file: IO[bytes], size: int) -> None:
+    """Claim a file's blocks before it is mapped. A write to a map on a full disk ends the process with no message."""
+    if size and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
 
 
 @contextmanager

@@ -70,6 +70,13 @@ class TinyModels:
         return str(file)
 
     @cached_property
+    def unseen_text(self):
+        """A file of 60 other paragraphs."""
+        file = self.root / "unseen.txt"
+        file.write_text("\n".join([text for text in BUILTINS["python-docs"]() if len(text) > 150][-60:]))
+        return str(file)
+
+    @cached_property
     def distinct_texts(self):
         """40 rows of random letters, each of under 40 tokens."""
         letters = np.random.default_rng(0).choice(list(string.ascii_lowercase), (40, 30))

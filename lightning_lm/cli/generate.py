@@ -9,7 +9,7 @@ from rich.text import Text
 
 from lightning_lm.cli.generate_images import generate_images
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module
+from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.errors import UserError
 from lightning_lm.files import require_free_folder
 
@@ -40,6 +40,7 @@ def main(command: str, arguments: list[str]) -> None:
     images.add_argument("--output", type=Path, metavar="DIR", help="a new or empty folder, for the pictures")
     images.add_argument("--image", type=Path, metavar="FILE", help="print its caption")
     images.add_argument("--mask", type=Path, metavar="FILE", help="repaint --image where this is white")
+    add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
     if options.mask and not options.image:
         raise UserError("--mask needs the picture to repaint. Give --image too.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module
+from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.errors import UserError
 from lightning_lm.runs.ownership import has_rows_with, require_own_output
 from lightning_lm.training.run_folder import write_json_lines
@@ -33,6 +33,7 @@ def main(command: str, arguments: list[str]) -> None:
     hub.add_argument("--revision")
     hub.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     hub.add_argument("--quantization", choices=["8bit", "4bit"])
+    add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
     if options.output:
         require_own_output(options.output, has_rows_with(_COLUMNS), "a file of MMLU's answers")
@@ -72,7 +73,7 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
     if options.revision or options.dtype or options.quantization:
         raise UserError("--revision, --dtype and --quantization are for a Hugging Face model. A run has its own.")
     if is_export:
-        module = InstructionTuningModule.from_export(options.run, options.trust_remote_code)
+        module = InstructionTuningModule.from_export(options.run, options.trust_remote_code, options.pretrained)
         module = module.cuda() if torch.cuda.is_available() else module
     else:
         module = load_module(options, "language_model")

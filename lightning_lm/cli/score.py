@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import load_module
+from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.data.reader import read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
@@ -26,6 +26,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("file", metavar="FILE", help="a line a document, or any other data source")
     parser.add_argument("--column", help="of a table, the column that holds the documents")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines, a row for each token")
+    add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
     source = resolve_source(options.file, "FILE")
     if options.output:

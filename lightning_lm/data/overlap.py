@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_lm.data.cache import cache_root
 from lightning_lm.data.store import TOKEN_TYPE, sequence_hash
+from lightning_lm.files import reserve_space
 
 SHARED_RUN = 50
 SHORTEST_EXCERPT = 20
@@ -178,4 +179,5 @@ def _counting_up_to(counts: np.ndarray) -> np.ndarray:
 def _zeros_on_disk(count: int, kind: type) -> np.ndarray:
     cache_root().mkdir(parents=True, exist_ok=True)  # The system's temporary folder may be in memory.
     with tempfile.TemporaryFile(dir=cache_root()) as file:
+        reserve_space(file, count * np.dtype(kind).itemsize)
         return np.asarray(np.memmap(file, kind, "w+", shape=count))

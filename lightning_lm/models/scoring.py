@@ -31,8 +31,7 @@ def score_tokens(
     Args:
         model: A causal model.
         sequences: Token ids.
-        argmax_from: Give `argmax`, the most likely token, and its `top_logit`, which is NaN if any logit is. Without
-            `log_p`, entries start at this token.
+        argmax_from: Give `argmax`, the most likely token. Without `log_p`, entries start at this token.
         log_p: Give `log_p`, the token's log-probability.
         standardized: Give `standardized`: `log_p` less its mean under the model, over its deviation (Min-K%++).
         sampling: Give `sampler_log_p`, the token's log-probability under this sampler. Both need `log_p`.
@@ -51,10 +50,7 @@ def score_tokens(
 
     chunks = []
     for part, logits in model.logit_chunks(states[real]):
-        scores = {}
-        if argmax_from is not None:
-            scores["argmax"] = greedy(logits)
-            scores["top_logit"] = logits.gather(1, scores["argmax"][:, None])[:, 0].float()
+        scores = {} if argmax_from is None else {"argmax": greedy(logits)}
         if log_p:
             all_log_p = logits.log_softmax(-1)
             scores["log_p"] = all_log_p.gather(1, targets[part])[:, 0]

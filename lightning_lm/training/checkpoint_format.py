@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from lightning_lm.errors import UserError, require_known_format
+from lightning_lm.runs.migrations import migrated_fingerprint
 
 CHECKPOINT_FORMAT_VERSION = 1
 RECORD_KEY = "lightning_lm"
@@ -40,7 +41,7 @@ class CheckpointRecord:
             raise UserError("This checkpoint was not written by a lightning_lm workflow. Name one that was.")
         entries = dict(checkpoint[RECORD_KEY])
         require_known_format("This checkpoint", entries.pop("format_version"), CHECKPOINT_FORMAT_VERSION)
-        return cls(**entries)
+        return cls(**{**entries, "data": migrated_fingerprint(entries["data"])})
 
 
 def has_average(checkpoint: Mapping[str, Any]) -> bool:

@@ -52,7 +52,7 @@ class CheckpointHooks(L.LightningModule):
         self.loss_watch = LossWatch()
         self._resumed_watch: dict[str, Any] | None = None
         self._adopted: CheckpointRecord | None = None
-        self._trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
+        self.trained_on: dict[str, Any] = {}  # The fingerprint of the data behind loaded weights.
         self.inherited: list[str] = []  # Frozen weights that `init_from` has made other than the pretrained ones.
         self._as_built = True
         self._weights_are_chosen = False  # By `from_run`, for the checkpoint that is being loaded.
@@ -116,6 +116,7 @@ class CheckpointHooks(L.LightningModule):
     def adopt(self, checkpoint: dict[str, Any]) -> None:
         """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
         self._adopted = CheckpointRecord.read(checkpoint)
+        self.trained_on = self._adopted.data
         self.tokenizer = tokenizers.tokenizer_from_files(self._adopted.tokenizer, self.trust_remote_code)
 
     def moved_models(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class CheckpointHooks(L.LightningModule):
         path = find_checkpoint(run)
         moved = self.moved_models(read_outline(path))
         source = type(self).from_run(path, trust_remote_code=self.trust_remote_code, **moved)
-        weights, self._trained_on = source.state_dict(), source._trained_on
+        weights, self.trained_on = source.state_dict(), source.trained_on
         current = self.state_dict()
         if changed := saved_format.shape_differences(weights, current):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")
@@ -134,7 +135,7 @@ class CheckpointHooks(L.LightningModule):
         self.load_state_dict(weights)
         # Another split would validate on the source's training rows.
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            check_split(self._trained_on, self.data, "fit")
+            check_split(self.trained_on, self.data, "fit")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         self._as_built = False
@@ -195,7 +196,7 @@ class CheckpointHooks(L.LightningModule):
                 f"The checkpoint belongs to another {'run' if resuming else 'model'}: {'; '.join(changed)}. "
                 "Undo the change, or start a new run (init_from takes over the weights)."
             )
-        self._trained_on = record.data
+        self.trained_on = record.data
         self.revisions = {**renamed_revisions(checkpoint, self.hparams), **self.revisions}
         if not self._weights_are_chosen:
             choose_weights(self._trainer, checkpoint)

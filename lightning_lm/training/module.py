@@ -67,6 +67,8 @@ class BaseModule(CheckpointHooks):
         "learning_rate weight_decay betas schedule warmup_steps schedule_cycles schedule_power decay_per_epoch "  # noqa: SIM905
         "decay_after_epoch drop_at_epoch init_from compile trust_remote_code".split()
     )
+    # Arguments that hold the user's own text.
+    HOLDS_TEXT: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(
         self,
@@ -89,8 +91,9 @@ class BaseModule(CheckpointHooks):
         super().__init__()
         self.seed = seed_or_default(seed)
         self.save_hyperparameters(ignore="trust_remote_code")
-        self._hparams_initial = plain({**self.hparams, "seed": self.seed})
-        self.hparams.update(self._hparams_initial)
+        self.hparams.update(plain({**self.hparams, "seed": self.seed}))
+        # Loggers get these, and none of the user's text.
+        self._hparams_initial = {name: value for name, value in self.hparams.items() if name not in self.HOLDS_TEXT}
         self.optimizer_settings = OptimizerSettings(optimizer, learning_rate, weight_decay, (betas[0], betas[1]))
         self.schedule = Schedule(
             schedule, warmup_steps, schedule_cycles, schedule_power, decay_per_epoch, decay_after_epoch, drop_at_epoch
@@ -211,7 +214,7 @@ class BaseModule(CheckpointHooks):
 
     def on_train_start(self) -> None:
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
-        self._trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
+        self.trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
         self._as_built = False
         self.step_loss = StepLoss()
         self.loss_watch = LossWatch(
@@ -296,7 +299,7 @@ class BaseModule(CheckpointHooks):
             raise unsound_weights(str(self.trainer.ckpt_path or f"this {type(self).__name__}"))
         if self.trainer.ckpt_path is not None:  # A checkpoint was checked as it was loaded.
             return
-        check_split(self._trained_on, self.data, stage)
+        check_split(self.trained_on, self.data, stage)
         if self._as_built and not self.has_given_weights():
             say("Warning: the model has random weights. To measure a run, name it with --ckpt_path RUN.")
 

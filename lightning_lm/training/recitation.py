@@ -14,7 +14,6 @@ import torch
 
 from lightning_lm.data.probe_sequences import ProbeSequence
 from lightning_lm.data.tokenizers import decode, special_ids
-from lightning_lm.errors import UserError
 from lightning_lm.metrics import memorization
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
@@ -135,13 +134,7 @@ class Probe:
     def _score(self, model: SplitModel, windows: list[ProbeSequence]) -> list[Recitation]:
         longest = max((len(window.tokens) for window in windows), default=1)
         size = self.batch_size or rows_per_pass(model.model, longest)
-        results = map_in_batches(partial(self._teacher_forced, model), windows, size)
-        if any(math.isnan(result.scores["exact_match"]) for result in results):  # Here, where all ranks see it.
-            raise UserError(
-                "The model gives NaN logits, so what it recites cannot be measured. Use a checkpoint from before it "
-                "diverged, or measure in float32."
-            )
-        return results
+        return map_in_batches(partial(self._teacher_forced, model), windows, size)
 
     def _generate(self, model: SplitModel, results: list[Recitation]) -> None:
         """Fill in the whole greedy continuations of prompts of one length."""
@@ -172,9 +165,7 @@ class Probe:
             correct = argmax == source
             matched = memorization.matched_prefix(correct)
             scores = _match_scores(matched, len(source))
-            if np.isnan(by_token["top_logit"]).any():
-                scores["exact_match"] = math.nan
-            elif self.likelihood_metrics:
+            if self.likelihood_metrics:
                 scores |= self._likelihood_scores(window, by_token, correct)
             results.append(Recitation(prompt, source, argmax[: matched + 1].tolist(), scores))
         return results

@@ -231,7 +231,7 @@ def test_held_out_sequences_that_were_trained_on_are_left_out(half_trained, caps
 def test_a_model_with_nan_weights_recites_no_share(likelihood_metrics):
     module = ForeignModule()
     module.model.transformer.ln_f.bias.data[0] = math.nan
-    with pytest.raises(UserError, match="NaN logits"):
+    with pytest.raises(UserError, match="logits are non-finite"):
         probed(module, sequences={"a": rows()}, likelihood_metrics=likelihood_metrics)
 
 

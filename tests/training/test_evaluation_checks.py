@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lm import MemorizationModule, UserError, last_checkpoint
-from lightning_lm.callbacks import EMA, Checkpointer
+from lightning_lm import MemorizationModule, RunFolder, UserError, last_checkpoint
+from lightning_lm.callbacks import EMA, Checkpointer, GenerationMetrics
 from tests import running
 from tests.contracts.discovery import instance, tiny_config
 
@@ -35,7 +35,7 @@ def test_an_average_is_never_silently_dropped(config, capsys):
         running.trainer(max_steps=3).fit(instance(config["model"]), data(config), ckpt_path=last_checkpoint("run"))
 
 
-def test_another_split_of_the_training_text_is_named(config, tiny, capsys):
+def test_another_split_of_the_training_text_is_named(config, tiny):
     trained(config)
     with pytest.raises(UserError, match=r"data\.seed was 0 and is now 1"):
         loss(config, seed=1)
@@ -43,10 +43,39 @@ def test_another_split_of_the_training_text_is_named(config, tiny, capsys):
         running.trainer().validate(MemorizationModule.from_run("run/checkpoints"), data(config, val_share=0.5))
     loss(config, max_eval_rows=3, eval_batch_size=2)
     loss(config, audit=True)
-    assert "Warning" not in capsys.readouterr().out
     Path("other.txt").write_text(Path(tiny.text).read_text()[:300].upper())
-    loss(config, val="other.txt")  # Now no share of `train` is held out.
-    assert "rows that count as trained may not" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"the run held out a share of train.*from_run"):
+        loss(config, val="other.txt")  # The checkpoint is loaded too late for the data module to do the same.
+
+
+def test_another_val_leaves_the_trained_rows_as_they_were(config, tiny):
+    trained(config)
+    Path("other.txt").write_text(Path(tiny.text).read_text()[:300].upper())
+    own, other = data(config), data(config, val="other.txt")
+    own.setup()
+    running.trainer().validate(MemorizationModule.from_run("run/checkpoints"), other, verbose=False)
+    assert other.sequences.training_hash() == own.sequences.training_hash()
+
+
+def test_a_changed_training_file_is_refused_and_the_runs_manifest_serves(config, tiny, capsys):
+    Path("my.txt").write_text(Path(tiny.text).read_text())
+    run = running.fit(config, "run", "--data.train=my.txt")
+    Path("my.txt").write_text("A title\n" + Path(tiny.text).read_text())
+    assert "its content has changed" in running.refusal(capsys, "validate", "--ckpt_path=run")
+    running.command("validate", "--ckpt_path=run", "--data.manifest=run", "--trainer.default_root_dir=again")
+    for name in ("val/loss", "trained/loss"):
+        assert RunFolder(Path("again")).summary()[name] == pytest.approx(run.summary()[name])
+
+
+def test_a_resumed_run_with_nothing_held_out_goes_on_without_validation(config, monkeypatch, capsys):
+    leaky = {"val": config["data"]["init_args"]["train"]}
+    with monkeypatch.context() as patch:  # As 0.1.0 trained it.
+        patch.setattr("lightning_lm.data.datamodule.BaseDataModule._require_held_out_rows", lambda *_: None)
+        trainer = running.trainer(max_steps=2, callbacks=[Checkpointer()], default_root_dir="run")
+        trainer.fit(instance(config["model"]), data(config, **leaky))
+    trainer = running.trainer(max_steps=3)
+    trainer.fit(instance(config["model"]), data(config, **leaky), ckpt_path=last_checkpoint("run"))
+    assert trainer.global_step == 3 and "goes on without val" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("workflow", ["memorization", "masked_diffusion"])
@@ -61,6 +90,8 @@ def test_max_rows_may_change_where_only_held_out_rows_are_measured(tiny):
     config = tiny_config("instruction_tuning", tiny)
     trained(config)
     assert loss(config, max_rows=5) == loss(config)
+    with pytest.raises(UserError, match=r"data\.max_rows was 21 and is now 5"):
+        loss(config, GenerationMetrics(), max_rows=5)
 
 
 def test_random_weights_are_announced(config, capsys):

@@ -38,7 +38,7 @@ def test_settings_are_recorded_only_if_a_step_uses_them(config, capsys):
 
 
 def test_a_changed_test_file_or_a_damaged_end_is_not_finished(config, tiny, capsys):
-    config["data"]["init_args"]["test"] = shutil.copy(tiny.text, "test.txt")
+    config["data"]["init_args"]["test"] = shutil.copy(tiny.unseen_text, "test.txt")
     run = fit(config, "run")
     first = run.summary()
     Path("test.txt").write_text(Path("test.txt").read_text().upper())
@@ -57,7 +57,7 @@ def test_a_time_limit_does_not_finish_a_run(config, capsys):
 
 @pytest.mark.parametrize("stops_early", [False, True])
 def test_a_stripped_run_still_gets_its_test(config, tiny, capsys, stops_early):
-    config["data"]["init_args"]["test"] = tiny.text
+    config["data"]["init_args"]["test"] = tiny.unseen_text
     stopper = {"monitor": "val/loss", "stopping_threshold": 99.0 * stops_early}
     config["trainer"]["val_check_interval"] = 2
     config["trainer"]["callbacks"] = [

@@ -35,6 +35,8 @@ class InContextTestModule(BaseModule):
 
     report_sections = page.SECTIONS
 
+    HOLDS_TEXT = frozenset({"separator"})
+
     def __init__(
         self,
         target: Literal["gap", "gapless"] = "gap",

@@ -170,7 +170,7 @@ class DistanceHeadModule(BaseModule):
         if is_new and not data.tokens:  # For `predict`: the Trainer's checkpoint will build the probe.
             return
         super().configure_model()
-        self._trained_on = self._with_current_names(self._trained_on)
+        self.trained_on = self._with_current_names(self.trained_on)
         for role, model in self._named_models().items():
             self._repin(role, model)
         if data.tokens and not is_new:

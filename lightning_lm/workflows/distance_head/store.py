@@ -26,7 +26,7 @@ from filelock import FileLock
 
 from lightning_lm.data.cache import announce_rebuild, cache_root, checksums_file, find_damage, write_checksums
 from lightning_lm.errors import UserError, require_known_format
-from lightning_lm.files import written_aside
+from lightning_lm.files import reserve_space, written_aside
 from lightning_lm.settings import differences
 
 STORE_FORMAT_VERSION = 1
@@ -212,6 +212,8 @@ def written_records(file: Path, kind: np.dtype, rows: int) -> Iterator[np.ndarra
     """Records to fill, which get the file's name once they are whole."""
     with _written_with_checksum(file) as partial:
         records = np.lib.format.open_memmap(partial, "w+", kind, (rows,))
+        with partial.open("r+b") as stream:
+            reserve_space(stream, partial.stat().st_size)
         yield records
         records.flush()
 

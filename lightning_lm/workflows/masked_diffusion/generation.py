@@ -41,7 +41,7 @@ class Generation:
     window: int
     images: ImageSetup | None
     modalities: Modalities
-    _trained_on: dict[str, Any]
+    trained_on: dict[str, Any]
 
     def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
         """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
@@ -76,7 +76,7 @@ class Generation:
                 f"guidance={guidance} needs a model that was trained with modality_dropout above 0, such as 0.1. "
                 "Set guidance to 0, or train with it."
             )
-        if self._trained_on.get("prompt_column"):
+        if self.trained_on.get("prompt_column"):
             raise UserError(
                 f"guidance={guidance} masks the prompt, which a model trained with prompt_column has never seen "
                 "masked. Set guidance to 0."

@@ -89,7 +89,7 @@ def test_a_probe_learns_and_its_control_does_not(make_data):
 def test_balanced_natural_and_domain_sets_are_reported_apart(tiny, make_data):
     module = DistanceHeadModule("gapless", band=(0.5, None), epistemic_below=2.5)
     large = tiny.folder("llama", initializer_range=0.5)
-    data = make_data(large_model=large, balance="token", test=tiny.text, domains={"docs": "builtin:python-docs"})
+    data = make_data(large_model=large, balance="token", test=tiny.unseen_text, domains={"docs": "builtin:python-docs"})
     trainer, summary = fitted(module, data)
     scores, labels, _ = held_out_scores(module, data)
     assert summary["val/auroc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-4) and labels.mean() == 0.5
@@ -184,17 +184,19 @@ def test_init_from_keeps_the_head_of_the_model_that_is_probed(tiny, make_data):
     def small_models_loss(**options):
         data = make_data(top_k=8, small_model=tiny.folder(seed=4))
         module = DistanceHeadModule("large_distribution", **options)
-        return running.trainer().validate(module, data, verbose=False)[0]["val/loss_small_model"]
+        trainer = running.trainer(max_steps=1, val_check_interval=1)
+        trainer.fit(module, data)
+        return trainer.callback_metrics["val/loss_small_model"]
 
     fitted(DistanceHeadModule("large_distribution"), make_data("builtin:python-docs", top_k=8), steps=2)
     assert small_models_loss(init_from="run") == small_models_loss()
 
 
-def test_init_from_another_fold_is_warned_of(make_data, capsys):
+def test_init_from_another_fold_is_refused(make_data):
     fitted(DistanceHeadModule(), make_data(), steps=2)
-    for fold in (0, 1):
-        running.trainer(max_steps=1).fit(DistanceHeadModule(init_from="run"), make_data(fold=fold))
-        assert ("may have been trained on" in "".join(capsys.readouterr())) == bool(fold)
+    running.trainer(max_steps=1).fit(DistanceHeadModule(init_from="run"), make_data())
+    with pytest.raises(UserError, match=r"data\.fold was 0 and is now 1.*may have been trained on"):
+        running.trainer(max_steps=1).fit(DistanceHeadModule(init_from="run"), make_data(fold=1))
 
 
 def test_a_character_that_spans_two_windows_is_scored_whole(make_data):

@@ -10,7 +10,11 @@ import pandas as pd
 import pytest
 
 from lightning_lm import EditingDataModule, EditingModule, UserError
+from lightning_lm.data.cache import digest
+from lightning_lm.data.datamodule import TRAIN_HASH
+from lightning_lm.data.facts import facts
 from lightning_lm.data.sources import resolve_source
+from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.records import Record, read_records
 from tests import running
@@ -244,3 +248,9 @@ def test_a_column_of_judging_prompts_is_never_passed_over():
 def test_a_target_follows_a_space_only_where_a_writer_puts_one(prompt, target, written, tiny):
     item = Encoder(tiny.tokenizer, False, None).item(prompt, target, "The edit")
     assert tiny.tokenizer.decode(item.answer) == written
+
+
+def test_a_run_on_the_built_in_facts_of_the_first_release_has_todays_training_data():
+    first = [{name: value for name, value in row.items() if "held_out" not in name} for row in facts()]
+    migrated = migrated_fingerprint({TRAIN_HASH: digest("builtin", first)})
+    assert migrated[TRAIN_HASH] == resolve_source("builtin:facts", "train").fingerprint
