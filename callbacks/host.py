@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
+from lightning_lm.models.plain import PlainLanguageModel
 
 
 @runtime_checkable
@@ -38,18 +39,24 @@ def evaluation_weights(trainer: L.Trainer) -> Iterator[None]:
 
 
 def language_model(pl_module: L.LightningModule, model_attr: str) -> nn.Module:
-    """The Hugging Face model at `model_attr`, which may have dots."""
+    """Return the model at `model_attr`, which may have dots: a Hugging Face one, or any that returns logits.
+
+    A module with no `model` is taken as the model itself, if it has a `forward`.
+    """
     try:
         model = attrgetter(model_attr)(pl_module)
     except AttributeError:
-        model = None
-    if model is None or not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        is_the_model = model_attr == "model" and type(pl_module).forward is not L.LightningModule.forward
+        model = pl_module if is_the_model else None
+    model = getattr(model, "_orig_mod", model)  # Without `torch.compile`'s wrapper, which would recompile for us.
+    is_hugging_face = hasattr(model, "get_output_embeddings") and hasattr(model, "config")
+    if not isinstance(model, nn.Module) or (is_hugging_face and model.get_output_embeddings() is None):  # type: ignore[operator]
         children = ", ".join(repr(name) for name, _ in pl_module.named_children()) or "none"
         raise UserError(
-            f"model_attr={model_attr!r}: expected a Hugging Face language model with an output head at this attribute "
-            f"of {type(pl_module).__name__}, whose submodules are {children}. Set model_attr to the right one."
+            f"model_attr={model_attr!r}: expected a language model with an output head at this attribute of "
+            f"{type(pl_module).__name__}, whose submodules are {children}. Set model_attr to the right one."
         )
-    return getattr(model, "_orig_mod", model)  # Without `torch.compile`'s wrapper, which would recompile for us.
+    return model if is_hugging_face else PlainLanguageModel(model, f"model_attr={model_attr!r}")
 
 
 def find_tokenizer(trainer: L.Trainer, given: Any) -> Any:

@@ -39,7 +39,7 @@ class MMLU(L.Callback):
         before_training: Also measure the starting model.
         every_n_steps: Measure at every multiple of this many optimizer steps, and not at each validation.
         float32: Measure in float32 whatever the training precision, which is slow on a GPU.
-        model_attr: The module's attribute that holds the Hugging Face model.
+        model_attr: The module's attribute that holds the model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
         seed: Chooses the sample.
     """

@@ -79,7 +79,7 @@ class SampleQuality(L.Callback):
         real_texts: The real text. By default the first rows of the validation data, or else of the training data.
         batch_size: Texts in one pass on each device. It is part of what decides a causal model's samples.
         float32: Sample in float32 whatever the training precision. The judge always works in float32.
-        model_attr: The module's attribute that holds the Hugging Face causal model.
+        model_attr: The module's attribute that holds the causal model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
         seed: Decides the sampler's noise, which is the same at every step, and MAUVE's clusters.
     """

@@ -76,6 +76,14 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
         raise UserError(f"{name}={value!r}: expected one of {', '.join(map(repr, choices))}.")
 
 
+def require_known_settings(settings: Iterable[str], known: Iterable[str]) -> None:
+    """Refuse a keyword argument that is none of `known`."""
+    known = list(known)
+    for name in settings:
+        if name not in known:
+            raise UserError(f"There is no setting {name!r}: expected one of {', '.join(known)}.{suggest(name, known)}")
+
+
 def require_known_format(what: object, version: int, newest: int) -> None:
     """Refuse what a later version of this package has written."""
     if version > newest:

@@ -106,4 +106,6 @@ def folder_written_aside(target: Path) -> Iterator[Path]:
         folder = Path(scratch) / target.name
         folder.mkdir()
         yield folder
+        for file in filter(Path.is_file, folder.rglob("*")):  # safetensors writes its files for their owner alone.
+            file.chmod(folder.stat().st_mode & 0o666)
         folder.replace(target)

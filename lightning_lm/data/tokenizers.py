@@ -179,11 +179,16 @@ def tokenizer_to_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     """What `save_pretrained` writes, by file name, for a checkpoint to carry."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
+        files = sorted(filter(Path.is_file, Path(folder).rglob("*")))  # Further chat templates lie in a subfolder.
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def tokenizer_from_files(files: Mapping[str, bytes], trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
-            (Path(folder) / Path(name).name).write_bytes(content)
+            file = (Path(folder) / name).resolve()
+            if not file.is_relative_to(Path(folder).resolve()):
+                raise UserError(f"The checkpoint names a tokenizer file outside its folder, {name!r}. Do not use it.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
         return load_tokenizer(folder, trust_remote_code=trust_remote_code)

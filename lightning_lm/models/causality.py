@@ -19,12 +19,10 @@ def require_causal(model: Any) -> None:
         return
     token = model.config.get_text_config().vocab_size // 2
 
-    def first_logits(second: int) -> torch.Tensor:
-        tokens = torch.tensor([[token, second]], device=device)
-        return call_gathered(model, lambda: model.forward(input_ids=tokens).logits)[0, -2].float()
-
+    # In one batch, since an 8-bit layer chooses its scales from all that it is given.
+    tokens = torch.tensor([[token, token], [token, token - 1]], device=device)
     with evaluating(model), torch.autocast(device.type, enabled=False):
-        before, after = first_logits(token), first_logits(token - 1)
+        before, after = call_gathered(model, lambda: model.forward(input_ids=tokens).logits)[:, -2].float()
     # Experts multiply their tokens together, so rounding does depend on where the other token is sent.
     has_experts = any("expert" in name for name, _ in model.named_modules())
     tolerance = torch.finfo(model.dtype).eps ** 0.5 if has_experts else 1e-5

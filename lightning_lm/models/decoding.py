@@ -1,13 +1,13 @@
 """Continuing prompts token by token, with none of the generation settings that a model may carry."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.errors import UserError, require_at_least, require_known_settings
 from lightning_lm.models.finite import require_finite_logits
 from lightning_lm.models.split_model import SplitModel
 
@@ -25,6 +25,12 @@ class Sampling:
         require_at_least(1, top_k=self.top_k)
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p={self.top_p}: expected a probability above 0 and up to 1.")
+
+    @classmethod
+    def changed(cls, sampling: "Sampling | None", settings: Mapping[str, Any]) -> "Sampling":
+        """Return `sampling`, or else the default one, with some of its fields set."""
+        require_known_settings(settings, [field.name for field in fields(cls)])
+        return replace(sampling or cls(), **settings)
 
     @property
     def changes_logits(self) -> bool:
@@ -52,6 +58,14 @@ class Sampling:
         cumulative = self.apply(logits.double()).softmax(-1).cumsum(-1)
         uniform = torch.rand(len(logits), 1, generator=generator, dtype=torch.float64).to(logits.device)
         return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0].to(device)
+
+
+def as_prompts(prompt: str | Sequence[str]) -> list[str]:
+    """Return one prompt, or several, as a list."""
+    prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    if not prompts or not all(isinstance(one, str) for one in prompts):
+        raise UserError(f"prompt={prompt!r:.60}: expected a text, or a list of one or more texts.")
+    return prompts  # type: ignore[return-value]
 
 
 def greedy(logits: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside
 from lightning_lm.models.finite import require_sound_weights
+from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.settings import plain
 from lightning_lm.training import checkpoint_format as saved_format
@@ -155,7 +156,7 @@ class CheckpointHooks(L.LightningModule):
         """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
         self.require_exportable()
         with folder_written_aside(Path(folder)) as target:
-            self.model.save_pretrained(target)  # type: ignore[operator]
+            save_model(self.model, target)
             self.tokenizer.save_pretrained(target)
 
     def require_exportable(self) -> None:

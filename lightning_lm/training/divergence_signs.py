@@ -9,10 +9,6 @@ def not_finite(metrics: Mapping[str, float]) -> list[str]:
     names = []
     for name, value in metrics.items():
         evaluates = name.startswith(("val", "test")) or ("/" not in name and not name.startswith("train"))
-        if "loss" in name:
-            broken = evaluates and not math.isfinite(value)
-        else:
-            broken = evaluates and math.isnan(value)
-        if broken:
+        if evaluates and (math.isnan(value) or ("loss" in name and math.isinf(value))):
             names.append(name)
     return names

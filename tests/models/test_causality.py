@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lightning_lm import UserError
+from lightning_lm import UserError, load_model
 from lightning_lm.models.causality import require_causal
 from tests.tiny_models import tiny_model
 
@@ -18,3 +18,14 @@ def test_only_a_model_that_sees_later_tokens_is_refused(dtype):
     for kind in ("bert", "roberta"):
         with pytest.raises(UserError, match=f"'{kind}' .* is not causal"):
             require_causal(tiny_model(kind).to(dtype))
+
+
+def test_an_8_bit_model_with_outliers_is_causal():
+    pytest.importorskip("bitsandbytes")
+    model = tiny_model(initializer_range=0.2)
+    model.transformer.h[0].ln_1.weight.data *= 5  # Features above 6 are multiplied apart, in any row that has one.
+    model.save_pretrained("model")
+    quantized = load_model("model", quantization="8bit")
+    alone = [quantized(torch.tensor([[160, second]])).logits[0, 0] for second in (160, 159)]
+    assert not torch.allclose(*alone, atol=1e-3)
+    require_causal(quantized)

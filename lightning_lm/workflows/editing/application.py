@@ -15,6 +15,7 @@ from lightning_lm.models.answering import answer_tokens
 from lightning_lm.models.decoding import greedy
 from lightning_lm.models.finite import DivergedError, require_sound_weights
 from lightning_lm.models.modes import evaluating
+from lightning_lm.models.saving import save_model
 from lightning_lm.workflows.editing.cases import Case, Encoder
 from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import in_sequence
@@ -67,7 +68,7 @@ class Application:
         edited = self.editable.edited_weights(reduce(summed, self._open_edits))
         require_sound_weights(edited.values(), "the edited model")
         with folder_written_aside(Path(folder)) as target:
-            model.save_pretrained(target, state_dict=model.state_dict() | edited)
+            save_model(model, target, state_dict=model.state_dict() | edited)
             self.tokenizer.save_pretrained(target)
 
     def ask(self, prompt: str, target: str, length: int = 12) -> dict[str, Any]:

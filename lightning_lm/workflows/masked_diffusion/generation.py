@@ -4,7 +4,7 @@ With several ranks, all must call these with the same arguments.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.images import ImageLike
-from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.models.decoding import Sampling
+from lightning_lm.errors import UserError, require_at_least, require_known_settings
+from lightning_lm.models.decoding import Sampling, as_prompts
 from lightning_lm.models.modes import device_of, evaluating
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.randomness import derive_seed
@@ -57,9 +57,13 @@ class Generation:
             return call_gathered(model, lambda: samplers.sample(*arguments, **options))
 
     def sampler_with(self, sampling: Sampling | None = None, sampler: str | None = None, **settings: Any) -> Sampler:
-        """The default sampler, changed: `sampler` names another, and `settings` are further fields of `Sampler`."""
+        """Return the default sampler, or the one named, with `settings` as fields of `Sampler` or `Sampling`."""
+        of_sampling = [field.name for field in fields(Sampling)]
+        of_sampler = [field.name for field in fields(Sampler) if field.name not in ("name", "sampling")]
+        require_known_settings(settings, of_sampling + of_sampler)
+        sampling = Sampling.changed(sampling, {key: settings.pop(key) for key in of_sampling if key in settings})
         name: Any = sampler or self.sampler.name
-        return replace(self.sampler, name=name, sampling=sampling or Sampling(), **settings)
+        return replace(self.sampler, name=name, sampling=sampling, **settings)
 
     def _suitable(self, sampler: Sampler) -> Sampler:
         if (sampler.name == "analytic") != (self.objective.parameterization == "sedd"):
@@ -93,7 +97,7 @@ class Generation:
 
     def generate(
         self,
-        prompt: str = "",
+        prompt: str | Sequence[str] = "",
         count: int = 1,
         length: int | None = None,
         sampling: Sampling | None = None,
@@ -101,14 +105,19 @@ class Generation:
         watch: Callable[[list[str]], None] | None = None,
         **settings: Any,
     ) -> list[str]:
-        """`count` texts. Each [MASK] in the prompt is one token to fill in, and `length` more tokens follow it.
+        """Return `count` texts for each prompt. Each [MASK] in it is a token to fill in, and `length` more follow it.
 
         `settings` are those of `sampler_with`. `watch` gets the texts after each network call.
         """
         require_at_least(1, count=count, length=length)
+        sampler, mask_id = self.sampler_with(sampling, **settings), self.denoiser.mask_id
+        rows = [prompts.template_of(self.tokenizer, one, length, self.window, mask_id) for one in as_prompts(prompt)]
+        return [text for row in rows for text in self._filled(torch.tensor([row] * count), sampler, seed, watch)]
+
+    def _filled(
+        self, template: Tensor, sampler: Sampler, seed: int, watch: Callable[[list[str]], None] | None
+    ) -> list[str]:
         mask_id = self.denoiser.mask_id
-        template = torch.tensor([prompts.template_of(self.tokenizer, prompt, length, self.window, mask_id)] * count)
-        sampler = self.sampler_with(sampling, **settings)
 
         def texts(tokens: Tensor) -> list[str]:
             return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
@@ -163,7 +172,7 @@ class Generation:
     ) -> list[Picture]:
         """`count` pictures for each prompt. An empty one draws the caption too. `settings` go to `sampler_with`."""
         require_at_least(1, count=count)
-        texts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
+        texts = [text for text in as_prompts(prompt) for _ in range(count)]
         sampler = self.sampler_with(sampling, **settings)
         return self._paint(self._blank(len(texts)), self._templates(texts), sampler, seed)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -18,7 +19,7 @@ from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.memorization import memorized_bits
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
-from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.decoding import Sampling, as_prompts, continue_prompts
 from lightning_lm.models.loading import (
     DType,
     Quantization,
@@ -137,6 +138,8 @@ class MemorizationModule(BaseModule):
             )
         if saved is not None and not saved.omitted:
             model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
+            if generation := saved.architecture.get("generation_config"):
+                model.generation_config = type(model.generation_config).from_dict(json.loads(generation))
         elif self.base:
             if saved is not None and Path(self.base.name).is_absolute() and not Path(self.base.name).is_dir():
                 raise moved_model(self.base.name, "pretrained")
@@ -168,7 +171,11 @@ class MemorizationModule(BaseModule):
         return self.base is not None  # `pca_from` gives embeddings to a random model.
 
     def architecture(self) -> dict[str, Any]:
-        return {"config": self.split.model.config.to_json_string(use_diff=False)}
+        model = self.split.model
+        return {
+            "config": model.config.to_json_string(use_diff=False),
+            "generation_config": model.generation_config.to_json_string(),
+        }
 
     def frozen_pretrained_names(self) -> list[str]:
         frozen = [name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad]
@@ -256,14 +263,22 @@ class MemorizationModule(BaseModule):
 
     def generate(
         self,
-        prompt: str = "",
+        prompt: str | Sequence[str] = "",
         count: int = 1,
         length: int | None = None,
         sampling: Sampling | None = None,
         seed: int = 0,
+        **settings: Any,
     ) -> list[str]:
-        """`count` texts that begin with `prompt`, and stop at the end token or after `length` more tokens."""
+        """Return `count` texts for each prompt, which begin with it and stop at the end token or after `length` more.
+
+        `settings` are fields of `Sampling`, such as `temperature`.
+        """
         require_at_least(1, count=count, length=length)
+        sampling = Sampling.changed(sampling, settings)
+        return [text for one in as_prompts(prompt) for text in self._continuations(one, count, length, sampling, seed)]
+
+    def _continuations(self, prompt: str, count: int, length: int | None, sampling: Sampling, seed: int) -> list[str]:
         start = tokenizers.start_tokens(self.tokenizer)
         end: Any = tokenizers.end_token(self.tokenizer)
         tokens = start + tokenizers.encode_prompt(self.tokenizer, prompt)

@@ -457,3 +457,13 @@ def test_the_commands_and_the_page(tiny, capsys):
         (("--prompt", "a much longer prompt", "--output", "new"), "captions have at most"),
     ):
         assert message in running.refusal(capsys, "generate", "run", *words)
+
+
+def test_a_tensor_is_captioned_as_its_file_is(tiny):
+    module, file = built(tiny)[0], f"{tiny.digits}/3.png"
+    pixels = torch.tensor(np.array(Image.open(file)))
+    tensors = [pixels, pixels[None], pixels[None] / 255, pixels.expand(3, -1, -1) / 255]
+    assert (module.images.codes(tensors) == module.images.codes([file])).all()
+    assert module.caption(tensors[2:3]) == module.caption([file])
+    with pytest.raises(UserError, match="floats from 0 to 1"):
+        module.caption([pixels.float()])
