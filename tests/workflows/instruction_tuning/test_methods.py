@@ -41,9 +41,10 @@ def base(tiny, kind):
 
 
 def few_rows(**options):
-    rows = [{"prompt": f"Say {'it ' * n}", "completion": "yes " * (1 + n % 3)} for n in range(4)]
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return InstructionDataModule("rows.jsonl", val="rows.jsonl", batch_size=4, **options)
+    for name, verb in (("rows.jsonl", "Say"), ("val.jsonl", "Sing")):
+        rows = [{"prompt": f"{verb} {'it ' * n}", "completion": "yes " * (1 + n % 3)} for n in range(4)]
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return InstructionDataModule("rows.jsonl", val="val.jsonl", batch_size=4, **options)
 
 
 @torch.no_grad()
@@ -319,8 +320,8 @@ def test_the_commands(tiny, capsys):
     )
     running.command("export", "lora", "--to", "adapter")
     running.command("export", "lora", "--to", "merged", "--merge")
-    for name in ("lora", "adapter", "merged"):
-        running.command("mmlu", name, "--data", tiny.mmlu, "--shots", "1", "--output", f"{name}.jsonl")
+    for name, model in (("lora", *Path("runs").glob("*lora*")), ("adapter", "adapter"), ("merged", "merged")):
+        running.command("mmlu", model, "--data", tiny.mmlu, "--shots", "1", "--output", f"{name}.jsonl")
     found = [
         [json.loads(line)["loglikelihoods"] for line in Path(f"{name}.jsonl").read_text().splitlines()]
         for name in ("lora", "adapter", "merged")
