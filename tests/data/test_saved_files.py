@@ -225,7 +225,7 @@ def test_look_alikes_are_not_misread(read, name, content, expected):
         (pairs, "x.jsonl", '{"prompt": "\\ud83d", "completion": "a"}', "line 1.*surrogate"),
         (captions, "x.jsonl", '{"text": ["\\ud83d"], "file_name": "é 1.png"}', "line 1.*surrogate"),
         (chats, "x.csv", "prompt,completion\n", "is empty"),
-        (chats, "x.jsonl", '{"messages": [{"role": "assistant", "weight": "0"}]}', "line 1: the weight is '0'"),
+        (chats, "x.jsonl", '{"messages": [{"role": "assistant", "weight": "2"}]}', "line 1: the weight is neither"),
         (edits, "x.csv", "input,alternatives,output\np,t,[{'answer': 'a'} {'answer': 'b'}]", "line 2.*not valid JSON"),
         (_read_prompts, "x.json", '[{"id": "1", "text": "a"}]', "expected a JSON object"),
         pytest.param(texts, "x.jsonl", "[" * 100_000, "line 1 is not valid JSON", id="deep"),

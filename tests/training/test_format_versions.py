@@ -11,7 +11,7 @@ from lightning_lm.metrics.ledger import Ledger
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
 
-LATER = {"format_version": 2}
+LATER = {"format_version": 99}
 READERS = {
     "run": lambda: RunFolder(Path()).record(),
     "checkpoint": lambda: CheckpointRecord.read({"lightning_lm": LATER}),
@@ -26,5 +26,5 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_a_later_format_is_refused(name):
     Path(f"{name}.json").write_text(json.dumps(LATER))
-    with pytest.raises(UserError, match=r"has format 2, and this version reads up to 1\. Upgrade"):
+    with pytest.raises(UserError, match=r"has format 99, and this version reads up to \d\. Upgrade"):
         READERS[name]()

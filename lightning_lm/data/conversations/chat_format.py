@@ -1,21 +1,24 @@
-"""A conversation as tokens, with the assistant's part marked by its characters' offsets."""
+"""A conversation as tokens, each of which is learned or not."""
 
 from __future__ import annotations
 
+import datetime
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_lm.data import tokenizers
-from lightning_lm.errors import UserError
+from lightning_lm.data.conversations.left_out import UnfitRowError
+from lightning_lm.data.conversations.messages import Message, inline_reasoning
+from lightning_lm.data.conversations.template import Template
+from lightning_lm.data.conversations.tracing import ESCAPING_QUOTINGS
+from lightning_lm.data.conversations.writing import Writer, Written
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-Message = dict[str, Any]
 
 _MARKERS = (
     "{% for message in messages %}"
@@ -25,16 +28,12 @@ _MARKERS = (
     "{% endfor %}{{ '<|assistant|>\\n' if add_generation_prompt else '' }}"
 )
 _FIRST_PRIVATE_CHARACTER = 0xF0000
+_AS_TEMPLATE_TEXT: dict[str, Any] = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
 
 
 class Encoded(NamedTuple):
     tokens: list[int]
     learned: list[bool]
-
-
-def is_learned(message: Message) -> bool:
-    """A `weight` of 0 marks an answer that is only context."""
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def marker_template(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -43,95 +42,101 @@ def marker_template(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 class ChatFormat:
-    """By default with the tokenizer's own template, and with the markers if it has none."""
+    """By default with the tokenizer's own template, and with the markers if it has none. `date` is its today."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: str | None = None, date: datetime.date | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.template = template or (
             tokenizer.get_chat_template() if tokenizer.chat_template else marker_template(tokenizer)
         )
-        special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
-        mark = chr(_FIRST_PRIVATE_CHARACTER)
-        example = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": mark}])
-        if not (closing := self._special.search(example.rpartition(mark)[2])):
-            raise UserError(
-                "The chat template ends the assistant's turn with no special token, so a model could not learn to "
-                "stop. Set chat_format='markers'."
-            )
-        self.end_of_turn = closing[0]
+        self.writer = Writer(Template(tokenizer, self.template, date))
+
+    @property
+    def written_date(self) -> str | None:
+        """The date, if the template writes one."""
+        template = self.writer.template
+        return template.date.isoformat() if template.writes_date else None
+
+    @property
+    def turn_end_tokens(self) -> list[int]:
+        """The tokens with which the assistant gives up its turn."""
+        return [self.tokenizer.added_tokens_encoder[name] for name in self.writer.stops]
 
     @property
     def stop_tokens(self) -> list[int]:
-        stops = [self.tokenizer.added_tokens_encoder[self.end_of_turn], self.tokenizer.eos_token_id]
+        stops = [*self.turn_end_tokens, self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     def prompt(self, messages: Sequence[Message], lead_in: str = "", tools: Any = None) -> list[int]:
-        """The tokens after which the assistant speaks, or goes on from `lead_in`."""
-        escape = _Escape(self._special, [messages, tools])
-        text = self._render(escape(messages), escape(tools), opens_answer=True)
-        return [token for token, _, _ in self._tokens(text + lead_in, escape)]
+        """Return the tokens after which the assistant speaks, or goes on from `lead_in`."""
+        written, escape = self.write(messages, tools, opens_answer=True)
+        return self._tokens(written.text + lead_in, escape, []).tokens
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> Encoded:
-        """What the assistant says is learned, with the token that ends each of its turns."""
-        escape = _Escape(self._special, [messages, tools])
-        messages, tools = escape(messages), escape(tools)
-        text = self._render(messages, tools)
-        turns = [at for at, message in enumerate(messages) if is_learned(message)]
-        spans = [self._span(text, messages, tools, turn, escape.mark) for turn in turns]
-        placed = list(self._tokens(text, escape))
-        learned = [any(start < high and end > low for low, high in spans) for _, start, end in placed]
-        return Encoded([token for token, _, _ in placed], learned)
+        """Return the tokens. What the assistant says is learned, with the token that ends each of its turns."""
+        return self.tokenize(*self.write(messages, tools))
 
     def text(self, text: str) -> list[int]:
-        """The tokens of a text with no turn round it."""
-        escape = _Escape(self._special, text)
-        return [token for token, _, _ in self._tokens(escape(text), escape)]
+        """Return the tokens of a text with no turn round it."""
+        escape = Escape(self.writer.template.special, text)
+        return self._tokens(escape(text), escape, []).tokens
 
-    def _span(self, text: str, messages: Sequence[Message], tools: Any, turn: int, mark: str) -> tuple[int, int]:
-        before = self._render(messages[:turn], tools, opens_answer=True)
-        if not text.startswith(before):  # Some templates write a turn otherwise once another follows it.
-            blanked = [*messages[:turn], {"role": "assistant", "content": mark}, *messages[turn + 1 :]]
-            before = os.path.commonprefix([text, self._render(blanked, tools)])  # noqa: RUF071
-        end = text.find(self.end_of_turn, len(before))
-        end = end + len(self.end_of_turn) if end >= 0 else len(text)
-        # A turn that calls a tool may close with a token of its own.
-        if messages[turn].get("tool_calls") and text.startswith(through := self._render(messages[: turn + 1], tools)):
-            end = min(end, len(through.rstrip()))
-        said = (messages[turn]["content"] or "").strip()[-20:]
-        if said not in text[len(before) : end] or text[len(before) : end].strip() == self.end_of_turn:
-            raise UserError(f"the chat template leaves out what the assistant says or calls in turn {turn + 1}")
-        return len(before), end
+    def write(self, messages: Sequence[Message], tools: Any, opens_answer: bool = False) -> tuple[Written, Escape]:
+        """Return the text, and what stands in it for the special tokens that the conversation itself types."""
+        escape = Escape(self.writer.template.special, [messages, tools])
+        written = self.writer.write(list(map(escape.message, messages)), escape(tools), opens_answer)
+        if escape.typed and any(quoted(escape.mark) in written.text for quoted in ESCAPING_QUOTINGS):
+            raise UnfitRowError("a special token is typed in a text that the chat template writes in ASCII")
+        return written, escape
 
-    def _render(self, messages: Sequence[Message], tools: Any = None, opens_answer: bool = False) -> str:
-        from jinja2 import TemplateError
+    def tokenize(self, written: Written, escape: Escape) -> Encoded:
+        return self._tokens(written.text, escape, written.answers)
 
-        try:
-            options = {"chat_template": self.template, "add_generation_prompt": opens_answer, "tools": tools}
-            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"the chat template refuses the conversation: {error}") from error
-
-    def _tokens(self, text: str, escape: _Escape) -> Iterator[tuple[int, int, int]]:
-        """Each token with the offsets of its start and end."""
-        at = 0
+    def _tokens(self, text: str, escape: Escape, answers: list[tuple[int, int]]) -> Encoded:
+        encoded, at = Encoded([], []), 0
         for number, piece in enumerate(text.split(escape.mark)):
+            spans = [(low - at, high - at) for low, high in answers if low < at + len(piece) and high > at]
             if number % 2:
-                name = escape.typed[int(piece)]
-                whole, first, rest = tokenizers.encode(self.tokenizer, [name, name[:1], name[1:]])
-                # T5's vocabulary has its special tokens as ordinary pieces too.
-                spelled = first + rest if self.tokenizer.convert_tokens_to_ids(name) in whole else whole
-                yield from ((token, at, at + len(piece)) for token in spelled)
-            elif piece:
-                options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
-                found = self.tokenizer(piece, return_offsets_mapping=True, **options)
-                for token, (start, end) in zip(found["input_ids"], found["offset_mapping"], strict=True):
-                    # A token of spaces alone may have had its offsets trimmed to nothing.
-                    yield token, at + min(start, end - 1), at + end
+                tokens = self._spelled_out(escape.typed[int(piece)])
+                learned = [bool(spans)] * len(tokens)
+            elif self.tokenizer.is_fast:
+                tokens, learned = self._by_offsets(piece, spans)
+            else:
+                tokens, learned = self._by_prefixes(piece, spans)
+            encoded.tokens.extend(tokens)
+            encoded.learned.extend(learned)
             at += len(piece) + len(escape.mark)
+        return encoded
+
+    def _spelled_out(self, name: str) -> list[int]:
+        whole, first, rest = tokenizers.encode(self.tokenizer, [name, name[:1], name[1:]])
+        # T5's vocabulary has its special tokens as ordinary pieces too.
+        return first + rest if self.tokenizer.convert_tokens_to_ids(name) in whole else whole
+
+    def _by_offsets(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
+        found = self.tokenizer(text, return_offsets_mapping=True, **_AS_TEMPLATE_TEXT)
+        # A token of spaces alone may have had its offsets trimmed to nothing.
+        offsets = [(min(start, end - 1), end) for start, end in found["offset_mapping"]]
+        learned = [any(start < high and end > low for low, high in spans) for start, end in offsets]
+        return Encoded(found["input_ids"], learned)
+
+    def _by_prefixes(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
+        """A tokenizer in Python has no offsets, so the text up to each border is tokenized too."""
+
+        def tokens_before(border: int) -> Any:
+            return self.tokenizer(text[: max(border, 0)], **_AS_TEMPLATE_TEXT)["input_ids"]
+
+        tokens = tokens_before(len(text))
+        learned = [False] * len(tokens)
+        for span in spans:
+            low, high = (len(os.path.commonprefix([tokens, tokens_before(at)])) for at in span)  # noqa: RUF071
+            learned[low:high] = [True] * (high - low)
+        return Encoded(tokens, learned)
 
 
-class _Escape:
+class Escape:
     """Replaces each special token's name in a user's text by a number between marks, so that it stays text."""
 
     def __init__(self, special: re.Pattern[str], content: Any) -> None:
@@ -142,11 +147,19 @@ class _Escape:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self(item) for key, item in value.items()}
+            return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
         return self.special.sub(self._numbered, value) if isinstance(value, str) else value
 
+    def message(self, message: Message) -> Message:
+        """The tags round an answer's reasoning are meant as tags, also where they are special tokens."""
+        if not (parts := inline_reasoning(message)):
+            return self(message)
+        opening, reasoning, closing, answer = parts
+        return {**self(message), "content": opening + self(reasoning) + closing + self(answer)}
+
     def _numbered(self, match: re.Match[str]) -> str:
-        self.typed.append(match[0])
-        return f"{self.mark}{len(self.typed) - 1}{self.mark}"
+        if match[0] not in self.typed:
+            self.typed.append(match[0])
+        return f"{self.mark}{self.typed.index(match[0])}{self.mark}"

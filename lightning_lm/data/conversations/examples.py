@@ -9,18 +9,22 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from tqdm.auto import tqdm
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
-from lightning_lm.data.conversations.chat_format import ChatFormat, is_learned
+from lightning_lm.data.conversations.chat_format import ChatFormat
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
+from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
+from lightning_lm.data.conversations.messages import is_learned, reasoning_of
 from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.sources import Source
@@ -30,6 +34,8 @@ from lightning_lm.models.batching import right_padded
 
 # At about this width, a row's attention costs as much as the rest of a block.
 _WIDTH_OF_EQUAL_COSTS = 3000
+# Part of the cache's key: raise it when the same rows should give other examples.
+_ENCODING_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -59,23 +65,29 @@ class Encoder:
 
     @property
     def key(self) -> list[Any]:
-        fingerprint = tokenizers.tokenizer_fingerprint(self.chat.tokenizer)
-        return [fingerprint, self.chat.template, self.block_size, self.encoder_decoder]
+        chat = self.chat
+        tokenizer = [tokenizers.tokenizer_fingerprint(chat.tokenizer), sorted(tokenizers.special_ids(chat.tokenizer))]
+        return [_ENCODING_VERSION, tokenizer, chat.template, chat.written_date, self.block_size, self.encoder_decoder]
 
     def examples(self, source: Source) -> Examples:
         def build(folder: Path) -> None:
             skipped: Counter[str] = Counter()
             fates: Counter[str] = Counter()
+            tally = Tally()
             hashes, answers = array("q"), array("q")
             unknown, unspelled = self.chat.tokenizer.unk_token_id, 0
             unknown = None if unknown in self.chat.stop_tokens else unknown
 
             def sequences() -> Iterator[np.ndarray]:
                 nonlocal unspelled
-                for conversation in tqdm(
-                    read_conversations(source, skipped), f"Encoding {source}", leave=False, delay=2
-                ):
-                    for sequence, fate in self._encoded(conversation):
+                conversations = read_conversations(source, skipped, tally=tally)
+                for conversation in tqdm(conversations, f"Encoding {source}", leave=False, delay=2):
+                    try:
+                        encoded = list(self._encoded(conversation, tally))
+                    except UnfitRowError as error:
+                        tally.leave_out(conversation.place, error)
+                        continue
+                    for sequence, fate in encoded:
                         fates[fate] += 1
                         unspelled += unknown is not None and bool((sequence == ~unknown).any())
                         if (sequence < 0).any():
@@ -85,7 +97,8 @@ class Encoder:
                             yield sequence
 
             write_store(folder, sequences())
-            notes = skipped_notes(skipped, source)
+            tally.require_few_left_out()
+            notes = skipped_notes(skipped, source) + tally.notes(source)
             notes += [f"{n:,} of {fates.total():,} examples of {source} {fate}." for fate, n in fates.items() if fate]
             if unspelled:
                 notes.append(f"{unspelled:,} examples of {source} learn the unknown token in place of a character.")
@@ -103,18 +116,18 @@ class Encoder:
             TokenStore(folder), np.load(folder / "conversations.npy"), notes, np.load(folder / "answers.npy")
         )
 
-    def _encoded(self, conversation: Conversation) -> Iterator[tuple[np.ndarray, str]]:
-        """Each example, and what `block_size` did to it."""
+    def _encoded(self, conversation: Conversation, tally: Tally) -> Iterator[tuple[np.ndarray, str]]:
+        """Yield each example, and what `block_size` did to it."""
         limit, cut = self.block_size, f"are longer than block_size={self.block_size} and were cut"
-        try:
-            if self.encoder_decoder:
-                for source, target in self._pairs(conversation):
-                    sequence = np.r_[source[-limit:], ~np.array(target[:limit])]
-                    yield sequence, cut if max(len(source), len(target)) > limit else ""
-                return
-            tokens, learned = self.chat.encode(conversation.messages, conversation.tools)
-        except UserError as error:
-            raise UserError(f"{conversation.place}: {error}. Mend the row, or delete it.") from error
+        if self.encoder_decoder:
+            for source, target in self._pairs(conversation):
+                sequence = np.r_[source[-limit:], ~np.array(target[:limit])]
+                yield sequence, cut if max(len(source), len(target)) > limit else ""
+            return
+        written, escape = self.chat.write(conversation.messages, conversation.tools)
+        if written.drops_reasoning:
+            tally.remarks["have reasoning in an earlier turn, which the chat template drops"] += 1
+        tokens, learned = self.chat.tokenize(written, escape)
         sequence = np.where(learned, ~np.array(tokens), tokens)[: len(learned) - learned[::-1].index(True)]
         if not any(learned[:limit]):
             cut = f"have no answer within block_size={limit} and were dropped"
@@ -124,9 +137,10 @@ class Encoder:
         """One for each of the assistant's turns: an encoder that read the whole conversation would read the answers."""
         tokenizer, messages = self.chat.tokenizer, conversation.messages
         for turn, message in enumerate(messages):
-            if message.get("tool_calls"):
-                raise UserError("an encoder-decoder cannot learn tool calls")
             if is_learned(message):
+                if message.get("tool_calls") or reasoning_of(message):
+                    cause = "an encoder-decoder cannot learn tool calls, nor reasoning apart from the answer's text"
+                    raise UnfitRowError(cause, "Write them into the answer's text, or tune a causal model.")
                 source = self.chat.prompt(messages[:turn], tools=conversation.tools)
                 target = self.chat.text(message["content"])
                 yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]
@@ -157,6 +171,14 @@ class ExampleRows:
     @property
     def lengths(self) -> np.ndarray:
         return self.store.lengths[self.order]
+
+    @cached_property
+    def content_hash(self) -> str:
+        """A hash of these examples' tokens, and of which are learned."""
+        hasher = xxhash.xxh3_128(self.lengths.tobytes())
+        for index in self.order:
+            hasher.update(self.store[index].tobytes())
+        return hasher.hexdigest()
 
     def batch(self, rows: np.ndarray) -> dict[str, Any]:
         sequences = [self.store[index] for index in self.order[rows]]

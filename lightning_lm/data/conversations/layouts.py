@@ -1,4 +1,4 @@
-"""A row in any of the common layouts as a checked list of messages."""
+"""A row in any of the common layouts as a checked conversation."""
 
 import json
 import reprlib
@@ -7,95 +7,210 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning_lm.data.cells import unpacked_list
-from lightning_lm.data.conversations.chat_format import Message, is_learned
+from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
+from lightning_lm.data.conversations.loss_marks import MARK_NAMES, is_marked_unlearned
+from lightning_lm.data.conversations.messages import (
+    REASONING_KEYS,
+    Message,
+    as_written,
+    clean_text,
+    is_learned,
+    normalized,
+    reasoning_of,
+    says_something,
+)
+from lightning_lm.data.conversations.tools import Entry, as_before_arrow, read_tools
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
 
-_LEADING_COLUMNS = ("messages", "conversations", "instruction", "prompt")
+_LISTS = ("messages", "conversations")
+_QUESTIONS = ("instruction", "prompt", "input", "context")
 _ANSWERS = ("output", "response", "completion")
-_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_ROLES |= {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's.
+_SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_LEADING_COLUMNS = (*_LISTS, "instruction", "prompt")
+_TEXT_COLUMNS = (*_LISTS, *_QUESTIONS, *_ANSWERS, *_SYSTEMS, *REASONING_KEYS, "history")
+_KNOWN_COLUMNS = {*_TEXT_COLUMNS, *_TOOLS, *MARK_NAMES, "tool_calls", ""}
+_NOT_TO_LEARN = "are marked as not to be learned, and were left out"
 
 
 class Conversation(NamedTuple):
     place: str
     messages: list[Message]
-    tools: Any
+    tools: list[Entry] | None
+    number: int = 0  # The row's place in its source, from 0.
+    is_as_written: bool = True  # Whether the row needed no joining, parsing or dropping of nulls.
 
 
-def read_conversations(source: Source, skipped: Counter[str], answered: bool = True) -> Iterator[Conversation]:
-    is_table = any(file.format in ("csv", "tsv") for file in source.files)
-    for place, row in read_rows(source, _LEADING_COLUMNS, skipped):
-        if is_table and (turns := _turns_in(row.get("prompt"))):
-            row.update(prompt=turns, **{name: _turns_in(row[name]) or row[name] for name in _ANSWERS if name in row})
+def read_conversations(
+    source: Source, skipped: Counter[str], answered: bool = True, tally: Tally | None = None
+) -> Iterator[Conversation]:
+    """Yield each row that is whole. With `answered`, it ends with its last answer to learn.
+
+    The other rows go into `tally`, which the caller judges. With no tally, too many of them are refused at the end.
+    """
+    counts = tally or Tally()
+    tables = tuple(f"{file}, " for file in source.files if file.format in ("csv", "tsv"))
+    parquet_files = tuple(f"{file}, " for file in source.files if file.format == "parquet")
+    for number, (place, cells) in enumerate(read_rows(source, _LEADING_COLUMNS, skipped)):
+        counts.count_row(place)
+        given = {name: value for name, value in cells.items() if value is not None and value != ""}
+        counts.unread_columns |= given.keys() - _KNOWN_COLUMNS
+        row = as_before_arrow(given) if source.hub or place.startswith(parquet_files) else given
+        is_unchanged = _same_objects(row, given)
+        if place.startswith(tables):
+            row = row | {name: turns for name in ("prompt", *_ANSWERS) if (turns := _turns_in(row.get(name)))}
         try:
-            yield Conversation(place, checked(_messages(row), answered), _parsed(row.get("tools")) or None)
+            if answered and is_marked_unlearned(row, is_row=True):
+                counts.remarks[_NOT_TO_LEARN] += 1
+                continue
+            messages, tools, is_as_written = _conversation(row)
+            if answered:
+                messages = _through_last_answer(messages, counts)
+        except UnfitRowError as error:
+            counts.leave_out(place, error)
+            continue
         except UserError as error:
-            raise UserError(f"{place}: {error}. Mend the row, or delete it.") from error
+            raise UserError(f"{place}: {error}. Fix this row, or remove it.") from error
+        if messages:
+            yield Conversation(place, messages, tools, number, is_as_written and is_unchanged)
+    if tally is None:
+        counts.require_few_left_out()
 
 
-def checked(turns: Any, answered: bool) -> list[Message]:
-    """Messages with known roles and text. With `answered`, they end with the last thing that the assistant says."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise UserError(f"{reprlib.repr(turns)} is no conversation: expected a list of objects with role and content")
-    messages = [_message(turn) for turn in turns]
-    if not any(message["content"] or message.get("tool_calls") for message in messages):
-        raise UserError("the conversation is empty")
+def checked(turns: Any, tools: Any = None) -> tuple[list[Message], list[Entry] | None]:
+    """Return a caller's turns and tools as those of a row would be read."""
+    if isinstance(tools, list | tuple):
+        from transformers.utils import get_json_schema
+
+        tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+    tools = read_tools(tools)
+    return normalized(as_written(turns), tools), tools
+
+
+def _conversation(row: Mapping[str, Any]) -> tuple[list[Message], list[Entry] | None, bool]:
+    tools = [tool for name in _TOOLS for tool in read_tools(row.get(name)) or ()] or None
+    written = as_written(_turns(row))
+    messages = normalized(written, tools)
+    _require_no_column_lost(row, messages)
+    same_tools = not tools or tools == unpacked_list(row.get("tools"))
+    return messages, tools, _has_plain_columns(row) and same_tools and messages == written
+
+
+def _has_plain_columns(row: Mapping[str, Any]) -> bool:
+    """Return whether the row has one layout's columns, and none that had to be joined to them."""
+    used = row.keys() & {*_TEXT_COLUMNS, *_TOOLS, "tool_calls"} - {"system", "tools"}
+    if used & set(_LISTS):
+        return used <= {*_LISTS, *_QUESTIONS}  # The others can only repeat a turn.
+    if "history" in used and not isinstance(row.get("instruction", row.get("prompt")), str):
+        return False
+    return used <= {*_QUESTIONS, *_ANSWERS, "history"} and not {"instruction", "prompt"} <= used
+
+
+def _same_objects(row: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Return whether undoing Arrow's changes has left the tools, and the values in each turn, as they were."""
+
+    def objects(cells: Mapping[str, Any]) -> str:
+        lists = [cells[name] for name in _TEXT_COLUMNS if isinstance(cells.get(name), list)]
+        turns = [turn for listed in lists for turn in listed if isinstance(turn, dict)]
+        return repr([cells.get("tools"), [value for turn in turns for value in turn.values() if value is not None]])
+
+    return row is given or objects(row) == objects(given)
+
+
+def _through_last_answer(messages: list[Message], tally: Tally) -> list[Message]:
     answers = [at for at, message in enumerate(messages) if is_learned(message)]
-    if answered and not (answers and all(messages[at]["content"] or messages[at].get("tool_calls") for at in answers)):
-        raise UserError("there is no answer: expected text in the assistant's turn")
-    if answers and not any(message["content"] for message in messages[: answers[0]]):
-        raise UserError("the assistant speaks first: expected an instruction before the answer")
-    return messages[: answers[-1] + 1] if answered else messages
-
-
-def _messages(row: Mapping[str, Any]) -> Any:
-    lead = next((name for name in _LEADING_COLUMNS if row.get(name) not in (None, "")), None)
-    system = [{"role": "system", "content": row["system"]}] if _text(row.get("system")) else []
-    if lead is None:
+    if not answers and any(message["role"] == "assistant" for message in messages):
+        tally.remarks[_NOT_TO_LEARN] += 1
         return []
-    if lead in ("messages", "conversations"):
-        turns = _parsed(row[lead])
-        return system + turns if isinstance(turns, list) else turns
-    answer = next((row[name] for name in _ANSWERS if row.get(name) is not None), "")
-    if isinstance(row[lead], list):  # A prompt and a completion that are both lists of messages.
-        return system + row[lead] + (answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}])
-    asked = [_text(row.get(name)) for name in (lead, "input", "context")]
-    user = "\n\n".join(filter(None, asked))
+    if not answers or not all(says_something(messages[at]) for at in answers):
+        raise UnfitRowError("there is no answer", detail="the assistant's turn is missing or empty")
+    if not any(message["content"] for message in messages[: answers[0]]):
+        raise UnfitRowError("the assistant speaks first", detail="the instruction is missing or empty")
+    if answers[-1] + 1 < len(messages):
+        tally.remarks["go on after their last answer to learn, and were cut there"] += 1
+    return messages[: answers[-1] + 1]
+
+
+def _turns(row: Mapping[str, Any]) -> Any:
+    if not any(name in row for name in _LEADING_COLUMNS):
+        return []
+    systems = dict.fromkeys(clean_text(row.get(name)) for name in _SYSTEMS)
+    opening = [{"role": "system", "content": text} for text in ["\n\n".join(filter(None, systems))] if text]
+    answer = next((row[name] for name in _ANSWERS if name in row), "")
+    closing: Any = answer
+    if not isinstance(answer, list):
+        extras = {name: row[name] for name in (*REASONING_KEYS, "tool_calls") if name in row}
+        closing = [{"role": "assistant", "content": answer, **extras}]
+    if listed := next((name for name in _LISTS if name in row), None):
+        turns = _parsed(row[listed])
+        if not isinstance(turns, list):
+            return turns
+        is_open = bool(turns) and as_written(turns[-1:])[0]["role"] in ("user", "tool")
+        return opening + turns + (closing if is_open and (answer or "tool_calls" in row) else [])
+    asked = next((row[name] for name in ("instruction", "prompt") if isinstance(row.get(name), list)), None)
+    if asked is None:
+        asked = [{"role": "user", "content": _question(row, answer)}]
+    return opening + _history(row) + asked + closing
+
+
+def _question(row: Mapping[str, Any], answer: Any) -> str:
+    parts = {name: clean_text(row.get(name)) for name in _QUESTIONS}
+    if parts["instruction"] and parts["instruction"] in parts["prompt"]:
+        if _is_written_out(row, answer):
+            del parts["prompt"]
+        else:  # The prompt was made from the other columns.
+            parts = {name: text for name, text in parts.items() if name == "prompt" or text not in parts["prompt"]}
+    return "\n\n".join(filter(None, parts.values()))
+
+
+def _is_written_out(row: Mapping[str, Any], answer: Any) -> bool:
+    """Return whether `prompt` is the whole row in one text, from the instruction to the answer."""
+    if not all(isinstance(text, str) and text.strip() for text in (row.get("prompt"), row.get("instruction"), answer)):
+        return False
+    _, instruction, rest = row["prompt"].partition(row["instruction"].strip())
+    return bool(instruction) and rest.rstrip().endswith(f"\n{answer.strip()}")
+
+
+def _history(row: Mapping[str, Any]) -> list[Message]:
     history = _parsed(row.get("history")) or []
+    if isinstance(history, list) and all(isinstance(turn, dict) for turn in history):
+        return history
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError(f"the history is {reprlib.repr(history)}: expected a list of [question, answer] pairs")
-    pairs = (zip(("user", "assistant"), pair, strict=True) for pair in [*history, [user, answer]])
-    return system + [{"role": role, "content": text} for pair in pairs for role, text in pair]
+    pairs = (zip(("user", "assistant"), pair, strict=True) for pair in history)
+    return [{"role": role, "content": text} for pair in pairs for role, text in pair]
 
 
-def _message(turn: Mapping[str, Any]) -> Message:
-    turn = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-    role = turn.pop("role", turn.pop("from", None))
-    if str(role).strip().lower() not in _ROLES:
-        raise UserError(f"the role {role!r} is unknown: expected system, user, assistant or tool")
-    if turn.get("weight", 1) not in (0, 1):
-        raise UserError(f"the weight is {reprlib.repr(turn['weight'])}: expected the number 0 or 1")
-    content = _text(turn.pop("content", turn.pop("value", None)))
-    return {**turn, "role": _ROLES[role.strip().lower()], "content": content}
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        value = "".join(str(part.get("text", "")) for part in value)
-    if value is not None and not isinstance(value, str):
-        raise UserError(f"{reprlib.repr(value)} is no text (in JSON, text is within quotes)")
-    text = (value or "").strip()
-    if any("\ud800" <= character <= "\udfff" for character in set(text)):
-        raise UserError("the text has half of a surrogate pair")
-    return text
+def _require_no_column_lost(row: Mapping[str, Any], messages: list[Message]) -> None:
+    """A column that the row's layout has no place for may only repeat what the conversation says."""
+    said = [text for message in messages for text in (message["content"], reasoning_of(message))]
+    lead = next((name for name in _LISTS if name in row), None)
+    answer = next((row[name] for name in _ANSWERS if name in row), None)
+    for name in _TEXT_COLUMNS:
+        if name not in row or name == lead or (name == "prompt" and _is_written_out(row, answer)):
+            continue
+        value = _history(row) if name == "history" else _parsed(row[name]) if name in _LISTS else row[name]
+        if isinstance(value, list) and not any(isinstance(part, dict) and part.get("type") == "text" for part in value):
+            texts = [turn["content"] for turn in as_written(value) if turn["role"] != "function_call"]
+        else:
+            texts = [clean_text(value)]
+        if not all(any(text in whole for whole in said) for text in texts):
+            raise UnfitRowError(
+                f"the column {name!r} has text that is no part of the conversation",
+                "Put it into the conversation, or rename the column.",
+            )
+    if read_tools(row.get("tool_calls")) and not messages[-1].get("tool_calls"):
+        raise UnfitRowError("the column 'tool_calls' belongs to no turn", "Put the calls into their turn.")
 
 
 def _turns_in(cell: Any) -> list[Any]:
-    """The messages that a table's cell spells out. Any other list in it is the cell's text."""
+    """Return the messages that a table's cell spells out. Any other list in it is the cell's text."""
     turns = unpacked_list(cell)
-    return turns if isinstance(turns, list) and all(isinstance(one, dict) and "role" in one for one in turns) else []
+    if isinstance(turns, list) and all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in turns):
+        return turns
+    return []
 
 
 def _parsed(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,10 +16,13 @@ from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.data.choosing import held_out
+from lightning_lm.data.conversations import earlier_runs
 from lightning_lm.data.conversations.chat_format import ChatFormat
 from lightning_lm.data.conversations.examples import Encoder, ExampleRows, plain_tokens
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
-from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
+from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
+from lightning_lm.data.conversations.messages import split_last_answer
+from lightning_lm.data.datamodule import TRAINING_ROWS, BaseDataModule, ListedRows, announce
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
 from lightning_lm.errors import UserError, require_at_least, require_choice
@@ -33,6 +38,8 @@ class ModelNeeds:
     encoder_decoder: bool = False
     can_pack: bool = True
     room: int | None = None  # The most tokens of an example.
+    date: datetime.date | None = None  # The chat template's today.
+    added_tokens: tuple[str, ...] = ()
 
 
 class InstructionDataModule(BaseDataModule):
@@ -80,13 +87,26 @@ class InstructionDataModule(BaseDataModule):
             raise UserError("InstructionDataModule needs an InstructionTuningModule in the Trainer, or a tokenizer.")
         if self._prepared_for != (tokenizer, needs):
             self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
-            self._encoder = Encoder(ChatFormat(tokenizer), self._block_size(needs), needs.encoder_decoder)
+            chat = ChatFormat(tokenizer, date=needs.date)
+            self._encoder = Encoder(chat, self._block_size(needs), needs.encoder_decoder)
         if stage == "predict":
-            # Each conversation up to its last answer, which it need not have.
-            conversations = read_conversations(self.source_to_predict(), Counter(), answered=False)
-            self.rows["predict"] = ListedRows("conversations", DiskList(conversations, Conversation._make))
+            self.rows["predict"] = ListedRows("conversations", DiskList(self._to_predict(), Conversation._make))
             return
         super().setup(stage)
+
+    def _to_predict(self) -> Iterator[Conversation]:
+        """Yield each conversation of which the template can write all that comes before the last answer."""
+        source, tally = self.source_to_predict(), Tally()
+        for conversation in read_conversations(source, Counter(), answered=False, tally=tally):
+            try:
+                asked, _ = split_last_answer(conversation.messages)
+                self._encoder.chat.write(asked, conversation.tools, opens_answer=True)
+            except UnfitRowError as error:
+                tally.leave_out(conversation.place, error)
+            else:
+                yield conversation
+        tally.require_few_left_out()
+        say(*tally.notes(source))
 
     def _block_size(self, needs: ModelNeeds) -> int:
         wanted, room = self.hparams["block_size"], needs.room
@@ -127,8 +147,15 @@ class InstructionDataModule(BaseDataModule):
                 order = order[np.argsort(-own.store.lengths[order], kind="stable")]
             rows[split] = ExampleRows(own.store, order, needs.encoder_decoder, self.packs, needs.room)
         announce(rows, "examples")
+        self._note_unused_tokens(rows["train"])
         say("One example, with what is learned in ⟦ ⟧:", self._shown(rows["train"]))
         return dict(rows)
+
+    def _note_unused_tokens(self, rows: ExampleRows) -> None:
+        for name in self._needs.added_tokens:
+            token = self.tokenizer.convert_tokens_to_ids(name)
+            if not any(token in plain_tokens(rows.store[index]) for index in rows.order):
+                say(f"No training example has {name!r} of added_tokens, so the model cannot learn it.")
 
     def _shown(self, rows: ExampleRows) -> str:
         from lightning_lm.report.wording import printable
@@ -139,7 +166,20 @@ class InstructionDataModule(BaseDataModule):
         return printable("".join(f"⟦{text}⟧" if learned else text for learned, text in runs))
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | {"chat template (content hash)": digest(self._encoder.chat.template)}
+        fingerprint = super().fingerprint() | {"chat template (content hash)": digest(self._encoder.chat.template)}
+        if isinstance(rows := self.rows.get("train"), ExampleRows):
+            fingerprint[TRAINING_ROWS] = rows.content_hash
+        return fingerprint
+
+    def change_since_first_release(self, resuming: bool) -> str | None:
+        """Return why a run of 0.1.0 on this data cannot go on, or be measured on its held-out share, if it cannot."""
+        if not resuming and not self.draws_from_train("val"):
+            return None
+        source, chat = self.sources["train"], self._encoder.chat
+        change = earlier_runs.other_rows_since_first_release(source, chat, self._needs.encoder_decoder)
+        if change is None and resuming:
+            return earlier_runs.other_tokens_since_first_release(source, chat)
+        return change
 
     def _plan(self, split: str) -> BatchPlan:
         plan, rows = super()._plan(split), self.rows[split]

@@ -12,7 +12,7 @@ from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json
 from lightning_lm.workflows.instruction_tuning.methods import PEFT_METHODS, Method
 
-EXPORT_FORMAT_VERSION = 1
+EXPORT_FORMAT_VERSION = 2
 DESCRIPTION, _WEIGHTS = "tuning.json", "tuning.safetensors"
 _MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
 

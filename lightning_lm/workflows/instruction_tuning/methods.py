@@ -21,6 +21,7 @@ MethodName = Literal[
 
 PEFT_METHODS = ("lora", "ia3", "prompt_tuning", "prefix_tuning")
 PROMPT_METHODS = ("prompt_tuning", "prefix_tuning")
+WITHOUT_TOKEN_ROWS = (*PROMPT_METHODS, "ia3")  # These cannot train a token's embedding.
 _LORA = {"rank": "r", "alpha": "a", "lora_dropout": "drop", "target_modules": "on"}
 _ADAPTER = {"adapter_size": "size", "reduction_factor": "rf"}
 # The arguments that each method reads, with their short forms for a run's name.

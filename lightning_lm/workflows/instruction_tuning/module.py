@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
@@ -16,8 +17,13 @@ from torch.nn import functional as F
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
-from lightning_lm.data.conversations import layouts as conversations
-from lightning_lm.data.conversations.chat_format import ChatFormat, Message, marker_template
+from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
+from lightning_lm.data.conversations.layouts import checked
+from lightning_lm.data.conversations.messages import Message, split_last_answer
+from lightning_lm.data.conversations.template import add_tokens, load_template
+from lightning_lm.data.conversations.tools import function_of
+from lightning_lm.data.conversations.written_calls import CallReader
+from lightning_lm.data.datamodule import TRAIN_HASH, TRAINING_ROWS
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
@@ -29,15 +35,19 @@ from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, pr
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, require_unsharded
 from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
+from lightning_lm.settings import plain
+from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
-from lightning_lm.training.strategy import require_shardable
+from lightning_lm.training.run_lookup import find_checkpoint
+from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
 from lightning_lm.training.throughput import step_operations
 from lightning_lm.workflows.instruction_tuning import exports, page
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
-from lightning_lm.workflows.instruction_tuning.methods import PROMPT_METHODS, Method, MethodName
+from lightning_lm.workflows.instruction_tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
+from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -64,7 +74,7 @@ class InstructionTuningModule(BaseModule):
         kronecker_dimension: Compacter's number of Kronecker products.
         kronecker_rank: The rank of each of them.
         chat_format: "auto" is the tokenizer's chat template if it has one, and otherwise the role "markers".
-        added_tokens: New special tokens, whose embeddings are trained.
+        added_tokens: New tokens, for the chat template or for the texts, whose embeddings are trained.
         revision: The branch, tag or commit of `pretrained`.
         dtype: The type of the pretrained weights.
         quantization: Load the frozen weights in "8bit" or "4bit".
@@ -72,6 +82,8 @@ class InstructionTuningModule(BaseModule):
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         predict_length: The most tokens of an answer in `predict`, and by default in `generate`.
         learning_rate: The peak rate.
+        chat_template: A Jinja file, or another model's name or folder, whose template replaces the tokenizer's.
+        chat_date: The day, as YYYY-MM-DD, for a template that writes today's date. By default the run's first.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length"}
@@ -102,6 +114,8 @@ class InstructionTuningModule(BaseModule):
         activation_checkpointing: bool = False,
         predict_length: int = 256,
         learning_rate: float = 3e-4,
+        chat_template: str | Path | None = None,
+        chat_date: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
@@ -112,8 +126,16 @@ class InstructionTuningModule(BaseModule):
         self.base = Pretrained(str(pretrained), revision, dtype, quantization, self.trust_remote_code)
         if quantization and method in ("full", "layer_tuning"):
             raise UserError(f"quantization is for a frozen base, and method={method!r} trains it. Set it to null.")
-        if added_tokens and method in (*PROMPT_METHODS, "ia3"):
+        if added_tokens and method in WITHOUT_TOKEN_ROWS:
             raise UserError(f"method={method!r} cannot train the embeddings of added_tokens. Use LoRA or an adapter.")
+        if chat_template is not None and chat_format == "markers":
+            raise UserError(f"chat_template={str(chat_template)!r} contradicts chat_format='markers'. Leave one out.")
+        try:
+            self.date = datetime.date.fromisoformat(chat_date) if chat_date else datetime.date.today()
+        except ValueError as error:
+            raise UserError(f"chat_date={chat_date!r}: expected a day such as '2025-01-31'.") from error
+        # The tokens that end a turn and whose rows need training. Stored weights come with their own.
+        self._ends_to_train: list[int] | None = None
         self._losses_before: dict[str, float] = {}  # By a hash of the rows that each was measured on.
         self.split: SplitModel
 
@@ -128,25 +150,44 @@ class InstructionTuningModule(BaseModule):
     def adopt(self, checkpoint: dict[str, Any]) -> None:
         self.base = self.base.as_in_checkpoint(checkpoint)
         super().adopt(checkpoint)
+        record = CheckpointRecord.read(checkpoint)
+        self._take_date(record)
+        self._ends_to_train = record.architecture.get("ends_to_train", [])
+
+    def _take_date(self, record: CheckpointRecord) -> None:
+        if self.hparams["chat_date"] is None and (saved := record.architecture.get("chat_date")):
+            self.date = datetime.date.fromisoformat(saved)
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self.base.tokenizer()
-        if added := self.hparams["added_tokens"]:
-            tokenizer.add_tokens(added, special_tokens=True)
-        if self.hparams["chat_format"] == "markers" or not tokenizer.chat_template:
+        if self.hparams["chat_template"] is not None:
+            tokenizer.chat_template = load_template(self.hparams["chat_template"], self.trust_remote_code)
+        elif self.hparams["chat_format"] == "markers" or not tokenizer.chat_template:
             tokenizer.chat_template = marker_template(tokenizer)
+        if added := self.hparams["added_tokens"]:
+            add_tokens(tokenizer, added)
+        return tokenizer
+
+    def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        is_inherited = not hasattr(self, "tokenizer") and self.hparams["init_from"] is not None
+        tokenizer = super().required_tokenizer()
+        if is_inherited and self.hparams["chat_template"] is not None:
+            self.tokenizer.chat_template = load_template(self.hparams["chat_template"], self.trust_remote_code)
         return tokenizer
 
     @property
     def needs(self) -> ModelNeeds:
+        return replace(self._shape_needs(), date=self.date, added_tokens=tuple(self.hparams["added_tokens"] or ()))
+
+    def _shape_needs(self) -> ModelNeeds:
         config, added = self.base.config.get_text_config(), self.method.added_positions
         if self.base.kind == "seq2seq" and not hasattr(config, "max_position_embeddings"):
             return ModelNeeds(encoder_decoder=True, can_pack=False)
         context = getattr(config, "max_position_embeddings", None)
         # Packed rows are told apart by position ids and a mask, which a model with ALiBi or a state does not take.
-        plain = context is not None and not attention_window(config) and not getattr(config, "alibi", False)
-        plain = plain and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
-        can_pack = self.base.kind == "causal" and not added and plain
+        is_plain = context is not None and not attention_window(config) and not getattr(config, "alibi", False)
+        is_plain = is_plain and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+        can_pack = self.base.kind == "causal" and not added and is_plain
         return ModelNeeds(self.base.kind == "seq2seq", can_pack, context and context - added)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
@@ -158,14 +199,29 @@ class InstructionTuningModule(BaseModule):
         if getattr(self.data, "packs", False):
             require_isolation(model, "Set the data's pack=False")
         grow_vocabulary(model, len(self.tokenizer))
-        self.chat = ChatFormat(self.tokenizer)
+        self.chat = ChatFormat(self.tokenizer, date=self.date)
+        added: Any = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
+        if self._ends_to_train is None:
+            self._ends_to_train = self._choose_ends(model, added)
         model.generation_config.eos_token_id = self.chat.stop_tokens
         if self.hparams["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        added: Any = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
-        model = self.method.apply(model, added)
+        model = self.method.apply(
+            model, [] if self.method.method in WITHOUT_TOKEN_ROWS else added + self._ends_to_train
+        )
         self.split = SplitModel(model)
         return model
+
+    def _choose_ends(self, model: Any, added: list[int]) -> list[int]:
+        if self.hparams["init_from"] is not None and self.method.method == "lora":  # They are part of LoRA's shape.
+            source = CheckpointRecord.read(read_outline(find_checkpoint(self.hparams["init_from"])))
+            return source.architecture.get("ends_to_train", [])
+        ends = [token for token in self.chat.turn_end_tokens if token not in added]
+        return ends_to_train(model, ends, self.method.method)
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self._require_same_examples(self.trained_on, resuming=False)  # Of weights from `init_from` or `from_run`.
 
     def _require_strategy_fits(self) -> None:
         strategy = self._trainer.strategy if self._trainer else None
@@ -178,15 +234,48 @@ class InstructionTuningModule(BaseModule):
         require_shardable(strategy, self.base.quantization)
 
     def architecture(self) -> dict[str, Any]:
-        return {"base": self.base.pinned(), "losses_before": self._losses_before}
+        chat = {"chat_date": self.chat.written_date, "ends_to_train": self._ends_to_train}
+        return {"base": self.base.pinned(), "losses_before": self._losses_before, **chat}
 
     def frozen_pretrained_names(self) -> list[str]:
         trained = {name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad}
         return [name for name in self.state_dict() if name not in trained]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = CheckpointRecord.read(checkpoint)
+        if hasattr(self, "model") and self._trainer is not None:
+            self._return_to_setup_of(checkpoint)
+            self._require_same_examples(record.data, resuming=self.trainer.state.fn == "fit")
         super().on_load_checkpoint(checkpoint)
-        self._losses_before = dict(CheckpointRecord.read(checkpoint).architecture["losses_before"])
+        self._losses_before = dict(record.architecture["losses_before"])
+
+    def _return_to_setup_of(self, checkpoint: dict[str, Any]) -> None:
+        """A stock Trainer sets up the data and the model before it reads the checkpoint, which is of an earlier day."""
+        record, built_ends = CheckpointRecord.read(checkpoint), self._ends_to_train
+        self._take_date(record)
+        is_of_first_release = "ends_to_train" not in record.architecture
+        if is_of_first_release and self._adopted is None and (built_ends or self.hparams["added_tokens"]):
+            self.adopt(checkpoint)  # 0.1.0 trained no such rows, and made every added token special.
+            if built_ends and not isinstance(self.trainer.strategy, FSDP2Strategy):
+                self._build()
+        elif self.chat.written_date in (None, self.date.isoformat()):
+            return
+        self.chat = ChatFormat(self.tokenizer, date=self.date)
+        if isinstance(self.data, InstructionDataModule):
+            self.data.setup(plain(self.trainer.state.fn))
+
+    def _require_same_examples(self, trained_on: Mapping[str, Any], resuming: bool) -> None:
+        """Check a run of 0.1.0. Later ones keep a hash of their examples, as part of the data's fingerprint."""
+        if not trained_on or TRAINING_ROWS in trained_on or not isinstance(self.data, InstructionDataModule):
+            return
+        is_same_text = trained_on[TRAIN_HASH] == self.data.content_hash("train")
+        if not is_same_text or self.trainer.state.fn not in ("fit", "validate"):
+            return
+        if change := self.data.change_since_first_release(resuming):
+            raise UserError(
+                f"These weights were trained by lightning_lm 0.1.0, which made other examples of their data: {change}. "
+                "To measure them, or to start a new run from them with init_from, give a val source of other data."
+            )
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         changed = super().changes_since(checkpoint, resuming)
@@ -228,6 +317,12 @@ class InstructionTuningModule(BaseModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self._ends_to_train and self.method.method in WITHOUT_TOKEN_ROWS:
+            raise UserError(
+                f"The model was never trained on {self.tokenizer.decode(self._ends_to_train)}, which ends a turn, and "
+                f"method={self.method.method!r} cannot train it, so it could not learn to stop. Use LoRA, or set "
+                "chat_format='markers'."
+            )
         trained = sum(p.numel() for p in self.parameters() if p.requires_grad)
         total = self.model.num_parameters() + (trained if self.method.added_positions else 0)
         names = [re.sub(r"\.\d+\.", ".*.", name) for name, p in self.model.named_parameters() if p.requires_grad]
@@ -257,7 +352,9 @@ class InstructionTuningModule(BaseModule):
             if limit == 1 and isinstance(limit, float)
             else [limit, self.data.eval_batch_size, self.trainer.world_size]
         )
-        return digest(split, self.data.fingerprint(), self.data.content_hash(split), seen)
+        # Without the hash of the training rows, which runs of 0.1.0 lack.
+        settings = {name: value for name, value in self.data.fingerprint().items() if name != TRAINING_ROWS}
+        return digest(split, settings, self.data.content_hash(split), seen)
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         metrics = super().evaluation_metrics(split)
@@ -282,7 +379,8 @@ class InstructionTuningModule(BaseModule):
         if not prompt or (isinstance(prompt, str) and prompt.isspace()):
             raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        tokens = self.chat.prompt(conversations.checked(turns, answered=False), tools=tools)
+        messages, tools = checked(turns, tools)
+        tokens = self.chat.prompt(messages, tools=tools)
         limit, length = prompt_limit(self.model, self.tokenizer), length or self.hparams["predict_length"]
         if self.base.kind == "seq2seq":
             tokens, limit = [*tokens, self.tokenizer.eos_token_id], self.needs.room or 2**31
@@ -294,25 +392,33 @@ class InstructionTuningModule(BaseModule):
             answers = answer_tokens(self.split, tokens, count, length, self.chat.stop_tokens, choose)
         return [tokenizers.decode(self.tokenizer, answer).strip() for answer in answers]
 
+    def tool_calls(self, answer: str) -> list[dict[str, Any]] | None:
+        """Return the `name` and `arguments` of each call in an answer, or None if the template's calls are no JSON."""
+        return CallReader(self.chat.writer.template)(answer)
+
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
         """The greedy answer to each conversation, beside the row's own last answer if it has one."""
         rows = []
-        for number, (place, messages, tools) in zip(
-            batch["run_positions"].tolist(), batch["conversations"], strict=True
-        ):
-            answered = messages[-1]["role"] == "assistant"
-            asked, reference = (messages[:-1], messages[-1]["content"] or None) if answered else (messages, None)
+        for conversation in batch["conversations"]:
+            asked, own = split_last_answer(conversation.messages)
             try:
-                answer = self.generate(asked, sampling=Sampling(temperature=0), tools=tools)[0]
+                answer = self.generate(asked, sampling=Sampling(temperature=0), tools=conversation.tools)[0]
             except UserError as error:
-                raise UserError(f"{place}: {error}") from error
-            rows.append({"row": number, "prompt": asked[-1]["content"], "answer": answer, "reference": reference})
+                raise UserError(f"{conversation.place}: {error}") from error
+            row = {"row": conversation.number, "prompt": asked[-1]["content"], "answer": answer}
+            row["reference"] = own["content"] or None if own else None
+            calls = [function_of(call) for call in (own or {}).get("tool_calls", ())]
+            if conversation.tools or calls:
+                row["tool_calls"] = self.tool_calls(answer)
+                row["reference_calls"] = [{key: call[key] for key in ("name", "arguments")} for call in calls]
+            rows.append(row)
         return rows
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
         self.require_exportable()
-        description = {"arguments": {**self.hparams, "init_from": None}, "base": self.base.pinned()}
+        arguments = {**self.hparams, "init_from": None, "chat_date": self.chat.written_date}
+        description = {"arguments": arguments, "base": self.base.pinned(), "ends_to_train": self._ends_to_train}
         with folder_written_aside(Path(folder)) as target:
             exports.write_weights(
                 self.model,
@@ -344,6 +450,7 @@ class InstructionTuningModule(BaseModule):
         module = cls(**arguments)
         module.base = module.base.as_in(description["base"])
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        module._ends_to_train = description.get("ends_to_train", [])
         module._build()
         weights = {f"model.{name}": value for name, value in weights.items()}
         module.inherited = [name for name in module.frozen_pretrained_names() if name in weights]
