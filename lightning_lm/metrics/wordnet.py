@@ -1,7 +1,7 @@
 """Synonyms from WordNet's database files (Miller 1995, "WordNet: A Lexical Database for English").
 
-Gives the words that NLTK's `WordNetCorpusReader` gives, but parses a line only when a word asks for it, and needs no
-`lexnames` file, which Debian's `wordnet-base` omits.
+This gives the words that NLTK's `WordNetCorpusReader` gives. That reader (3.10.4) cannot open Debian's `wordnet-base`,
+which has no `lexnames`, refuses files that are links or that a group can write, and took 25 times as long to load.
 """
 
 import os
@@ -43,7 +43,7 @@ class WordNet:
         self._parts = [_PartOfSpeech(part, location, read) for part in _ENDINGS]
 
     def synonyms(self, word: str) -> set[str]:
-        """The lemma names of every synset of `word` or of its base forms, with WordNet's capitals and underscores."""
+        """Return the lemma names of every synset of `word` or of its base forms, with capitals and underscores."""
         word = word.lower()
         return {name for part in self._parts for name in part.synonyms(word)}
 
@@ -92,7 +92,7 @@ class _PartOfSpeech:
 
 @cache
 def find_wordnet() -> WordNet | None:
-    """The WordNet in NLTK's data, else in `$WNSEARCHDIR`, else Debian's, else None. Nothing is downloaded."""
+    """Return the WordNet in NLTK's data, else in `$WNSEARCHDIR`, else Debian's, else None. Nothing is downloaded."""
     import nltk.data
 
     for resource in ("corpora/wordnet/", "corpora/wordnet.zip/wordnet/"):
@@ -113,8 +113,8 @@ def _open(location: str, read: Callable[[str], bytes], described: str | None = N
         return WordNet(location, read)
     except OSError as error:
         raise UserError(
-            f"{described or location}: expected WordNet's files ({', '.join(_FILES[:3])} and their fellows), "
-            f"but reading them failed: {error}. Mend or remove it; without WordNet, METEOR leaves synonyms out."
+            f"{described or location}: expected WordNet's files ({', '.join(_FILES[:3])} and so on), "
+            f"but reading them failed: {error}. Fix or remove it; without WordNet, METEOR leaves synonyms out."
         ) from error
 
 

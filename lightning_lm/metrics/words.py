@@ -1,14 +1,9 @@
 """Text to words, as NLTK's `word_tokenize` does it but with an untrained Punkt splitter, which needs no download.
 
-`NLTKWordTokenizer` runs some thirty regular expressions over each sentence. None of them changes a run of plain words,
-or sees more of it than its outermost characters. So only the gaps between such runs (", " or " don't ") go through
-NLTK, and those repeat so much that nearly all come from a cache.
-
 It departs from NLTK for scripts that put no spaces between words, where each character is a word, as in sacreBLEU's
 tokenizer for Chinese.
 """
 
-import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -17,25 +12,15 @@ import regex
 
 from lightning_lm.errors import UserError
 
-_PLAIN_WORD = r"""
-    (?<![\w'])
-    (?!(?<=[:,])\d)                                # NLTK keeps "1,000" and "9:30" whole,
-    (?!(?i:cannot|gimme|gonna|gotta|lemme|wanna))  # and cuts these in two
-    [A-Za-z0-9]++
-    (?![\w'])
-"""
-_PLAIN_RUN = re.compile(rf"({_PLAIN_WORD}(?:\ {_PLAIN_WORD})*)", re.VERBOSE)
 # A character with its marks. Unicode's "complex context" is Thai, Lao, Khmer, Burmese and their kin.
 _UNSPACED_CHARACTER = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=Complex_Context}\u30fc]\p{M}*"
 )
-_STAND_IN = "x"  # Takes the place of the plain run beside a gap.
 _CACHED_TEXTS = 2**12
-_CACHED_GAPS = 2**14
 
 
 def split_words(text: str) -> list[str]:
-    """The words and punctuation marks of `text`."""
+    """Return the words and punctuation marks of `text`."""
     return _spaced_text(text).split()
 
 
@@ -45,7 +30,7 @@ def is_unspaced(text: str) -> bool:
 
 
 def with_spaced_characters(text: str) -> str:
-    """`text` with spaces round each character of Chinese, Japanese, Thai and the like."""
+    """Return `text` with spaces round each character of Chinese, Japanese, Thai and the like."""
     return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
 
 
@@ -66,31 +51,13 @@ def require_words(**arguments: Sequence[str]) -> None:
 
 @lru_cache(maxsize=_CACHED_TEXTS)  # References come again at each evaluation, and a recited text is its reference.
 def _spaced_text(text: str) -> str:
-    return with_spaced_characters(" ".join(map(_spaced_sentence, _sentence_splitter().tokenize(text))))
-
-
-def _spaced_sentence(sentence: str) -> str:
-    pieces = _PLAIN_RUN.split(sentence)  # gap, run, gap, ..., run, gap
-    last = len(pieces) - 1
-    for index in range(0, len(pieces), 2):
-        pieces[index] = _spaced_gap(_STAND_IN if index > 0 else "", pieces[index], _STAND_IN if index < last else "")
-    return "".join(pieces)
-
-
-@lru_cache(maxsize=_CACHED_GAPS)
-def _spaced_gap(before: str, gap: str, after: str) -> str:
-    return " ".join(_word_tokenizer().tokenize(before + gap + after)).removeprefix(before).removesuffix(after)
+    sentence_splitter, word_splitter = _splitters()
+    words = [word for sentence in sentence_splitter.tokenize(text) for word in word_splitter.tokenize(sentence)]
+    return with_spaced_characters(" ".join(words))
 
 
 @cache
-def _sentence_splitter() -> Any:
-    from nltk.tokenize import PunktSentenceTokenizer
+def _splitters() -> tuple[Any, Any]:
+    from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
 
-    return PunktSentenceTokenizer()
-
-
-@cache
-def _word_tokenizer() -> Any:
-    from nltk.tokenize import NLTKWordTokenizer
-
-    return NLTKWordTokenizer()
+    return PunktSentenceTokenizer(), NLTKWordTokenizer()

@@ -75,3 +75,12 @@ def test_shifted_offsets_are_refused_rather_than_misread(no_wordnet, write_wordn
     data.write_bytes(data.read_bytes().replace(b"\n", b"\r\n"))
     with pytest.raises(UserError, match=r"data\.noun: expected a synset at byte"):
         find_wordnet().synonyms("car")
+
+
+def test_files_that_are_links_and_that_a_group_can_write_are_read(no_wordnet, write_wordnet, tmp_path, monkeypatch):
+    (tmp_path / "named").mkdir()
+    for file in write_wordnet(tmp_path / "installed").iterdir():
+        file.chmod(0o664)
+        (tmp_path / "named" / file.name).symlink_to(file)
+    monkeypatch.setenv("WNSEARCHDIR", "named")
+    assert find_wordnet().synonyms("car") == CAR
