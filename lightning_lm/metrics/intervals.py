@@ -22,8 +22,8 @@ _RANGES = {
 
 
 def critical_t(degrees: int) -> float:
-    """The t that |T| stays below with probability `CONFIDENCE`."""
-    from scipy.special import stdtrit
+    """Return the value that Student's |t| stays below with probability `CONFIDENCE`."""
+    from scipy.special import stdtrit  # This is `scipy.stats.t.ppf`, at a quarter of the time to import.
 
     return float(stdtrit(degrees, 1 - _TAIL))
 

@@ -1,6 +1,7 @@
 """Numbers with their 95% intervals: Student's t over seeds, or the binomial one of a share."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,9 +29,8 @@ class Estimate:
             return cls(sum(values) / n, n)
         if min(values) == max(values):
             return cls(values[0], n)
-        mean = math.fsum(values) / n
-        variance = math.fsum((value - mean) * (value - mean) for value in values) / (n - 1)
-        return cls.around(mean, critical_t(n - 1) * math.sqrt(variance / n), metric_range(metric, values), n)
+        margin = critical_t(n - 1) * statistics.stdev(map(float, values)) / math.sqrt(n)
+        return cls.around(statistics.fmean(values), margin, metric_range(metric, values), n)
 
     @classmethod
     def around(cls, mean: float, margin: float, bounds: tuple[float, float], n: int = 1) -> "Estimate":
