@@ -45,8 +45,10 @@ def _line_values(file: SourceFile, skipped: Counter[str]) -> Iterator[tuple[str,
                 raise _invalid(f"{name}, line {number}", error) from error
 
 
+# ijson 3.6 does not read what `json.dump` writes: it refuses NaN and Infinity, and its C parser silently turns half a
+# surrogate pair into "?" or another character. That parser also took 12 times as long over an item of 16 MB.
 class _Array:
-    """Holds little more of the file than the item that is being read."""
+    """The items of a JSON array, read with little more of the file in memory than the current item."""
 
     def __init__(self, file: SourceFile) -> None:
         self.name, self.pieces = str(file), read_pieces(file, _PIECE_LENGTH)
@@ -121,5 +123,5 @@ def _invalid(place: str, error: Exception) -> UserError:
         cause = f"{error.msg.removesuffix(' at')}, between {before!r} and {after!r}"
     return UserError(
         f"{place} is not valid JSON ({cause}). Expected one object a line, or a .json file with one array of objects. "
-        "Mend the line."
+        "Fix this line."
     )
