@@ -1,42 +1,44 @@
 """Keeps two jobs from writing one run folder at once."""
 
 import errno
-import os
-import sys
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class RunLock:
-    """A POSIX record lock. It ends with its process, however that ends, and forked loader workers do not keep it."""
+    """A lock on a run folder. It ends with its process, however that ends, and forked loader workers do not keep it."""
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / "run.lock"
-        self._descriptor: int | None = None
+        self._lock: BaseFileLock | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Return the state of a copy, such as a spawned loader worker's, which holds no lock."""
+        return {"file": self.file, "_lock": None}
 
     def acquire(self) -> bool:
-        """False if another process holds it. Where the system has no such locks, the run goes ahead."""
-        if sys.platform == "win32":
-            return True
-        import fcntl
-
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        while self._descriptor is None:
-            descriptor = os.open(self.file, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    os.close(descriptor)
-                    return False
-            if self.file.exists() and os.path.samestat(os.fstat(descriptor), self.file.stat()):
-                self._descriptor = descriptor
-            else:  # Its holder has just released and deleted it.
-                os.close(descriptor)
+        """Return False if another process holds the lock. Where the file system has no locks, the run goes ahead."""
+        # A singleton, so that a process never locks itself out. A preserved file is neither written nor deleted.
+        lock = FileLock(self.file.resolve(), is_singleton=True, thread_local=False, preserve_lock_file=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS_HERE:
+                raise
+        self._lock = lock
         return True
 
     def release(self) -> None:
-        if self._descriptor is not None:
-            if os.fstat(self._descriptor).st_size == 0:  # Ours is empty. Any other is the user's, of the same name.
-                self.file.unlink(missing_ok=True)
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._lock is None:
+            return
+        with suppress(OSError):  # The folder may be gone, and Windows does not delete an open file.
+            if self.file.stat().st_size == 0:  # Ours is empty. Any other is the user's, of the same name.
+                self.file.unlink()
+        self._lock.release(force=True)
+        self._lock = None
