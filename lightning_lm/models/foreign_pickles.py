@@ -22,15 +22,35 @@ _ADMITTED = {
 class _Inert:
     """Stands in for any other class or function, and swallows what the pickle gives it."""
 
+    dtype = torch.uint8  # torch asks this of a storage's class, which is skipped for rare types such as float8.
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         del arguments, options
 
-    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
+    __setstate__ = __setitem__ = append = extend = add = __init__
+
+    def __call__(self, *arguments: Any, **options: Any) -> "_Inert":
+        return self
+
+    def __repr__(self) -> str:
+        """Return a text with no address in it, so that two readings of the same settings look the same."""
+        return "<skipped>"
+
+
+def _inert_class(*arguments: Any) -> type:
+    """Return a new class each time, since a pickle can set a class's attributes."""
+    return type("Inert", (_Inert,), {})
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, name) if (module, name) in _ADMITTED else type("Inert", (_Inert,), {})
+        if name == "getattr":  # This is how a pickle names a nested class.
+            return _inert_class
+        if name == "_rebuild_parameter":  # Its tensor may itself have been skipped.
+            return lambda tensor, *_: tensor
+        if (module, name) in _ADMITTED:
+            return super().find_class(module, name)
+        return _inert_class()
 
 
 def load_tensors_only(file: Path) -> dict[str, Any]:

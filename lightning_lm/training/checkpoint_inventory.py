@@ -5,14 +5,12 @@ Nothing here follows a link, changes a file, or unpickles more than tensors and 
 
 import hashlib
 import json
-import pickletools
 import re
 import stat
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
@@ -20,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from lightning_lm.files import PARTIAL_SUFFIX, finished_name
+from lightning_lm.models.foreign_pickles import load_tensors_only
 from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Origin, Stamp, is_numbered, is_savers_name
 from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode
 from lightning_lm.training.checkpoint_files import (
@@ -236,37 +235,13 @@ def _name_under(key: str, state: Any) -> str:
 
 
 def _content(file: Path) -> tuple[dict[str, Any], bool]:
-    """The dictionary in a file (empty if it has none), and whether it is all there and not just a few entries."""
+    """Return the dictionary in a file (empty if it has none), and whether no object in it had to be skipped."""
     with suppress(Exception):  # torch raises errors of many types on a file that it did not write.
         content = load_plain(file)
         return (content if isinstance(content, dict) else {}), True
     with suppress(Exception):
-        return _entries_without_unpickling(file), False
+        return load_tensors_only(file), False
     return {}, False
-
-
-def _entries_without_unpickling(file: Path) -> dict[str, Any]:
-    """What pruning needs of a checkpoint that holds other objects: in a pickle, a plain value follows its key."""
-    with zipfile.ZipFile(file) as archive:
-        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-    values: list[Any] = []
-    memo: dict[Any, Any] = {}
-    for opcode, argument, _ in pickletools.genops(pickled):
-        if opcode.name.endswith("PUT") or opcode.name == "MEMOIZE":
-            memo[len(memo) if argument is None else argument] = values[-1]
-        elif opcode.name not in ("MARK", "FRAME", "SETITEM", "SETITEMS"):
-            values.append(memo[argument] if opcode.name.endswith("GET") else argument)
-    pairs = list(pairwise(values))
-    firsts = dict(reversed(pairs))  # Lightning writes its own keys before any hyper-parameter of the same name.
-    wanted = ("state_dict", "global_step", "format_version", "ranks", STAMP_KEY, *OPTIMIZER_KEYS)
-    content = {key: firsts[key] for key in wanted if key in firsts}
-    content["callbacks"] = {place: {key: value} for place, (key, value) in enumerate(pairs) if key in _TRACKED_PATHS}
-    content[SCORES_KEY] = {}
-    rest = values[values.index(SCORES_KEY) + 2 :] if SCORES_KEY in firsts else []
-    while rest[2:6:2] == ["mode", "value"]:  # name, {, "mode", mode, "value", value
-        content[SCORES_KEY][rest[0]] = {"mode": rest[3], "value": rest[5]}
-        rest = rest[6:]
-    return content
 
 
 def _numbered_folder(found: StoredCheckpoint) -> StoredCheckpoint:

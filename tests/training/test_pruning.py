@@ -3,8 +3,11 @@ import json
 import os
 import random
 import time
+from collections import deque
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -212,6 +215,33 @@ def test_other_objects_are_not_unpickled_and_still_pruned_by_step(tmp_path, writ
         scores = {"first": {"mode": "max", "value": float(step)}, "loss": {"mode": "min", "value": value}}
         writer(tmp_path / f"{step}.ckpt", step, hyper_parameters=settings, callbacks=saver, **{SCORES_KEY: scores})
     assert pruned(tmp_path, keep_last=1) == {"9.ckpt", "20.ckpt", "70000.ckpt"}
+
+
+class Outer:
+    class Settings(dict):
+        pass
+
+
+OTHER_OBJECTS = {
+    "nested class": Outer.Settings(rate=1),
+    "namespace": argparse.Namespace(folder=Path("data"), kinds={1, 2}, order=deque([1])),
+    "numpy": [np.arange(3), np.float32(1), np.random.default_rng(0)],
+    "function": partial(torch.optim.AdamW, lr=1),
+    "module": torch.nn.Linear(2, 2),
+    "module with no weights yet": torch.nn.Linear(2, 2, device="meta"),
+    "rare tensors": [argparse.Namespace(), WEIGHT.to(torch.float8_e4m3fn), WEIGHT.to_sparse()],
+}
+
+
+@pytest.mark.parametrize("other", OTHER_OBJECTS.values(), ids=OTHER_OBJECTS)
+def test_checkpoints_with_other_objects_are_read_and_told_apart_by_their_plain_settings(tmp_path, other):
+    for step, width in {1: 8, 2: 8, 3: 16}.items():
+        save(tmp_path / f"{step}.ckpt", step, hyper_parameters={"other": other, "width": width}, **loss(step / 2))
+    found = Inventory().of(tmp_path)
+    assert [(each.step, each.complete, each.plain, each.resumable, each.scores) for each in found] == [
+        (step, True, False, True, {("loss", "min"): step / 2}) for step in (1, 2, 3)
+    ]
+    assert found[0].origin.traits == found[1].origin.traits != found[2].origin.traits
 
 
 def test_copies_of_one_step_count_once(tmp_path):
