@@ -83,18 +83,43 @@ def rows_per_generation(model: Any, length: int) -> int:
 
 
 def continue_prompts(
-    model: SplitModel, prompts: Tensor, length: int, choose: Callable[[Tensor], Tensor] = greedy
+    model: SplitModel,
+    prompts: Tensor,
+    length: int,
+    choose: Callable[[Tensor], Tensor] = greedy,
+    stops: Sequence[int] = (),
 ) -> Tensor:
-    """[rows, length] tokens after [rows, positions] prompts of equal length. The end token does not stop it."""
+    """Return the [rows, length] tokens that a causal or encoder-decoder model writes after prompts of equal length.
+
+    It returns fewer only once every row has written one of `stops`. The model's own end token does not stop it.
+    A model that does not return and take a `cache` reads its whole rows again for each token.
+    """
     from lightning_lm.models.key_value_cache import cache_argument, reserve
 
-    tokens = prompts
-    cache: dict[str, Any] = {}
+    config = model.model.config
+    tokens, tokens_name = prompts, "input_ids"
+    encoder_inputs: dict[str, Any] = {}
+    if config.is_encoder_decoder:
+        tokens, tokens_name = prompts.new_full((len(prompts), 1), config.decoder_start_token_id), "decoder_input_ids"
+        encoder_inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
+    start, stop_tokens = tokens.shape[1], tokens.new_tensor(stops)
+
+    remembered: dict[str, Any] = {}  # The arguments that stand for all but the last token.
     for step in range(length):
-        # A model that returns no cache reads everything again.
-        states, output = model.states(input_ids=tokens[:, -1:] if cache else tokens, use_cache=True, **cache)
-        cache = cache_argument(output)
-        if cache and step == 0:
-            reserve(next(iter(cache.values())), length - 1)
-        tokens = torch.cat([tokens, choose(model.logits(states[:, -1]))[:, None].to(tokens.device)], dim=1)
-    return tokens[:, prompts.shape[1] :]
+        if remembered:
+            states, output = model.states(**{tokens_name: tokens[:, -1:]}, **remembered, use_cache=True)
+            if output.get("cache") is not remembered["cache"]:  # The model ignored it, and began another.
+                remembered = {}
+        if not remembered:
+            states, output = model.states(**{tokens_name: tokens}, **encoder_inputs, use_cache=True)
+        if step == 0 and (remembered := cache_argument(output)):
+            if config.is_encoder_decoder:  # The encoder has read the prompt, with any virtual tokens before it.
+                remembered["encoder_outputs"] = (output.encoder_last_hidden_state,)
+            if not stops:  # With stops, most of the room might never be used.
+                reserve(remembered["cache"], length - 1)
+
+        chosen = choose(model.logits(states[:, -1])).to(tokens.device)
+        tokens = torch.cat([tokens, chosen[:, None]], dim=1)
+        if stops and torch.isin(tokens[:, start:], stop_tokens).any(dim=1).all():
+            break
+    return tokens[:, start:]

@@ -1,4 +1,4 @@
-"""transformers' key-value cache, under whichever name this version gives it, and with room to grow."""
+"""transformers' key-value cache, handed from one pass to the next, and with room to grow."""
 
 import copy
 from typing import Any
@@ -9,12 +9,15 @@ from transformers.cache_utils import DynamicLayer
 
 
 def cache_argument(output: Any) -> dict[str, Any]:
-    """The keyword argument that hands an output's cache to the next pass. Empty if the model returned none."""
-    return {name: value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params")}
+    """Return the keyword argument that hands an output's cache to the next pass. It is empty if there is no `cache`."""
+    cache = output.get("cache")
+    if cache is None:
+        return {}
+    return {"cache": cache}
 
 
 def copied_for(argument: dict[str, Any], rows: int) -> dict[str, Any]:
-    """The cache argument of one row, for so many rows that go on from it. The original can be used again."""
+    """Return the cache argument of one row, copied for `rows` that go on from it. The original can be used again."""
     copies = copy.deepcopy(argument)
     for cache in copies.values():
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
