@@ -191,18 +191,28 @@ def _require_no_column_lost(row: Mapping[str, Any], messages: list[Message]) -> 
     for name in _TEXT_COLUMNS:
         if name not in row or name == lead or (name == "prompt" and _is_written_out(row, answer)):
             continue
-        value = _history(row) if name == "history" else _parsed(row[name]) if name in _LISTS else row[name]
-        if isinstance(value, list) and not any(isinstance(part, dict) and part.get("type") == "text" for part in value):
-            texts = [turn["content"] for turn in as_written(value) if turn["role"] != "function_call"]
-        else:
-            texts = [clean_text(value)]
-        if not all(any(text in whole for whole in said) for text in texts):
+        if not all(any(text in whole for whole in said) for text in _texts_of(row, name)):
             raise UnfitRowError(
                 f"the column {name!r} has text that is no part of the conversation",
                 "Put it into the conversation, or rename the column.",
             )
     if read_tools(row.get("tool_calls")) and not messages[-1].get("tool_calls"):
         raise UnfitRowError("the column 'tool_calls' belongs to no turn", "Put the calls into their turn.")
+
+
+def _texts_of(row: Mapping[str, Any], name: str) -> list[str]:
+    """Return a column's text, or that of each of its turns."""
+    value = row[name]
+    try:
+        if name == "history":
+            value = _history(row)
+        elif name in _LISTS:
+            value = _parsed(value)
+        if isinstance(value, list) and not any(isinstance(part, dict) and part.get("type") == "text" for part in value):
+            return [turn["content"] for turn in as_written(value) if turn["role"] != "function_call"]
+        return [clean_text(value)]
+    except UserError:  # It is neither, such as a list of documents.
+        return [str(value)]
 
 
 def _turns_in(cell: Any) -> list[Any]:

@@ -17,8 +17,9 @@ from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.data.choosing import held_out
 from lightning_lm.data.conversations import earlier_runs
+from lightning_lm.data.conversations.batches import ExampleRows, plain_tokens
 from lightning_lm.data.conversations.chat_format import ChatFormat
-from lightning_lm.data.conversations.examples import Encoder, ExampleRows, plain_tokens
+from lightning_lm.data.conversations.examples import Encoder
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.messages import split_last_answer

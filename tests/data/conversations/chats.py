@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_lm.data.conversations.batches import plain_tokens
 from lightning_lm.data.conversations.chat_format import ChatFormat
-from lightning_lm.data.conversations.examples import Encoder, plain_tokens
+from lightning_lm.data.conversations.examples import Encoder
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.data.tokenizers import learn_bpe
 

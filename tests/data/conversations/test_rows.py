@@ -55,6 +55,7 @@ def test_a_mark_that_says_yes_or_is_no_mark_changes_nothing(chat):
         ({"messages": [user("One"), answer("", call(arguments='{"a": '))]}, "a tool call's arguments are no JSON"),
         ({"messages": [user([{"type": "image"}]), answer("Red")]}, "a turn has a part that is no text"),
         ({"messages": [user("One"), answer("Red")], "instruction": "Other"}, "the column 'instruction' has text"),
+        ({"messages": [user("One"), answer("Red")], "context": ["A", "B"]}, "the column 'context' has text"),
         ({"prompt": "One", "output": "Red", "response": "Blue"}, "the column 'response' has text"),
     ],
 )

@@ -14,6 +14,7 @@ from lightning_lm.data.datamodule import TRAINING_ROWS
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.workflows.instruction_tuning import module as module_file
+from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 from tests import running
 from tests.data.conversations.chats import answer, call, save, template, user
 from tests.tiny_models import tiny_model
@@ -151,3 +152,11 @@ def test_an_older_run_goes_on_only_with_the_same_examples(source, row, change, d
     for use in (validate, lambda: fit(module(init_from=old), [*ROWS, row], 1, val_share=0.1)):
         with pytest.raises(UserError, match=f"{change}.*give a val source"):
             use()
+
+
+@pytest.mark.parametrize(("stops_at", "noise", "expected"), [(5, 0.1, []), (5, 0.0, [5]), (0, 0.1, [5]), (0, 9.0, [])])
+def test_an_end_that_tuning_has_moved_a_little_is_trained_enough(stops_at, noise, expected):
+    model = tiny_model("llama", eos_token_id=stops_at)
+    head = model.lm_head.weight.data
+    head[5] = head[6] + noise * head[7]
+    assert ends_to_train(model, [5], "pfeiffer") == expected

@@ -8,8 +8,9 @@ import pytest
 from transformers import T5Tokenizer
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
+from lightning_lm.data.conversations.batches import _packed
 from lightning_lm.data.conversations.chat_format import ChatFormat
-from lightning_lm.data.conversations.examples import Encoder, _packed
+from lightning_lm.data.conversations.examples import Encoder
 from lightning_lm.data.sampler import BatchPlan
 from lightning_lm.data.sources import resolve_source
 from tests import running
