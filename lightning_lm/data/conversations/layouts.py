@@ -1,6 +1,7 @@
 """A row in any of the common layouts as a checked conversation."""
 
 import json
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,8 @@ def read_conversations(
     parquet_files = tuple(f"{file}, " for file in source.files if file.format == "parquet")
     for number, (place, cells) in enumerate(read_rows(source, _LEADING_COLUMNS, skipped)):
         counts.count_row(place)
-        given = {name: value for name, value in cells.items() if value is not None and value != ""}
+        # A spreadsheet may have "Loss weight" for loss_weight.
+        given = {re.sub("[ -]", "_", name): value for name, value in cells.items() if value not in (None, "")}
         counts.unread_columns |= given.keys() - _KNOWN_COLUMNS
         row = as_before_arrow(given) if source.hub or place.startswith(parquet_files) else given
         is_unchanged = _same_objects(row, given)

@@ -38,6 +38,11 @@ def test_what_is_marked_is_not_learned(extension, chat):
         assert "1 of 2 rows of" in (note := examples(chat, rows, extension).notes[0]) and "not to be learned" in note
 
 
+def test_a_spreadsheet_may_name_a_mark_in_words(chat):
+    rows = [{"Prompt": "One", "Completion": text, "Loss Weight": weight} for text, weight in (("Red", 0), ("Blue", 1))]
+    assert list(map(learned, taught(chat, rows, "csv"))) == [["Blue<|end|>"]]
+
+
 def test_a_mark_that_says_yes_or_is_no_mark_changes_nothing(chat):
     rows = [{"messages": [user("One", weight=0), answer("Red", train=True, weight=1.0, mask=False)], "label": True}]
     rows += [{"prompt": "One", "completion": "Red", "label": "qa", "loss": 0.7, "mask": "User"}]
