@@ -24,7 +24,8 @@ class PlainLanguageModel(nn.Module):
         self.network, self.name, self.training = network, name, network.training
         with evaluating(network):
             vocabulary = self._logits(torch.zeros(1, 2, dtype=torch.long, device=device_of(network))).shape[-1]
-        self.config = PreTrainedConfig(name_or_path=type(network).__name__)
+        self.config = PreTrainedConfig()
+        self.config.name_or_path = type(network).__name__
         # Batches are sized by a model's keys and values. Here a row's logits take their place.
         self.config.update({"vocab_size": vocabulary, "hidden_size": vocabulary, "num_hidden_layers": 1})
 
@@ -41,7 +42,7 @@ class PlainLanguageModel(nn.Module):
     def forward(self, input_ids: Tensor, use_cache: bool = False) -> Any:
         from transformers.modeling_outputs import CausalLMOutput
 
-        return CausalLMOutput(logits=self._logits(input_ids))  # type: ignore[arg-type]
+        return CausalLMOutput(logits=self._logits(input_ids))
 
     def _logits(self, input_ids: Tensor) -> Tensor:
         output = call_gathered(self.network, lambda: self.network.forward(input_ids))

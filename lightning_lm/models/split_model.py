@@ -40,7 +40,7 @@ class SplitModel:
         read = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         own = slice(None if read is None else -read.shape[1], None)  # Prompt tuning puts positions of its own first.
         # A cache already holds the virtual tokens, which peft's wrapper would add again.
-        goes_on = virtual_tokens(self.model) and inputs.keys() & {"cache", "past_key_values"}
+        goes_on = virtual_tokens(self.model) and "cache" in inputs
         model = self.model.get_base_model() if goes_on else self.model
         if not self.separable:
             output = model.forward(**inputs)

@@ -139,7 +139,7 @@ def test_wandb_gets_numbers_and_tables_and_continues_its_run(config, monkeypatch
         (["--data.train=table.csv", "--data.column=body"], "'title'"),
         (["--data.train=broken.jsonl"], "line 2"),
         (["--data.fraction=0.00001"], "fraction=1e-05 leaves no row"),
-        (["--data.block_size=30"], "no sequence is longer than the prompt"),
+        (["--data.block_size=30"], "no sequence has 10 tokens of text after the prompt"),
         (["--model.context=64"], "block_size=100 is beyond the model's context"),
         (["--model.pretrained=no/such-model"], "The model 'no/such-model' cannot be loaded"),
         (["--model.width=30", "--model.heads=4"], "width=30 cannot be divided among heads=4"),

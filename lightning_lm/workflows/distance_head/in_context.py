@@ -6,6 +6,7 @@ For a prefix x, each of the model's k likeliest next tokens is continued greedil
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from lightning_lm.models.batching import right_padded
 from lightning_lm.models.decoding import greedy
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating
+from lightning_lm.models.next_token import NextToken
 from lightning_lm.models.split_model import SplitModel
 
 
@@ -85,8 +87,9 @@ class InContextTest:
             raise UserError("A prefix is empty: expected some text, whose next token is tested.")
         read = torch.tensor([self.start + prefix], device=device_of(self.model.model))
         states, output = self.model.states(input_ids=read, use_cache=True)
-        cache, likeliest = cache_argument(output), self._log_p(states[:, -1])[0].topk(self.top_k)
-        # A model that returns no cache reads the prefix again.
+        cache = cache_argument(output) if self._cache_works else {}
+        likeliest = self._log_p(states[:, -1])[0].topk(self.top_k)
+        # A model with no working cache reads the prefix again.
         again = [] if cache else self.start + prefix
         hinted = self._continuations(again, likeliest.indices, copied_for(cache, self.top_k))
         tokens, real = right_padded([again + hint + self.between + prefix for hint in hinted])
@@ -96,6 +99,10 @@ class InContextTest:
         hint, given_hint = likeliest.values.softmax(-1), log_p[:, likeliest.indices].log_softmax(-1)
         information = entropy((hint @ given_hint.exp()).log()) - hint @ entropy(given_hint)
         return InContextScores(float(entropy(log_p).min()), max(float(information), 0.0))
+
+    @cached_property
+    def _cache_works(self) -> bool:
+        return NextToken(self.model).shares_prefix
 
     def _log_p(self, states: Tensor) -> Tensor:
         return log_probabilities(self.model.logits(states)[:, : len(self.tokenizer)])
