@@ -112,7 +112,9 @@ def test_the_defaults_probe_a_foreign_training_set(validates):
 
 
 def test_without_validation_the_average_is_probed():
-    trainer = running.trainer(max_epochs=2, callbacks=[GenerationMetrics(text_metrics=False), EMA(1 - 1e-9, warmup=False)])
+    trainer = running.trainer(
+        max_epochs=2, callbacks=[GenerationMetrics(text_metrics=False), EMA(1 - 1e-9, warmup=False)]
+    )
     trainer.fit(ForeignModule(rate=0.1), loader())
     untrained = probed(ForeignModule(), sequences={"trained": rows()}, prompt_length=30)
     assert float(trainer.callback_metrics["trained/loss"]) == pytest.approx(untrained["trained/loss"], rel=1e-5)
