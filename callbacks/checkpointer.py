@@ -16,9 +16,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.finite import DivergedError
+from lightning_lm.training.averaged_weights import choose_weights
 from lightning_lm.training.checkpoint_choice import Mode, Monitor, best_checkpoint, last_checkpoint
 from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_outline
-from lightning_lm.training.divergence import REMEDY, last_sound_step
+from lightning_lm.training.checkpoint_format import RECORD_KEY
+from lightning_lm.training.divergence import REMEDY, last_sound_step, require_sound_module
 from lightning_lm.training.progress import total_steps, validates_during_fit
 from lightning_lm.training.ranks import gathered
 
@@ -170,6 +172,8 @@ class Checkpointer(ModelCheckpoint):
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":  # Here, before any other callback has begun to rewrite the run's files.
             self._refuse_to_fork_history(trainer, checkpoint["global_step"])
+        elif RECORD_KEY not in checkpoint and choose_weights(trainer, checkpoint):  # A workflow has seen to it itself.
+            trainer.strategy.load_model_state_dict(checkpoint, strict=pl_module.strict_loading)
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self._monitor.name, "best": self._best} if self._monitor else {}
@@ -182,6 +186,7 @@ class Checkpointer(ModelCheckpoint):
         again = trainer.global_step == self._saved_step
         if (again and not self._best_is_unsaved) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
+        require_sound_module(trainer)
         path = self._path(trainer.global_step)
         if trainer.is_global_zero and not again and path.exists():  # Damaged, or the run would have resumed from it.
             with suppress(OSError):  # Then the save fails too, and says so on every rank.

@@ -19,7 +19,7 @@ from lightning_lm.training.averaged_weights import weights_notice
 from lightning_lm.training.checkpoint_format import EMA_FORMAT_VERSION, EMA_STATE_KEY, WEIGHTS_ONLY_EMA_KEY
 from lightning_lm.training.strategy import FSDP2Strategy
 
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CASTS = (torch.float32, torch.bfloat16, torch.float16)  # Weights that were cast to one are still the same weights.
 
 
 class EMA(L.Callback):
@@ -61,7 +61,7 @@ class EMA(L.Callback):
         self._loaded: dict[str, Tensor] = {}  # From a checkpoint, until the parameters' places are known.
         self._training_weights: dict[str, Tensor] | None = None
         self._module: L.LightningModule | None = None  # The one whose weights the average belongs to.
-        self._checksums: list[int] | None = None  # Of those weights, while no Trainer is training or loading them.
+        self._checksums: list[set[int]] | None = None  # Of those weights, while no Trainer trains or loads them.
         self._notice = ""  # About the checkpoint that has just been loaded.
         self._step = 0
         self._restorer = _Restorer(self)
@@ -204,14 +204,18 @@ class EMA(L.Callback):
 
     def _note_weights(self, pl_module: L.LightningModule) -> None:
         if pl_module is self._module and self._checksums is None:
-            self._checksums = _checksums(pl_module)
+            self._checksums = [{_checksum(part.to(dtype)) for dtype in _CASTS} for part in _parts(pl_module)]
 
     def _belongs_to(self, pl_module: L.LightningModule) -> bool:
         if pl_module is not self._module:
             return False
         if self._checksums is None or self._training_weights is not None:
             return True
-        return self._checksums == _checksums(pl_module)
+        parts = _parts(pl_module)
+        if len(parts) != len(self._checksums):
+            return False
+        comparable = (part if part.dtype in _CASTS else part.float() for part in parts)
+        return all(_checksum(part) in known for part, known in zip(comparable, self._checksums, strict=True))
 
     def _start_if_due(self, pl_module: L.LightningModule) -> None:
         parameters = self._place(pl_module)
@@ -273,10 +277,13 @@ def _distinct(parameters: dict[str, nn.Parameter]) -> list[str]:
     return list(names.values())
 
 
-def _checksums(pl_module: L.LightningModule) -> list[int]:
-    """Return a sum of each parameter's bits, which is exact, and so the same on any device."""
-    parts = [local(parameter) for parameter in _parameters(pl_module).values()]
-    return [int(part.reshape(-1).view(_INTEGERS_BY_SIZE[part.element_size()]).sum()) for part in parts]
+def _parts(pl_module: L.LightningModule) -> list[Tensor]:
+    return [local(parameter) for parameter in _parameters(pl_module).values()]
+
+
+def _checksum(part: Tensor) -> int:
+    """Return the sum of a tensor's bits, which is exact, and so the same on any device."""
+    return int(part.reshape(-1).view(torch.int32 if part.element_size() == 4 else torch.int16).sum())
 
 
 def _as_saved(values: dict[str, Tensor], parameters: dict[str, nn.Parameter], trainer: L.Trainer) -> dict[str, Tensor]:

@@ -20,13 +20,15 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import naming_full_disk, sync
 from lightning_lm.models.finite import DivergedError
 from lightning_lm.models.sharding import local, reshard
+from lightning_lm.runs.migrations import held_out_entries, without_outdated
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.settings import plain
 from lightning_lm.training import environment
 from lightning_lm.training.checkpoint_choice import best_score
 from lightning_lm.training.checkpoint_inventory import Inventory
+from lightning_lm.training.divergence import require_sound_module
 from lightning_lm.training.divergence_signs import not_finite
-from lightning_lm.training.metrics_log import MetricsLog, log_table
+from lightning_lm.training.metrics_log import MetricsLog, final_values, log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validate_now, validates_during_fit
 from lightning_lm.training.ranks import gathered
@@ -125,6 +127,7 @@ class RunRecorder(L.Callback):
         self._unlock()
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        require_sound_module(trainer)
         if self._validated_step != trainer.global_step and validates_during_fit(trainer):
             validate_now(trainer)
 
@@ -160,8 +163,11 @@ class RunRecorder(L.Callback):
         elif stage == "test":
             data = getattr(trainer, "datamodule", None)
             entries["test_data"] = data.content_hash("test") if isinstance(data, BaseDataModule) else None
-        self._not_finite = [] if isinstance(trainer.lightning_module, BaseModule) else not_finite(log.final_values())
-        self.folder.write_summary(earlier | log.final_values() | self._best | performance)
+        self._not_finite = (
+            [] if isinstance(trainer.lightning_module, BaseModule) else not_finite(final_values(log.rows))
+        )
+        rows = without_outdated(log.rows, self.folder.record())
+        self.folder.write_summary(earlier | final_values(rows) | self._best | performance)
         done = self.folder.record().get("stages_done", [])
         if not self._not_finite and (stage != "fit" or self._finished):
             done.append(stage)
@@ -169,7 +175,6 @@ class RunRecorder(L.Callback):
             finished=self._finished and not self._not_finite,
             not_finite=self._not_finite,
             stages_done=list(dict.fromkeys(done)),
-            left_out=_left_out(trainer),
             **entries,
         )
         if stage != "predict":
@@ -227,7 +232,9 @@ class RunRecorder(L.Callback):
             "settings": self._settings(trainer),
             "changes": changes,
         }
+        earlier = origin.record() if origin else {}
         self.folder.update_record(
+            **held_out_entries(earlier, _left_out(trainer), trainer.global_step if self._trained else None),
             id=self._identity["id"],
             changes=changes,
             module=_class_path(module),
@@ -242,7 +249,6 @@ class RunRecorder(L.Callback):
             packages=environment.package_versions(),
             hardware=environment.hardware(trainer),
             data=data.fingerprint() if isinstance(data, BaseDataModule) else {},
-            left_out=_left_out(trainer),
             models=getattr(module, "revisions", {}),
         )
         self.folder.write_config(self.config or _config_of(trainer))

@@ -7,6 +7,10 @@ from typing import Any
 
 from lightning_lm.errors import UserError
 
+# Entries of a data module's fingerprint, beside its arguments.
+TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT = "train (content hash)", "val (content hash)", "val (rows left out)"
+TRAINING_ROWS = "training rows"  # A hash of the chosen rows themselves, from a data module that has one.
+
 
 def plain(value: Any) -> Any:
     """The value in JSON's types. A Path, Enum or NumPy number would save, then fail to load with `weights_only`."""

@@ -21,7 +21,9 @@ from lightning_lm.cli.runs import workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.runs.ownership import require_own_run_folder
+from lightning_lm.settings import differences
 from lightning_lm.training.checkpoint_choice import last_checkpoint
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
@@ -158,7 +160,8 @@ class LanguageModelCLI(RecipeCLI):
         datamodule.trainer = self.trainer
         datamodule.setup("fit")
         tested = "test" in record["stages_done"] and record.get("test_data") == datamodule.content_hash("test")
-        return datamodule.fingerprint() == record["data"] and (tested or "test" not in datamodule.rows)
+        same_data = not differences("", migrated_fingerprint(record["data"]), datamodule.fingerprint())
+        return same_data and (tested or "test" not in datamodule.rows)
 
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""

@@ -16,15 +16,12 @@ from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.settings import plain, seed_or_default
+from lightning_lm.settings import TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT, plain, seed_or_default
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SPLITS = ("train", "val", "test", "predict")
-# Entries of a fingerprint.
-TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT = "train (content hash)", "val (content hash)", "val (rows left out)"
-TRAINING_ROWS = "training rows"  # A hash of the chosen rows themselves, from a data module that has one.
 
 
 class LearnsTokenizers(Protocol):
@@ -116,6 +113,7 @@ class BaseDataModule(L.LightningDataModule):
         self.rows: dict[str, Rows] = {}
         self.left_out: dict[str, int] = {}  # By split: the held-out rows that overlap the training set.
         self._nothing_left: dict[str, str] = {}  # By split: the message for one that has no other rows.
+        self.rows_from: dict[str, Any] = {}  # The fingerprint of the run whose rows it reuses, if it does.
         self.holds_out_share = False  # Whether `val_share` of `train` is kept from training.
         self.resumed_at = (0, 0)  # An epoch, and how many of its rows were seen before the run resumed.
 

@@ -13,7 +13,8 @@ def sentence(condition: Condition, metric: str, claim: str) -> str:
     steps = [step for run in condition.runs if (step := run.last_step_of(metric)) is not None]
     first = condition.runs[0]
     if first.is_audit:
-        opening = "In this audit, " if first.finished else "In this unfinished audit, "
+        kind = "audit" if first.settings.get("ckpt_path") is None else "evaluation"
+        opening = f"In this {kind}, " if first.finished else f"In this unfinished {kind}, "
     elif len(steps) == len(condition.runs):
         opening = f"After {value_range(steps)} step{'' if set(steps) == {1} else 's'} "
         opening += "" if first.finished else "of an unfinished run "

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_lm.runs.migrations import without_outdated
 from lightning_lm.training.run_folder import RunFolder
 
 # Pages get passed around more freely than run folders do.
@@ -75,7 +76,7 @@ def _load_run(folder: RunFolder, name: str) -> LoadedRun:
     record, summary = folder.record(), folder.summary()
     by_step: dict[str, dict[int, float]] = defaultdict(dict)
     latest: dict[str, float] = {}
-    for row in folder.metrics():
+    for row in without_outdated(folder.metrics(), record):
         latest.update(row)
         if "step" in row:
             for metric, value in row.items():

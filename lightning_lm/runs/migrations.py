@@ -1,12 +1,13 @@
 """What earlier releases stored, in today's terms. A stored file is migrated as it is read, and never rewritten."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lm.data.datamodule import TRAIN_HASH
+from lightning_lm.settings import TRAIN_HASH
 
 # `builtin:facts` of 0.1.0 lacked the held-out locality prompts, and gave the same training rows.
 _SAME_TRAINING_DATA = {"0c3fad43ab31e53110d296ea": "3b6b3a63921eb11e70f8e81c"}
+_METRICS_OF = {"val": ("val", "held_out")}
 
 
 def migrated_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
@@ -15,3 +16,26 @@ def migrated_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     if migrated.get(TRAIN_HASH) in _SAME_TRAINING_DATA:
         migrated[TRAIN_HASH] = _SAME_TRAINING_DATA[migrated[TRAIN_HASH]]
     return migrated
+
+
+def held_out_entries(earlier: Mapping[str, Any], left_out: dict[str, int], step: int | None) -> dict[str, Any]:
+    """Return what `run.json` says of held-out rows, for a run that has the `earlier` record and trains on from `step`.
+
+    Release 0.1.0 left out no row. Where its run now does, the figures that it logged up to that step are outdated.
+    """
+    if not earlier or "left_out" in earlier or not left_out:
+        return {"left_out": left_out, "outdated": earlier.get("outdated")}
+    if step is None:  # Its figures stay as they are.
+        return {}
+    prefixes = [prefix for split in left_out for prefix in _METRICS_OF.get(split, (split,))]
+    return {"left_out": left_out, "outdated": {"step": step, "prefixes": prefixes}}
+
+
+def without_outdated(rows: Iterable[dict[str, float]], record: Mapping[str, Any]) -> list[dict[str, float]]:
+    """Return the rows of `metrics.csv` without the held-out figures that counted trained rows."""
+    outdated = record.get("outdated") or {"step": -1, "prefixes": ()}
+    current = []
+    for row in rows:
+        prefixes = tuple(outdated["prefixes"]) if row.get("step", 0) <= outdated["step"] else ()
+        current.append({name: value for name, value in row.items() if not name.startswith(prefixes)})
+    return current

@@ -20,15 +20,20 @@ def weights_notice(checkpoint: Mapping[str, Any], ema: bool = True, source: obje
     return f"Using the training weights of {origin}, and not their average."
 
 
-def choose_weights(trainer: L.Trainer | None, checkpoint: dict[str, Any]) -> None:
-    """Put the average in `state_dict` for anything but a resume. An `EMA` callback sees to its own Trainer."""
+def choose_weights(trainer: L.Trainer | None, checkpoint: dict[str, Any]) -> bool:
+    """Put the average in `state_dict` for anything but a resume, and return whether there was one to put there.
+
+    An `EMA` callback sees to its own Trainer.
+    """
     if trainer is not None and any(callback.state_key == EMA_STATE_KEY for callback in trainer.callbacks):  # type: ignore[attr-defined]
-        return
+        return False
     if trainer is None or trainer.state.fn != "fit":
         checkpoint["state_dict"] = evaluation_weights(checkpoint)
         say(weights_notice(checkpoint, source=trainer and trainer.ckpt_path))
-    elif has_average(checkpoint) and "callbacks" in checkpoint:
+        return has_average(checkpoint)
+    if has_average(checkpoint) and "callbacks" in checkpoint:
         raise UserError(
             "The checkpoint has an EMA, which this run would drop. Add the EMA callback again (-c callbacks/ema), "
             "or start a new run (init_from takes over the weights)."
         )
+    return False

@@ -1,6 +1,7 @@
 """Which checkpoint a folder means: its newest complete one, or its best."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,9 @@ import lightning as L
 
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_choice, suggest
+from lightning_lm.settings import VAL_LEFT_OUT
 from lightning_lm.training.checkpoint_files import DamagedCheckpointError, read_outline, verify
+from lightning_lm.training.checkpoint_format import RECORD_KEY
 
 # In a checkpoint: {metric name: {"mode": "min" or "max", "value": its value for these very weights}}.
 SCORES_KEY = "lightning_lm_scores"
@@ -44,6 +47,11 @@ class Monitor:
             checkpoint.setdefault(SCORES_KEY, {})[self.name] = {"mode": self.mode, "value": self._measured[1]}
 
 
+def left_out_of_val(checkpoint: Mapping[str, Any]) -> int:
+    """Return how many validation rows a checkpoint's scores leave out. A run of 0.1.0 counted them until it resumed."""
+    return checkpoint.get(RECORD_KEY, {}).get("data", {}).get(VAL_LEFT_OUT, 0)
+
+
 def last_checkpoint(folder: str | Path) -> Path | None:
     """The newest complete checkpoint of a run folder, or None: a value for `Trainer.fit(ckpt_path=...)`.
 
@@ -56,7 +64,8 @@ def last_checkpoint(folder: str | Path) -> Path | None:
 def best_checkpoint(folder: str | Path) -> Path | None:
     """The best complete checkpoint by the run's monitored metric, or the newest if it monitors none."""
     outlines = _newest_first(Path(folder))
-    scored = [(path, outline[SCORES_KEY]) for path, outline in outlines if outline.get(SCORES_KEY)]
+    comparable = [(path, outline) for path, outline in outlines if outline["left_out"] == outlines[0][1]["left_out"]]
+    scored = [(path, outline[SCORES_KEY]) for path, outline in comparable if outline.get(SCORES_KEY)]
     ranked: list[Path] = []
     if scored:
         name, latest = next(iter(scored[0][1].items()))
@@ -83,6 +92,7 @@ def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
             _pass_over(error)
         else:
             entries = {key: outline.get(key, 0) for key in ("global_step", SCORES_KEY)}
+            entries["left_out"] = left_out_of_val(outline)
             kinds = {"resumable": bool(outline.get("optimizer_states")), "has_callbacks": "callbacks" in outline}
             outlines.append((path, entries | kinds))
     # Of two at one step, the weights-only one lacks the callbacks' state.

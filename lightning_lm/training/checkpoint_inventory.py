@@ -8,7 +8,7 @@ import json
 import re
 import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -20,11 +20,12 @@ import torch
 from lightning_lm.files import PARTIAL_SUFFIX, finished_name
 from lightning_lm.models.foreign_pickles import load_tensors_only
 from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Origin, Stamp, is_numbered, is_savers_name
-from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode
+from lightning_lm.training.checkpoint_choice import SCORES_KEY, Mode, left_out_of_val
 from lightning_lm.training.checkpoint_files import (
     INDEX_FILE,
     SHARDED_FORMAT_VERSION,
     DamagedCheckpointError,
+    read_outline,
     shard_file,
     verify,
 )
@@ -43,6 +44,7 @@ _TRAINING_STATE = re.compile(
     r"|training_args\.bin|trainer_state\.json"
 )
 _TRACKED_PATHS = ("best_model_path", "last_model_path")  # In the state of Lightning's ModelCheckpoint.
+_NAN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRUNER_SETTINGS = "trainer.callbacks.CheckpointPruner."
 KEEPING_RULES = ("keep_best", "monitor", "mode", "keep_every_n_steps", "milestones")
@@ -65,6 +67,7 @@ class StoredCheckpoint:
     in_doubt: bool = False  # Not known to be complete, nor to be incomplete.
     plain: bool = False  # A file or sharded folder of tensors and plain values, which `best_checkpoint` can name.
     resumable: bool = False  # A Lightning checkpoint with more than weights.
+    left_out: int = 0  # Of the validation rows. Scores compare only where this is the same.
     scores: Mapping[tuple[str, Mode], float] = field(default_factory=dict, compare=False)
     # The names of the checkpoints that its saver was tracking, each with the key that it was tracked under.
     tracked: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -175,7 +178,13 @@ def _described(found: StoredCheckpoint, content: dict[str, Any]) -> StoredCheckp
     tracked = {name: key for state in states for key in _TRACKED_PATHS if (name := _name_under(key, state))}
     resumable = any(key in content for key in OPTIMIZER_KEYS)
     found = replace(
-        found, step=content["global_step"], complete=True, resumable=resumable, scores=scores, tracked=tracked
+        found,
+        step=content["global_step"],
+        complete=True,
+        resumable=resumable,
+        scores=scores,
+        tracked=tracked,
+        left_out=left_out_of_val(content),
     )
     try:
         return replace(found, origin=_lightning_origin(found, content))
@@ -302,9 +311,19 @@ def _count(pattern: re.Pattern[str], folder: Path) -> int:
     return sum(bool(pattern.fullmatch(part.name)) for part in folder.glob("*"))
 
 
+def _require_no_nan(file: Path, values: Iterable[Any]) -> None:
+    """A diverged run's checkpoints must not displace its good ones. Infinity is left alone, since masks hold it."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.dtype in _NAN_TYPES and value.isnan().any():
+            raise DamagedCheckpointError(f"{file} holds NaN.")
+
+
 def _check(checkpoint: StoredCheckpoint) -> None:
     if checkpoint.kind == "file":
-        return verify(checkpoint.path)
+        verify(checkpoint.path)
+        if checkpoint.plain:
+            _require_no_nan(checkpoint.path, read_outline(checkpoint.path)["state_dict"].values())
+        return
     for file in checkpoint.path.iterdir():
         if file.is_symlink() or not file.is_file():
             continue
@@ -313,6 +332,7 @@ def _check(checkpoint: StoredCheckpoint) -> None:
             if checkpoint.kind == "sharded":
                 if _SHARDED_PART.fullmatch(file.name):
                     verify(file)
+                    _require_no_nan(file, load_plain(file) if file.name != INDEX_FILE else ())
             elif file.suffix in (".pt", ".pth", ".bin") and head.startswith(_ZIP_MAGIC):
                 verify(file)
             elif file.suffix == ".safetensors" and head[8:] == b"{":

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.errors import require_known_format
-from lightning_lm.models.finite import DivergedError
+from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, DivergedError, largest_weight, unsound_weights
 
 _FORMAT_VERSION = 1
 # A loss has blown up beyond this multiple of the first step's, and of a uniform guess's.
@@ -20,6 +20,8 @@ _BLOWN_UP_FACTOR = 3
 _LEAP_FACTOR = 100
 # A run recovers from a shorter spike.
 _MOST_BLOWN_UP_STEPS = 10
+# A blown-up loss is recovering if it has fallen by this factor, and those steps are then counted anew.
+_RECOVERY_FACTOR = 10
 # In a checkpoint: `LossWatch.state_dict`, so that a run which is resumed while it blows up is not taken for sound.
 LOSS_WATCH_KEY = "lightning_lm_loss_watch"
 REMEDY = "a lower learning_rate, more warmup_steps or a gradient_clip_val"
@@ -35,6 +37,7 @@ class LossWatch:
         self._limit: Tensor | None = None
         self._sound_step = torch.full((), step - 1, device=device)
         self._blown_up_steps = torch.full((), 0, device=device)
+        self._peak_loss = torch.zeros((), device=device)
         self._usual_weight = max(1.0, largest_weight)
         self._weights_have_leapt = False
 
@@ -66,7 +69,9 @@ class LossWatch:
         is_sound = loss <= self._limit
         if not self._weights_have_leapt:
             self._sound_step = torch.where(is_sound, step, self._sound_step)
-        self._blown_up_steps = torch.where(is_sound, 0, self._blown_up_steps + 1)
+        recovers = is_sound | (loss * _RECOVERY_FACTOR < self._peak_loss)
+        self._peak_loss = torch.where(recovers, loss, torch.maximum(self._peak_loss, loss))
+        self._blown_up_steps = torch.where(recovers, 0, self._blown_up_steps + 1)
 
     def observe_weights(self, largest: float) -> None:
         """Take in the largest weight at a save. Behind a frozen norm, huge weights still give an ordinary loss."""
@@ -92,6 +97,16 @@ def last_sound_step(trainer: L.Trainer) -> int | None:
     if isinstance(watch, LossWatch) and trainer.state.fn == "fit":
         return watch.sound_step
     return None
+
+
+def require_sound_module(trainer: L.Trainer) -> None:
+    """Refuse the weights of a module that keeps no watch of its own. All ranks call together, and all raise."""
+    if last_sound_step(trainer) is not None:
+        return
+    largest = largest_weight(weights for weights in trainer.lightning_module.parameters() if weights.requires_grad)
+    if not trainer.strategy.reduce_boolean_decision(largest <= LARGEST_SOUND_WEIGHT):
+        problem = unsound_weights(f"step {trainer.global_step}").problem
+        raise DivergedError(problem, f"Nothing more is saved. Resume from an earlier checkpoint with {REMEDY}.")
 
 
 def diverged(problem: str, step: int, sound_step: int) -> DivergedError:

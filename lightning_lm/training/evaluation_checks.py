@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning_lm.console import say
-from lightning_lm.data.datamodule import TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, BaseDataModule
+from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
-from lightning_lm.settings import differences
+from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, differences
 
 _OWN_SETTINGS = "Use the run's own settings: --ckpt_path RUN, with no recipe, reads them."
 
@@ -27,7 +27,11 @@ def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
         _announce_correction(trained_on, current)
     if _has_same_rows(trained_on, current):
         return
-    if current[TRAIN_HASH] != trained_on[TRAIN_HASH] or current[TRAIN_HASH] is None:
+    if current[TRAIN_HASH] is None:
+        if stage != "fit":
+            _require_own_rows(trained_on, data)
+        return
+    if current[TRAIN_HASH] != trained_on[TRAIN_HASH]:
         if stage != "fit":
             raise UserError(
                 f"train={data.hparams['train']!r} is not what these weights were trained on: its content has changed, "
@@ -47,15 +51,25 @@ def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
 
 def require_same_training_rows(trained_on: Mapping[str, Any], data: Any) -> None:
     """Refuse to measure "the trained rows" on another sample of train than the weights were trained on."""
-    if _is_comparable(trained_on, data) and not _has_same_rows(trained_on, data.fingerprint()):
+    if _is_comparable(trained_on, data) and not (data.rows_from or _has_same_rows(trained_on, data.fingerprint())):
         _require_same(trained_on, data, {"max_rows"}, _OWN_SETTINGS)
 
 
 def _is_comparable(trained_on: Mapping[str, Any], data: Any) -> bool:
     if not isinstance(data, BaseDataModule) or not trained_on or data.hparams.get("audit"):
         return False
-    # Rows from a manifest have no source to compare, and a run of 0.1.0 has no hash of its rows.
-    return TRAINING_ROWS in trained_on or bool(trained_on[TRAIN_HASH] and data.content_hash("train"))
+    # A run of 0.1.0 that took its rows from a manifest has nothing that a text could be compared with.
+    return TRAINING_ROWS in trained_on or bool(trained_on[TRAIN_HASH]) or not data.content_hash("train")
+
+
+def _require_own_rows(trained_on: Mapping[str, Any], data: BaseDataModule) -> None:
+    """Refuse stored rows unless they come from a run with these weights' data. 0.1.0 kept no hash of the rows."""
+    for stored in (data.rows_from, data.fingerprint()):
+        if stored and not differences(
+            "", {name: trained_on[name] for name in trained_on.keys() - data.LEAVES_SPLIT}, stored
+        ):
+            return
+    raise UserError("The data's stored rows are not those that these weights were trained on. Name the run's own.")
 
 
 def _has_same_rows(trained_on: Mapping[str, Any], current: Mapping[str, Any]) -> bool:

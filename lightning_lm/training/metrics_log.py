@@ -68,9 +68,6 @@ class MetricsLog(Logger):
             with naming_full_disk(path), path.open("a", encoding="utf-8", newline="") as file:
                 file.write(self._text([row], header=False))
 
-    def final_values(self) -> dict[str, float]:
-        return {name: value for row in self.rows for name, value in row.items() if name not in _COUNTERS}
-
     def _row_of_step_with(self, step: float, values: Mapping[str, float]) -> dict[str, float] | None:
         for row in reversed(self.rows):
             if row["step"] != step:
@@ -89,6 +86,10 @@ class MetricsLog(Logger):
             writer.writeheader()
         writer.writerows({**row, **{name: int(row[name]) for name in _COUNTERS}} for row in rows)
         return text.getvalue()
+
+
+def final_values(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: value for row in rows for name, value in row.items() if name not in _COUNTERS}
 
 
 def log_table(trainer: L.Trainer, name: str, rows: Sequence[Mapping[str, Any]], large: bool = False) -> None:

@@ -109,12 +109,12 @@ class Policy:
             if checkpoint.kind == "unknown":
                 return True, "cannot be told to be a checkpoint"
             if checkpoint in damaged:
-                return True, "damaged, and not counted"
+                return True, "damaged or diverged, and not counted"
             if reason := reasons.get(checkpoint) or pinned.get(checkpoint.path):
                 return True, reason
             if checkpoint.complete:
                 spared = self.keep_damaged and not passes(checkpoint)
-                return spared, "damaged, and not counted" if spared else "older than those kept"
+                return spared, "damaged or diverged, and not counted" if spared else "older than those kept"
             if checkpoint.in_doubt:
                 return True, "saved by fewer ranks, or incomplete"
             if now - checkpoint.footprint.changed < GRACE_SECONDS:
@@ -154,7 +154,7 @@ class Policy:
         # `best_checkpoint` and `last_checkpoint` see only the plain ones, and may follow any metric that is stamped.
         plain = [each for each in complete if each.plain]
         for metric in sorted({metric for each in complete for metric in each.scores}):
-            for among in (complete, plain):
+            for among in (complete, plain, [each for each in plain if each.left_out == recent[0].left_out]):
                 for each in leading({one: one.scores[metric] for one in among if metric in one.scores}, metric[1], 1):
                     yield each, f"the best by {metric[0]} ({each.scores[metric]:.6g})"
         for each in newest(plain, 1):

@@ -7,6 +7,7 @@ import lightning as L
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.training.checkpoint_choice import left_out_of_val
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.progress import Position, continue_from, last_stepped_position
 from lightning_lm.training.run_end import is_at_end, stopped_early
@@ -26,6 +27,11 @@ def prepare_resume(trainer: L.Trainer, data: object, today: dict[str, Any], chec
     if isinstance(data, BaseDataModule):
         _restore_position(trainer, data, checkpoint)
     at_end = is_at_end(trainer, checkpoint)
+    rows_differ = isinstance(data, BaseDataModule) and left_out_of_val(checkpoint) != data.left_out.get("val", 0)
+    if rows_differ and not at_end and not stopped_early(trainer, checkpoint):
+        for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+            checkpoint.get("callbacks", {}).pop(callback.state_key, None)
+        say("The run's earlier validations counted rows that overlap its training set, so its best is chosen anew.")
     if not checkpoint.get("optimizer_states"):
         # A stripped run takes no more steps, but may still owe its summary or its test.
         if "callbacks" not in checkpoint or not (at_end or stopped_early(trainer, checkpoint)):

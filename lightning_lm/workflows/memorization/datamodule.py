@@ -11,7 +11,7 @@ import numpy as np
 from lightning_lm.console import say
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import Corpus, DocumentEnd, TextReader
-from lightning_lm.data.datamodule import SPLITS, TRAINING_ROWS, BaseDataModule
+from lightning_lm.data.datamodule import SPLITS, BaseDataModule
 from lightning_lm.data.packing import Grouping, PackedRows, PaddingSide, row_bounds
 from lightning_lm.data.probe_sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.data.reader import DocumentUnit
@@ -21,6 +21,8 @@ from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import derive_seed
+from lightning_lm.settings import TRAINING_ROWS, VAL_HASH
+from lightning_lm.training.run_folder import RunFolder
 from lightning_lm.workflows.memorization.canaries import Canaries
 from lightning_lm.workflows.memorization.mixture import Mixture, RandomKind, ordinary_tokens, without_repeats
 from lightning_lm.workflows.memorization.sequence_set import (
@@ -211,6 +213,15 @@ class MemorizationDataModule(BaseDataModule):
         folder = Path(self.hparams["manifest"])
         sequences = SequenceSet(folder / "manifest" if (folder / "manifest").is_dir() else folder, verify=True)
         self.tokenizer = load_tokenizer(sequences.folder / "tokenizer")
+        record = RunFolder(sequences.folder.parent).record_so_far()
+        self.rows_from = record.get("data", {})
+        held_out_hashes = {"val": self.rows_from.get(VAL_HASH), "test": record.get("test_data")}
+        for split, source in super().resolve_sources(("val", "test")).items():
+            if source.fingerprint != held_out_hashes[split]:
+                raise UserError(
+                    f"{source} would not be read: a manifest brings its run's own {split} sequences. Set {split} to "
+                    "null, or give the run's train in place of manifest."
+                )
         longest = int(sequences.store.lengths.max())
         if longest > self.sequence_length:
             raise UserError(f"The manifest has sequences of {longest} tokens. Raise block_size to hold them.")

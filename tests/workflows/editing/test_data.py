@@ -11,10 +11,10 @@ import pytest
 
 from lightning_lm import EditingDataModule, EditingModule, UserError
 from lightning_lm.data.cache import digest
-from lightning_lm.data.datamodule import TRAIN_HASH
 from lightning_lm.data.facts import facts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.runs.migrations import migrated_fingerprint
+from lightning_lm.settings import TRAIN_HASH
 from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.records import Record, read_records
 from tests import running
