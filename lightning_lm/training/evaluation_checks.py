@@ -64,10 +64,9 @@ def _is_comparable(trained_on: Mapping[str, Any], data: Any) -> bool:
 
 def _require_own_rows(trained_on: Mapping[str, Any], data: BaseDataModule) -> None:
     """Refuse stored rows unless they come from a run with these weights' data. 0.1.0 kept no hash of the rows."""
+    deciding = {name: value for name, value in trained_on.items() if name not in data.LEAVES_SPLIT}
     for stored in (data.rows_from, data.fingerprint()):
-        if stored and not differences(
-            "", {name: trained_on[name] for name in trained_on.keys() - data.LEAVES_SPLIT}, stored
-        ):
+        if stored and not differences("", deciding, stored):
             return
     raise UserError("The data's stored rows are not those that these weights were trained on. Name the run's own.")
 

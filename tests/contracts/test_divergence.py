@@ -6,12 +6,15 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lm import EditingModule, RunFolder, UserError, last_checkpoint
 from lightning_lm.callbacks import Checkpointer, CheckpointPruner, RunRecorder
 from lightning_lm.models.decoding import Sampling
+from lightning_lm.training.divergence import LossWatch
 from tests import running
 from tests.contracts.discovery import WORKFLOWS, instance, tiny_config
+from tests.foreign import ForeignModule, loader
 from tests.running import command, fit, refusal
 
 every_workflow = pytest.mark.parametrize("workflow", WORKFLOWS)
@@ -72,6 +75,36 @@ def test_a_loss_that_stays_blown_up_stops_the_run_even_across_a_resume(tiny):
     with pytest.raises(UserError, match=r"above .* for 10 steps .*step-000002\.ckpt"):
         train(config, Checkpointer(every_n_steps=2), ckpt_path="last", max_steps=30, limit_val_batches=0)
     assert [path.name for path in Path("run/checkpoints").glob("*.ckpt")] == ["step-000002.ckpt"]
+
+
+def test_a_spike_that_is_falling_again_is_no_divergence():
+    def follow(losses):
+        watch = LossWatch()
+        for step, loss in enumerate(losses):
+            watch.observe(torch.tensor(loss), step)
+            watch.require_no_blow_up(step)
+        return watch.sound_step
+
+    assert follow([1.0, *(1e6 * 0.5**step for step in range(20))]) == 20
+    with pytest.raises(UserError, match="above 3 for 10 steps"):
+        follow([1.0, *[1e6] * 20])
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_foreign_run_without_validation_neither_saves_nor_finishes_on_nan(saves):
+    savers = [Checkpointer(every_n_steps=1), CheckpointPruner(keep_last=1)] if saves else []
+    callbacks = [SpoilAfter({3: math.nan}), *savers, RunRecorder()]
+    with pytest.raises(UserError, match="diverged"):
+        running.trainer(default_root_dir="run", max_steps=5, callbacks=callbacks).fit(ForeignModule(), loader())
+    assert not RunFolder(Path("run")).record()["finished"]
+    assert [path.name for path in Path("run").rglob("*.ckpt")] == ["step-000002.ckpt"] * saves
+
+
+def test_checkpoints_of_nan_do_not_displace_the_last_good_one():
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+    running.trainer(max_steps=4, callbacks=[SpoilAfter({3: math.nan}), saver]).fit(ForeignModule(), loader())
+    command("prune", "saved", "--keep=1")
+    assert sorted(path.name for path in Path("saved").glob("*.ckpt")) == [f"step={step}.ckpt" for step in (2, 3, 4)]
 
 
 @every_workflow

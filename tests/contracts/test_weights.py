@@ -98,6 +98,25 @@ def test_an_average_is_applied_to_its_own_weights_alone(capsys):
     assert "training weights of untrained.ckpt" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_an_average_still_belongs_to_weights_that_were_cast(dtype):
+    module, ema = ForeignModule(), EMA(0.9)
+    running.trainer(max_epochs=2, callbacks=[ema]).fit(module, loader())
+    with ema.averaged(module):
+        average = {name: weights.to(dtype, copy=True) for name, weights in module.state_dict().items()}
+    with ema.averaged(module.to(dtype)):
+        torch.testing.assert_close(module.state_dict(), average, rtol=0, atol=0)
+
+
+def test_a_foreign_checkpoint_is_measured_on_its_average_without_the_ema_callback(capsys):
+    module, trainer = ForeignModule(), running.trainer(max_epochs=2, callbacks=[EMA(0.9), Checkpointer()])
+    trainer.fit(module, loader(), loader(seed=1))
+    averaged = loss_of(trainer, module)
+    capsys.readouterr()
+    assert loss_of(running.trainer(callbacks=[Checkpointer()]), ForeignModule(), ckpt_path="last") == averaged
+    assert "EMA weights of" in capsys.readouterr().out
+
+
 def test_best_and_last_are_found_by_any_trainer():
     def new_trainer(folder="run", epochs=4):
         return running.trainer(max_epochs=epochs, default_root_dir=folder, callbacks=[Checkpointer(monitor="val/loss")])

@@ -9,8 +9,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lightning_lm import RunFolder
+from lightning_lm import RunFolder, best_checkpoint
 from lightning_lm.data.store import TokenStore
+from lightning_lm.report.runs import load_runs
+from lightning_lm.training.checkpoint_files import read_outline
 from tests.contracts.discovery import WORKFLOWS
 from tests.running import command
 from tests.stored_runs.make import RESUMED_TO, on_one_process, resume
@@ -63,6 +65,8 @@ def test_a_stored_run_opens_and_resumes(stored, capsys):
     found = run.summary()["val/loss"]
     if leaked:  # The stored loss is of the stored rows.
         assert sequences(run.path, "train") == trained
+        assert min(load_runs([run])[0].history["val/loss"]) > metrics[-1]["step"]
+        assert read_outline(best_checkpoint(run.path))["global_step"] > metrics[-1]["step"]
         command("export", run.path, "--to", "resumed")
         assert found == pytest.approx(plain_loss("resumed", held_out), rel=1e-4)
         found = plain_loss("resumed", sequences(stored, "val"))

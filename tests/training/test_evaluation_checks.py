@@ -67,6 +67,15 @@ def test_a_changed_training_file_is_refused_and_the_runs_manifest_serves(config,
         assert RunFolder(Path("again")).summary()[name] == pytest.approx(run.summary()[name])
 
 
+def test_a_manifest_is_refused_with_another_val_or_other_weights(config, tiny, capsys):
+    running.fit(config, "run")
+    running.fit(config, "other", "--data.seed=1")
+    Path("new.txt").write_text(Path(tiny.text).read_text()[:300].upper())
+    measure = ("validate", "--ckpt_path=run")
+    assert "would not be read" in running.refusal(capsys, *measure, "--data.manifest=run", "--data.val=new.txt")
+    assert "trained on" in running.refusal(capsys, *measure, "--data.manifest=other")
+
+
 def test_a_resumed_run_with_nothing_held_out_goes_on_without_validation(config, monkeypatch, capsys):
     leaky = {"val": config["data"]["init_args"]["train"]}
     with monkeypatch.context() as patch:  # As 0.1.0 trained it.
