@@ -23,12 +23,12 @@ from lightning_lm.data.conversations.examples import Encoder
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.messages import split_last_answer
-from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.settings import TRAINING_ROWS, ListedRows, announce
+from lightning_lm.settings import TRAINING_ROWS
 
 _LONGEST_DEFAULT = 1024
 

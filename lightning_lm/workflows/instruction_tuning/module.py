@@ -23,7 +23,6 @@ from lightning_lm.data.conversations.messages import Message, split_last_answer
 from lightning_lm.data.conversations.template import add_tokens, load_template
 from lightning_lm.data.conversations.tools import function_of
 from lightning_lm.data.conversations.written_calls import CallReader
-from lightning_lm.data.datamodule import TRAIN_HASH, TRAINING_ROWS
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
@@ -35,7 +34,7 @@ from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, pr
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, require_unsharded
 from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
-from lightning_lm.settings import plain
+from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
 from lightning_lm.training.checkpoint_files import read_outline
 from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
