@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lightning_lm.data.mmlu import CATEGORIES, CATEGORY_OF
+from lightning_lm.data.mmlu_subjects import CATEGORIES, CATEGORY_OF
 from lightning_lm.metrics.intervals import NORMAL_QUANTILE, unanimous_standard_error
 from lightning_lm.report.blocks import Plot, Section, Table
 from lightning_lm.report.conditions import group_conditions

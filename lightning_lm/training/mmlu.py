@@ -19,6 +19,7 @@ from lightning_lm.data import mmlu
 from lightning_lm.data.cache import digest
 from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
 from lightning_lm.data.mmlu import LETTERS, Split
+from lightning_lm.data.mmlu_subjects import CATEGORIES, CATEGORY_OF
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.metrics.calibration import reliability
 from lightning_lm.metrics.intervals import unanimous_standard_error
@@ -153,9 +154,9 @@ class Exam:
 
     def groups(self) -> dict[str, list[int]]:
         """The questions of "accuracy" (all), of each category, and of each subject."""
-        groups: dict[str, list[int]] = {name: [] for name in ("accuracy", *mmlu.CATEGORIES)}
+        groups: dict[str, list[int]] = {name: [] for name in ("accuracy", *CATEGORIES)}
         for index, question in enumerate(self.questions):
-            for name in filter(None, ("accuracy", mmlu.CATEGORY_OF.get(question.subject), question.subject)):
+            for name in filter(None, ("accuracy", CATEGORY_OF.get(question.subject), question.subject)):
                 groups.setdefault(name, []).append(index)
         return {name: indices for name, indices in groups.items() if indices}
 

@@ -74,9 +74,9 @@ def described(folder):
 
 def pruned(folder, hours_later=2, **policy):
     """The names that are left."""
-    inventory = Inventory()
+    known = Inventory()
     now = time.time() + 3600 * hours_later
-    for verdict in Policy(**policy).decide(inventory.of(folder), inventory.is_intact, now, linked_to(folder.iterdir())):
+    for verdict in Policy(**policy).decide(known.of(folder), known.is_intact, now, linked_to(folder.iterdir())):
         if not verdict.keep:
             assert delete(verdict.checkpoint)
     return {path.name for path in folder.iterdir()}
@@ -283,10 +283,10 @@ def test_damaged_ones_do_not_count_as_kept(tmp_path):
 def test_checksums_are_read_once_and_only_before_a_deletion(tmp_path, monkeypatch):
     read = []
     monkeypatch.setattr(checkpoint_inventory, "verify", lambda path: read.append(path.name))
-    inventory = Inventory()
+    known = Inventory()
     for step, expected in enumerate([[], [], ["1.ckpt", "2.ckpt"], ["1.ckpt", "2.ckpt", "3.ckpt"]]):
         save(tmp_path / f"{step}.ckpt", step)
-        Policy(keep_last=2).decide(inventory.of(tmp_path), inventory.is_intact, time.time())
+        Policy(keep_last=2).decide(known.of(tmp_path), known.is_intact, time.time())
         assert sorted(read) == expected
 
 
