@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from benchmarks import harness
 from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, import_shards
-from lightning_lm.data.builtin import python_docs
+from lightning_lm.data.builtin.catalog import python_docs
 from lightning_lm.data.sampler import BatchPlan
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head.lm_head import CachedHead
 
 MODELS = {"small": "distilbert/distilgpt2", "large": "openai-community/gpt2"}

@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 
 from benchmarks import harness
 from lightning_lm import MemorizationModule
-from lightning_lm.data.probe_sequences import ProbeSequence
-from lightning_lm.training.recitation import FIRST_TOKENS, Probe
+from lightning_lm.evaluation.extraction.scoring import FIRST_TOKENS, Probe
+from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.workflows.memorization.sequence_set import SequenceSet
 from tests.metrics.nltk_reference import nltk_overlap, nltk_wordnet, nltk_words
 

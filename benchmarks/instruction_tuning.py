@@ -21,7 +21,7 @@ from benchmarks import harness
 from lightning_lm import InstructionDataModule, InstructionTuningModule
 from lightning_lm.data.conversations.layouts import read_conversations
 from lightning_lm.data.sources import resolve_source
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 
 RATE, MAX_LENGTH = 2e-5, 1024  # TRL's defaults.
 TUNED = {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"}

@@ -14,9 +14,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from benchmarks import harness
-from lightning_lm.data.mmlu import HUB_SOURCE, read_questions
-from lightning_lm.training.mmlu import Exam, Protocol
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.evaluation.mmlu.exam import Exam, Protocol
+from lightning_lm.evaluation.mmlu.questions import HUB_SOURCE, read_questions
+from lightning_lm.runs.pretrained import Pretrained
 
 
 def write_tasks(folder, options):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lm.training.mmlu import Exam, Protocol
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.evaluation.mmlu.exam import Exam, Protocol
+from lightning_lm.runs.pretrained import Pretrained
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "flan-t5-small": "google/flan-t5-small"}
 

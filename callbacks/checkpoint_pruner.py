@@ -13,14 +13,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
 from lightning_lm.errors import UserError
-from lightning_lm.runs.checkpoint_origin import STAMP_KEY, Stamp, is_numbered, is_savers_name
+from lightning_lm.runs.checkpoints.choice import Mode, Monitor
+from lightning_lm.runs.checkpoints.inventory import KEEPING_RULES, Inventory, StoredCheckpoint
+from lightning_lm.runs.checkpoints.origin import STAMP_KEY, Stamp, is_numbered, is_savers_name
+from lightning_lm.runs.checkpoints.pruning import Policy, delete, linked_to, strip
+from lightning_lm.runs.checkpoints.pruning_by_run import runs_in
 from lightning_lm.settings import plain
-from lightning_lm.training.checkpoint_choice import Mode, Monitor
-from lightning_lm.training.checkpoint_inventory import KEEPING_RULES, Inventory, StoredCheckpoint
 from lightning_lm.training.divergence_signs import not_finite
 from lightning_lm.training.progress import validates_during_fit
-from lightning_lm.training.pruning import Policy, delete, linked_to, strip
-from lightning_lm.training.pruning_by_run import runs_in
 from lightning_lm.training.run_end import has_finished
 
 

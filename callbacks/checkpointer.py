@@ -16,13 +16,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.finite import DivergedError
+from lightning_lm.ranks import gathered
+from lightning_lm.runs.checkpoints.choice import Mode, Monitor, best_checkpoint, last_checkpoint
+from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_outline
+from lightning_lm.runs.checkpoints.record import RECORD_KEY
 from lightning_lm.training.averaged_weights import choose_weights
-from lightning_lm.training.checkpoint_choice import Mode, Monitor, best_checkpoint, last_checkpoint
-from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_outline
-from lightning_lm.training.checkpoint_format import RECORD_KEY
 from lightning_lm.training.divergence import REMEDY, last_sound_step, require_sound_module
 from lightning_lm.training.progress import total_steps, validates_during_fit
-from lightning_lm.training.ranks import gathered
 
 
 class Checkpointer(ModelCheckpoint):

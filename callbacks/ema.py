@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least, require_known_format
 from lightning_lm.models.sharding import laid_out_like, local, reshard
+from lightning_lm.runs.checkpoints.record import EMA_FORMAT_VERSION, EMA_STATE_KEY, WEIGHTS_ONLY_EMA_KEY
 from lightning_lm.training.averaged_weights import weights_notice
-from lightning_lm.training.checkpoint_format import EMA_FORMAT_VERSION, EMA_STATE_KEY, WEIGHTS_ONLY_EMA_KEY
 from lightning_lm.training.strategy import FSDP2Strategy
 
 _CASTS = (torch.float32, torch.bfloat16, torch.float16)  # Weights that were cast to one are still the same weights.

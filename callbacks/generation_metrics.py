@@ -14,8 +14,9 @@ from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, lang
 from lightning_lm.callbacks.probed_groups import Groups, probed_groups
 from lightning_lm.console import say
 from lightning_lm.data.cache import digest
-from lightning_lm.data.probe_sequences import ProbeSequence, ProbeSource, Prompter
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.extraction.scoring import FillsContinuations, Probe, Recitation
+from lightning_lm.evaluation.extraction.sequences import ProbeSequence, ProbeSource, Prompter
 from lightning_lm.metrics.ledger import Ledger
 from lightning_lm.metrics.memorization import auroc
 from lightning_lm.metrics.meteor import meteor_name
@@ -26,7 +27,6 @@ from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.progress import position, validates_during_fit
-from lightning_lm.training.recitation import FillsContinuations, Probe, Recitation
 
 # Each membership score, with the sign that makes higher mean "trained on".
 _MEMBERSHIP = {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1}

@@ -8,8 +8,8 @@ import lightning as L
 from PIL.Image import Image
 
 from lightning_lm.errors import UserError
+from lightning_lm.evaluation.clip import ClipScore
 from lightning_lm.metrics.cider import caption_words, cider_d
-from lightning_lm.models.clip import ClipScore
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.training.metrics_log import log_pictures
 

@@ -10,13 +10,13 @@ import torch
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model, starting_model
 from lightning_lm.console import say
-from lightning_lm.data.mmlu import HUB_SOURCE, Split
 from lightning_lm.errors import UserError, require_at_least, require_known_format
+from lightning_lm.evaluation.mmlu.exam import Chat, Exam, LongPrompts, Protocol
+from lightning_lm.evaluation.mmlu.questions import HUB_SOURCE, Split
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.modes import evaluating, in_float32
-from lightning_lm.training.checkpoint_choice import Monitor
+from lightning_lm.runs.checkpoints.choice import Monitor
 from lightning_lm.training.metrics_log import log_at_once, log_table
-from lightning_lm.training.mmlu import Chat, Exam, LongPrompts, Protocol
 from lightning_lm.training.progress import ends_step
 
 STATE_FORMAT_VERSION = 1

@@ -7,7 +7,8 @@ import lightning as L
 
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
-from lightning_lm.data.probe_sequences import (
+from lightning_lm.errors import UserError
+from lightning_lm.evaluation.extraction.sequences import (
     ProbeSequence,
     ProbeSource,
     Prompter,
@@ -15,7 +16,6 @@ from lightning_lm.data.probe_sequences import (
     shuffled_rows,
     without_overlaps,
 )
-from lightning_lm.errors import UserError
 from lightning_lm.training.evaluation_checks import require_same_training_rows
 
 Groups = dict[str, list[ProbeSequence]]

@@ -7,9 +7,9 @@ import lightning as L
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lm.data.probe_sequences import has_input_ids, unpadded_rows
 from lightning_lm.data.sampler import Batches
 from lightning_lm.errors import UserError
+from lightning_lm.evaluation.extraction.sequences import has_input_ids, unpadded_rows
 from lightning_lm.training.progress import validates_during_fit
 
 

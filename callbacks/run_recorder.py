@@ -20,22 +20,22 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import naming_full_disk, sync
 from lightning_lm.models.finite import DivergedError
 from lightning_lm.models.sharding import local, reshard
+from lightning_lm.ranks import gathered
+from lightning_lm.runs.checkpoints.choice import best_score
+from lightning_lm.runs.checkpoints.inventory import Inventory
+from lightning_lm.runs.folder import RunFolder
+from lightning_lm.runs.lock import RunLock
+from lightning_lm.runs.lookup import run_of_checkpoint
 from lightning_lm.runs.migrations import held_out_entries, without_outdated
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.settings import plain
 from lightning_lm.training import environment
-from lightning_lm.training.checkpoint_choice import best_score
-from lightning_lm.training.checkpoint_inventory import Inventory
 from lightning_lm.training.divergence import require_sound_module
 from lightning_lm.training.divergence_signs import not_finite
 from lightning_lm.training.metrics_log import MetricsLog, final_values, log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validate_now, validates_during_fit
-from lightning_lm.training.ranks import gathered
 from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
-from lightning_lm.training.run_folder import RunFolder
-from lightning_lm.training.run_lock import RunLock
-from lightning_lm.training.run_lookup import run_of_checkpoint
 
 # Settings that no step of training depends on. The content of `train` and `val` is checked by the module.
 _BESIDE_TRAINING = re.compile(

@@ -18,22 +18,22 @@ from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
 from lightning_lm.console import say
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.clip import ClipScore
+from lightning_lm.evaluation.judge import Judge, Verdict, perplexity
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
 from lightning_lm.models.answering import seeded_choice
-from lightning_lm.models.clip import ClipScore
 from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
-from lightning_lm.models.judge import Judge, Verdict, perplexity
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating, in_float32
 from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import derive_seed
+from lightning_lm.ranks import gathered, map_in_batches
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.training.metrics_log import log_at_once, log_table
-from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import position, validates_during_fit
-from lightning_lm.training.ranks import gathered, map_in_batches
 
 _LARGEST_DEFAULT_BATCH = 64
 _TEXTS_FOR_A_STEADY_MAUVE = 1000

@@ -6,10 +6,10 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.evaluation.next_token import next_token_probabilities
     from lightning_lm.models.loading import load_model
-    from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
-    from lightning_lm.training.next_token import next_token_probabilities
-    from lightning_lm.training.run_folder import RunFolder
+    from lightning_lm.runs.checkpoints.choice import best_checkpoint, last_checkpoint
+    from lightning_lm.runs.folder import RunFolder
     from lightning_lm.training.strategy import FSDP2Strategy
     from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
     from lightning_lm.workflows.distance_head.in_context import in_context_test
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
     from lightning_lm.workflows.instruction_tuning.module import InstructionTuningModule
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
-    from lightning_lm.workflows.masked_diffusion.image_datamodule import TextImageDataModule
+    from lightning_lm.workflows.masked_diffusion.images.datamodule import TextImageDataModule
     from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
     from lightning_lm.workflows.memorization.module import MemorizationModule
@@ -65,13 +65,13 @@ __getattr__, __dir__ = lazy_exports(
         "MaskedDiffusionModule": "workflows.masked_diffusion.module",
         "MemorizationDataModule": "workflows.memorization.datamodule",
         "MemorizationModule": "workflows.memorization.module",
-        "RunFolder": "training.run_folder",
-        "TextImageDataModule": "workflows.masked_diffusion.image_datamodule",
-        "best_checkpoint": "training.checkpoint_choice",
+        "RunFolder": "runs.folder",
+        "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
+        "best_checkpoint": "runs.checkpoints.choice",
         "import_shards": "workflows.distance_head.original_shards",
         "in_context_test": "workflows.distance_head.in_context",
-        "last_checkpoint": "training.checkpoint_choice",
+        "last_checkpoint": "runs.checkpoints.choice",
         "load_model": "models.loading",
-        "next_token_probabilities": "training.next_token",
+        "next_token_probabilities": "evaluation.next_token",
     },
 )

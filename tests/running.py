@@ -19,7 +19,7 @@ import yaml
 import lightning_lm.callbacks
 from lightning_lm import RunFolder, last_checkpoint
 from lightning_lm.cli.main import main
-from lightning_lm.training.checkpoint_files import read_checkpoint
+from lightning_lm.runs.checkpoints.files import read_checkpoint
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 TIMEOUT = 120

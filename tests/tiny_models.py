@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
-from lightning_lm.data.builtin import BUILTINS, digits
+from lightning_lm.data.builtin.catalog import BUILTINS, digits
 from lightning_lm.data.tokenizers import learn_bpe
 
 VOCABULARY = 320

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside
-from lightning_lm.training.run_folder import write_json_lines
+from lightning_lm.runs.folder import write_json_lines
 
 
 def generate_images(module: Any, options: argparse.Namespace, settings: dict[str, Any]) -> None:

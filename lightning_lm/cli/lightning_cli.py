@@ -21,16 +21,16 @@ from lightning_lm.cli.runs import workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.runs.checkpoints.choice import last_checkpoint
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.folder import RunFolder, require_same_workflow
+from lightning_lm.runs.lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
 from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.settings import differences
-from lightning_lm.training.checkpoint_choice import last_checkpoint
-from lightning_lm.training.checkpoint_files import read_outline
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.privacy import PRIVATE_WANDB_SETTINGS
-from lightning_lm.training.run_folder import RunFolder, require_same_workflow
-from lightning_lm.training.run_lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
 
 # How the first process tells the ranks that Lightning starts for it which folder it chose.
 _FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"

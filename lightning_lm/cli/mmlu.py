@@ -8,8 +8,8 @@ from typing import Any
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.errors import UserError
+from lightning_lm.runs.folder import write_json_lines
 from lightning_lm.runs.ownership import has_rows_with, require_own_output
-from lightning_lm.training.run_folder import write_json_lines
 
 _COLUMNS = ("subject", "index", "answer", "prediction", "loglikelihoods", "shots")
 
@@ -38,8 +38,8 @@ def main(command: str, arguments: list[str]) -> None:
     if options.output:
         require_own_output(options.output, has_rows_with(_COLUMNS), "a file of MMLU's answers")
 
+    from lightning_lm.evaluation.mmlu.exam import Exam, Protocol
     from lightning_lm.models.causality import require_causal
-    from lightning_lm.training.mmlu import Exam, Protocol
 
     exam = Exam(Protocol(**{field.name: getattr(options, field.name) for field in fields(Protocol)}))
     model, tokenizer = _model_and_tokenizer(options)
@@ -61,8 +61,8 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
     import torch
 
     from lightning_lm import InstructionTuningModule
-    from lightning_lm.training.pretrained import Pretrained
-    from lightning_lm.training.run_lookup import names_a_run
+    from lightning_lm.runs.lookup import names_a_run
+    from lightning_lm.runs.pretrained import Pretrained
 
     is_export = InstructionTuningModule.is_export(options.run)
     if not is_export and not names_a_run(options.run):

@@ -27,9 +27,9 @@ def main(command: str, arguments: list[str]) -> None:
 
 
 def _prune(given: Path, keep: int, dry_run: bool) -> None:
-    from lightning_lm.training.checkpoint_inventory import Inventory
-    from lightning_lm.training.pruning import Policy, delete, linked_to
-    from lightning_lm.training.pruning_by_run import decide_folder
+    from lightning_lm.runs.checkpoints.inventory import Inventory
+    from lightning_lm.runs.checkpoints.pruning import Policy, delete, linked_to
+    from lightning_lm.runs.checkpoints.pruning_by_run import decide_folder
 
     root, policy, inventory = given.resolve(), Policy(keep_last=keep), Inventory()
     # First, since a link anywhere in the tree may lead to a checkpoint anywhere else.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning_lm.cli.main import command_parser
 from lightning_lm.cli.runs import workflow_class
-from lightning_lm.training.run_lookup import find_run
+from lightning_lm.runs.lookup import find_run
 
 
 def main(command: str, arguments: list[str]) -> None:

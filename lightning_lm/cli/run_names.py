@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_lm.training.run_folder import RunFolder
-from lightning_lm.training.run_lookup import RUNS
+from lightning_lm.runs.folder import RunFolder
+from lightning_lm.runs.lookup import RUNS
 
 # Options that do not make another experiment. A run's length is one, so that `--ckpt_path last` can extend it.
 _UNNAMED = re.compile(

@@ -36,9 +36,9 @@ def load_module(options: argparse.Namespace, method: str) -> Any:
     """The trained module of `options.run`, which must have `method`, on a GPU if there is one."""
     import torch
 
-    from lightning_lm.training.checkpoint_files import read_outline
-    from lightning_lm.training.checkpoint_format import CheckpointRecord
-    from lightning_lm.training.run_lookup import find_checkpoint
+    from lightning_lm.runs.checkpoints.files import read_outline
+    from lightning_lm.runs.checkpoints.record import CheckpointRecord
+    from lightning_lm.runs.lookup import find_checkpoint
 
     checkpoint = find_checkpoint(options.run)
     outline = read_outline(checkpoint)

@@ -14,8 +14,8 @@ from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.data.reader import read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
+from lightning_lm.runs.folder import write_json_lines
 from lightning_lm.runs.ownership import has_rows_with, require_own_output
-from lightning_lm.training.run_folder import write_json_lines
 
 _COLUMNS = ("document", "position", "token", "entropy", "score")
 

@@ -8,7 +8,7 @@ import yaml
 from lightning_lm.cli.recipes import find_recipe
 from lightning_lm.cli.run_names import default_name
 from lightning_lm.errors import UserError
-from lightning_lm.training.run_lookup import find_run
+from lightning_lm.runs.lookup import find_run
 
 
 def main(command: str, arguments: list[str]) -> None:

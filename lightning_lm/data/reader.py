@@ -13,10 +13,10 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from lightning_lm.data.builtin import BUILTINS, TABLES
+from lightning_lm.data.builtin.catalog import BUILTINS, TABLES
 from lightning_lm.data.cache import cached_folder
-from lightning_lm.data.file_formats import Cell, Row, arrow_rows, find_column, read_column, read_records
-from lightning_lm.data.lines import EmptyRun, require_row_size, require_text
+from lightning_lm.data.formats.files import Cell, Row, arrow_rows, find_column, read_column, read_records
+from lightning_lm.data.formats.lines import EmptyRun, require_row_size, require_text
 from lightning_lm.data.sources import HubSplit, Source, SourceFile, hash_file
 from lightning_lm.errors import UserError, require_at_least, require_choice
 

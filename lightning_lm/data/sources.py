@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_lm.data.builtin import BUILTINS, TABLES
+from lightning_lm.data.builtin.catalog import BUILTINS, TABLES
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError, suggest
 

@@ -13,9 +13,9 @@ from lightning_lm.files import write_text
 from lightning_lm.report.blocks import Plot, Section, SectionBuilder
 from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
+from lightning_lm.report.extraction import examples_section, membership_section, recitation_section
 from lightning_lm.report.mmlu import mmlu_section, mmlu_subjects_section
 from lightning_lm.report.pictures import pictures_section
-from lightning_lm.report.recitation import examples_section, membership_section, recitation_section
 from lightning_lm.report.runs import LoadedRun, load_runs
 from lightning_lm.report.samples import samples_section
 from lightning_lm.report.sections import (
@@ -27,8 +27,8 @@ from lightning_lm.report.sections import (
 )
 from lightning_lm.report.style import render_svg
 from lightning_lm.report.wording import counted, printable, visible_whitespace
+from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.ownership import is_page, is_plot_of, may_write, require_own_output, signed
-from lightning_lm.training.run_folder import RunFolder
 
 _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     comparison_section,

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.migrations import without_outdated
-from lightning_lm.training.run_folder import RunFolder
 
 # Pages get passed around more freely than run folders do.
 _CREDENTIAL_KEYS = frozenset({"token", "hf_token", "api_key", "password"})

@@ -7,7 +7,7 @@ import lightning as L
 
 from lightning_lm.console import say
 from lightning_lm.errors import UserError
-from lightning_lm.training.checkpoint_format import EMA_STATE_KEY, evaluation_weights, has_average
+from lightning_lm.runs.checkpoints.record import EMA_STATE_KEY, evaluation_weights, has_average
 
 
 def weights_notice(checkpoint: Mapping[str, Any], ema: bool = True, source: object = None) -> str:

@@ -19,21 +19,21 @@ from lightning_lm.files import folder_written_aside
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import require_unsharded
-from lightning_lm.settings import plain
-from lightning_lm.training import checkpoint_format as saved_format
-from lightning_lm.training.averaged_weights import choose_weights, weights_notice
-from lightning_lm.training.checkpoint_changes import (
+from lightning_lm.runs.checkpoints import record as saved_format
+from lightning_lm.runs.checkpoints.changes import (
     changed_models,
     changed_settings,
     renamed_revisions,
     same_models_elsewhere,
 )
-from lightning_lm.training.checkpoint_files import read_checkpoint, read_outline, verify
-from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.runs.checkpoints.files import read_checkpoint, read_outline, verify
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.settings import plain
+from lightning_lm.training.averaged_weights import choose_weights, weights_notice
 from lightning_lm.training.divergence import LOSS_WATCH_KEY, LossWatch
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.resume import data_position, prepare_resume
-from lightning_lm.training.run_lookup import find_checkpoint
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -11,9 +11,9 @@ import torch
 from lightning.pytorch.loggers import Logger
 
 from lightning_lm.files import naming_full_disk, write_text
+from lightning_lm.runs.folder import RunFolder
 from lightning_lm.training.privacy import loggers_for_texts
 from lightning_lm.training.progress import position
-from lightning_lm.training.run_folder import RunFolder
 
 _COUNTERS = ("step", "epoch")
 _MOST_PICTURES = 100

@@ -22,17 +22,17 @@ from lightning_lm.models.compilation import compile_for_training
 from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
+from lightning_lm.ranks import gathered
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
 from lightning_lm.settings import plain, seed_or_default
-from lightning_lm.training.checkpoint_files import read_outline
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.checkpoint_hooks import CheckpointHooks
 from lightning_lm.training.divergence import LossWatch, diverged, require_finite_results
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
-from lightning_lm.training.ranks import gathered
-from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.step_loss import StepLoss
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.training.throughput import Throughput, peak_operations, step_operations

@@ -7,8 +7,8 @@ import lightning as L
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
-from lightning_lm.training.checkpoint_choice import left_out_of_val
-from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.runs.checkpoints.choice import left_out_of_val
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.training.progress import Position, continue_from, last_stepped_position
 from lightning_lm.training.run_end import is_at_end, stopped_early
 

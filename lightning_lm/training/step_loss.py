@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.models.sharding import local
-from lightning_lm.training.ranks import summed_over_ranks
+from lightning_lm.ranks import summed_over_ranks
 
 
 class StepLoss:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.sharding import laid_out_like, reshard
-from lightning_lm.training.checkpoint_files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
+from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
 
 
 class FSDP2Strategy(ModelParallelStrategy):

@@ -10,7 +10,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor, nn
 
 from lightning_lm.models.anatomy import linear_shape
-from lightning_lm.training.ranks import summed_over_ranks
+from lightning_lm.ranks import summed_over_ranks
 
 # Lightning matches a part of the name, and would give an L40S the peak of an L4, or an A4000 that of an A40.
 _TAKEN_FOR_ANOTHER_CARD = re.compile(r"\b(L4|A40|A100|T4)0")

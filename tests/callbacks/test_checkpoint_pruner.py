@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from lightning_lm.callbacks.checkpoint_pruner import CheckpointPruner
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.errors import UserError
-from lightning_lm.training.checkpoint_choice import best_checkpoint, last_checkpoint
-from lightning_lm.training.checkpoint_files import read_checkpoint
-from lightning_lm.training.checkpoint_inventory import Inventory
+from lightning_lm.runs.checkpoints.choice import best_checkpoint, last_checkpoint
+from lightning_lm.runs.checkpoints.files import read_checkpoint
+from lightning_lm.runs.checkpoints.inventory import Inventory
 
 # By step. An epoch has two steps.
 LOSSES = {2: 0.5, 4: 0.1, 6: 0.9, 8: 0.2, 10: 0.8, 12: 0.7}

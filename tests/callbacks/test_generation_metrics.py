@@ -12,9 +12,9 @@ from transformers import GenerationConfig
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
 from lightning_lm.callbacks import EMA, GenerationMetrics
-from lightning_lm.data.probe_sequences import ProbeSequence
+from lightning_lm.evaluation.extraction.scoring import Probe
+from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.metrics import split_words, text_overlap
-from lightning_lm.training.recitation import Probe
 from tests import running
 from tests.foreign import ForeignModule, loader, rows
 

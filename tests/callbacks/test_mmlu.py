@@ -11,10 +11,10 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_lm import FSDP2Strategy, RunFolder, UserError, load_model, next_token_probabilities
 from lightning_lm.callbacks import MMLU, Checkpointer, CheckpointPruner, RunRecorder
-from lightning_lm.data.mmlu import read_questions
 from lightning_lm.data.mmlu_subjects import CATEGORY_OF
 from lightning_lm.data.tokenizers import learn_bpe, learn_characters
-from lightning_lm.training.mmlu import Exam, Protocol
+from lightning_lm.evaluation.mmlu.exam import Exam, Protocol
+from lightning_lm.evaluation.mmlu.questions import read_questions
 from tests import running
 from tests.foreign import ForeignModule, loader
 from tests.tiny_models import tiny_model

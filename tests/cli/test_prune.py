@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lightning_lm.cli.main import main
-from lightning_lm.training import pruning
-from lightning_lm.training.checkpoint_choice import SCORES_KEY
+from lightning_lm.runs.checkpoints import pruning
+from lightning_lm.runs.checkpoints.choice import SCORES_KEY
 
 
 def lightning_run(folder, steps, losses=None):

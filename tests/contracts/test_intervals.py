@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from lightning_lm import RunFolder
+from lightning_lm.evaluation.mmlu.exam import _mean_with_error
 from lightning_lm.metrics.intervals import binomial_interval, metric_range
 from lightning_lm.report import Plot, Table, group_conditions, page
 from lightning_lm.report.runs import load_runs
-from lightning_lm.training.mmlu import _mean_with_error
 from tests.contracts.discovery import WORKFLOWS
 
 STORED = Path(__file__).parents[1] / "stored_runs" / "0.1.0" / "runs"

@@ -13,10 +13,10 @@ from lightning_lm import FSDP2Strategy, InstructionTuningModule, RunFolder, User
 from lightning_lm.callbacks import EMA, Checkpointer
 from lightning_lm.cli.main import COMMANDS
 from lightning_lm.models.identity import model_revision, what_differs
-from lightning_lm.training.checkpoint_files import read_checkpoint
-from lightning_lm.training.checkpoint_format import evaluation_weights
+from lightning_lm.runs.checkpoints.files import read_checkpoint
+from lightning_lm.runs.checkpoints.record import evaluation_weights
 from lightning_lm.workflows.distance_head.store import Store
-from lightning_lm.workflows.masked_diffusion.vq_models import load_vq
+from lightning_lm.workflows.masked_diffusion.images.vq_models import load_vq
 from tests import running
 from tests.contracts.discovery import WORKFLOWS, instance, tiny_config
 from tests.foreign import ForeignModule, loader

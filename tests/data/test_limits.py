@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_lm.data import lines
-from lightning_lm.data.file_formats import read_column
-from lightning_lm.data.mmlu import read_questions
+from lightning_lm.data.formats import lines
+from lightning_lm.data.formats.files import read_column
 from lightning_lm.data.reader import read_documents, read_rows, read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
+from lightning_lm.evaluation.mmlu.questions import read_questions
 
 MIB = 2**20
 READERS = {

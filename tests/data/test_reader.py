@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_lm.data import lines, reader
-from lightning_lm.data.builtin import python_docs
+from lightning_lm.data import reader
+from lightning_lm.data.builtin.catalog import python_docs
+from lightning_lm.data.formats import lines
 from lightning_lm.data.reader import read_documents
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError

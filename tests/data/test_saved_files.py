@@ -12,16 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_lm.data import json_rows, lines
 from lightning_lm.data.conversations.layouts import read_conversations
-from lightning_lm.data.mmlu import read_questions
+from lightning_lm.data.formats import json_rows, lines
 from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import read_documents, read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
+from lightning_lm.evaluation.mmlu.questions import read_questions
 from lightning_lm.workflows.distance_head.original_shards import _read_prompts
 from lightning_lm.workflows.editing.records import read_records
-from lightning_lm.workflows.masked_diffusion.image_catalog import Catalog, Columns, resolve_images
+from lightning_lm.workflows.masked_diffusion.images.catalog import Catalog, Columns, resolve_images
 
 TEXTS = ["NA", "None", "007", "[1]", 'Café, "thé"; ok']
 TABLES = ("csv", "tsv")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lm.data.builtin import python_docs
+from lightning_lm.data.builtin.catalog import python_docs
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
 

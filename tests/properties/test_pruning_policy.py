@@ -6,8 +6,8 @@ from typing import NamedTuple
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lm.training.checkpoint_inventory import Footprint, StoredCheckpoint
-from lightning_lm.training.pruning import Policy
+from lightning_lm.runs.checkpoints.inventory import Footprint, StoredCheckpoint
+from lightning_lm.runs.checkpoints.pruning import Policy
 from tests.properties.seeded import seeded
 
 

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lightning_lm.data import json_rows
+from lightning_lm.data.formats import json_rows
 from lightning_lm.data.reader import read_texts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from lightning_lm.report import write_report
-from lightning_lm.training.run_folder import RunFolder
+from lightning_lm.runs.folder import RunFolder
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_lm.errors import UserError
 from lightning_lm.report import Paragraph, Passage, Section, Span, Table, write_report
-from lightning_lm.training.run_folder import RunFolder
+from lightning_lm.runs.folder import RunFolder
 
 CURVE = {10: 0.0, 20: 1.0}
 
@@ -62,7 +62,7 @@ def test_page_is_the_same_whatever_the_matplotlib_settings_and_leaves_them_alone
 def test_writing_a_page_imports_neither_torch_nor_pyplot(make_run):
     script = (
         "import sys, pathlib; from lightning_lm.report import write_report;"
-        "from lightning_lm.training.run_folder import RunFolder;"
+        "from lightning_lm.runs.folder import RunFolder;"
         "write_report([RunFolder(pathlib.Path(sys.argv[1]))]);"
         "print(sorted({'torch', 'lightning', 'matplotlib.pyplot'} & set(sys.modules)))"
     )

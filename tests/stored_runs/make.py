@@ -19,7 +19,7 @@ from pathlib import Path
 import yaml
 
 import lightning_lm
-from lightning_lm.data.facts import facts
+from lightning_lm.data.builtin.facts import facts
 from tests.contracts.discovery import TRAINED, tiny_config
 from tests.running import fit
 from tests.tiny_models import TinyModels

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from lightning_lm import RunFolder, best_checkpoint
 from lightning_lm.data.store import TokenStore
 from lightning_lm.report.runs import load_runs
-from lightning_lm.training.checkpoint_files import read_outline
+from lightning_lm.runs.checkpoints.files import read_outline
 from tests.contracts.discovery import WORKFLOWS
 from tests.running import command
 from tests.stored_runs.make import RESUMED_TO, on_one_process, resume

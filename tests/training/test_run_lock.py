@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lm.training.run_lock import RunLock
+from lightning_lm.runs.lock import RunLock
 
 FORK = multiprocessing.get_context("fork")
 RUN = Path("run")

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lightning_lm.data.cells import unpacked_list
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.loss_marks import MARK_NAMES, is_marked_unlearned
 from lightning_lm.data.conversations.messages import (
@@ -21,6 +20,7 @@ from lightning_lm.data.conversations.messages import (
     says_something,
 )
 from lightning_lm.data.conversations.tools import Entry, as_before_arrow, read_tools
+from lightning_lm.data.formats.cells import unpacked_list
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError

@@ -4,8 +4,8 @@ import json
 import reprlib
 from typing import Any
 
-from lightning_lm.data.cells import unpacked_list, unpacked_object
 from lightning_lm.data.conversations.left_out import UnfitRowError
+from lightning_lm.data.formats.cells import unpacked_list, unpacked_object
 
 Entry = dict[str, Any]  # A tool or a call: flat, or nested under "function" as OpenAI has it.
 

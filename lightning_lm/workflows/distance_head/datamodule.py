@@ -20,7 +20,7 @@ from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.loading import DType, Quantization
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
 from lightning_lm.workflows.distance_head.model_pass import ModelPass, PassPlan
 from lightning_lm.workflows.distance_head.overlap import overlapping_tokens

@@ -9,9 +9,9 @@ from torch import nn
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.sharding import is_sharded
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.training.module import BaseModule
-from lightning_lm.workflows.distance_head import evaluation, labelled, page, tables
+from lightning_lm.workflows.distance_head import evaluation, labelled, report, tables
 from lightning_lm.workflows.distance_head.baselines import Prediction
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.in_context import InContextTest
@@ -33,7 +33,7 @@ class InContextTestModule(BaseModule):
         separator: The text between the two copies of the prefix. By default the end token.
     """
 
-    report_sections = page.SECTIONS
+    report_sections = report.SECTIONS
 
     HOLDS_TEXT = frozenset({"separator"})
 

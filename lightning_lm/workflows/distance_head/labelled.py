@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lightning_lm.errors import UserError
+from lightning_lm.ranks import gathered
 from lightning_lm.training.metrics_log import log_table
-from lightning_lm.training.ranks import gathered
 from lightning_lm.workflows.distance_head.baselines import BASELINE_COLUMNS, Baseline, fit_baselines
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.rows import TokenRows

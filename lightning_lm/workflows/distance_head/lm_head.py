@@ -18,7 +18,7 @@ from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import greedy
 from lightning_lm.models.loss import Head, chunk_positions
 from lightning_lm.models.split_model import SplitModel
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 
 # On a CPU, this many logits and what is made of them stay in its cache.
 _LOGITS_COMPARED_AT_ONCE = 2**17

@@ -18,8 +18,8 @@ from lightning_lm.data.corpus import Corpus
 from lightning_lm.models.loss import Head
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import kept_torch_rng, numpy_rng
-from lightning_lm.training.pretrained import Pretrained
-from lightning_lm.training.ranks import rank_and_size
+from lightning_lm.ranks import rank_and_size
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, compare_rows, load_split, require_separable
 from lightning_lm.workflows.distance_head.store import Store, require_room, written_records
 from lightning_lm.workflows.distance_head.windows import FINAL, Window, Windowing, window_states

@@ -26,13 +26,13 @@ from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.identity import identity_parts, what_differs
 from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
+from lightning_lm.ranks import summed_over_ranks
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import differences, plain
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.divergence import require_finite_results
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained
-from lightning_lm.training.ranks import summed_over_ranks
-from lightning_lm.workflows.distance_head import labelled, page, scales, scoring
+from lightning_lm.workflows.distance_head import labelled, report, scales, scoring
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
 from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
@@ -71,7 +71,7 @@ class DistanceHeadModule(BaseModule):
         append_top_token: Also give it the embedding of the small model's most likely token.
     """
 
-    report_sections = page.SECTIONS
+    report_sections = report.SECTIONS
     model: Probes
 
     def __init__(

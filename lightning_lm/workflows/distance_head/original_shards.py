@@ -19,12 +19,12 @@ from tqdm.auto import tqdm
 
 from lightning_lm.console import say
 from lightning_lm.data.cache import digest
-from lightning_lm.data.lines import require_text
+from lightning_lm.data.formats.lines import require_text
 from lightning_lm.data.sources import hash_file
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.models.foreign_pickles import load_plain_pickle
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, compare_rows
 from lightning_lm.workflows.distance_head.store import UNKNOWN_TOKEN, Store, record_types, require_room, written_records

@@ -14,7 +14,7 @@ from lightning_lm.data.tokenizers import tokenizer_fingerprint
 from lightning_lm.errors import UserError
 from lightning_lm.models.identity import identity_parts
 from lightning_lm.models.loading import model_from_config, transformer_blocks
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head.model_pass import PassPlan
 from lightning_lm.workflows.distance_head.store import MANIFEST, Store
 from lightning_lm.workflows.distance_head.windows import FINAL, layer_column

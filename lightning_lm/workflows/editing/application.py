@@ -17,9 +17,9 @@ from lightning_lm.models.finite import DivergedError, require_sound_weights
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.saving import save_model
 from lightning_lm.workflows.editing.cases import Case, Encoder
-from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import in_sequence
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, is_sound_edit, summed
+from lightning_lm.workflows.editing.methods.mend import Editor
 from lightning_lm.workflows.editing.objective import Grouped, Items, edit_factors
 from lightning_lm.workflows.editing.records import Record
 

@@ -19,22 +19,22 @@ from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.models.anatomy import linear_shape
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.loading import DType, Quantization
-from lightning_lm.training.checkpoint_files import read_outline
-from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.ranks import gathered, map_in_batches
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.training.divergence import diverged, require_finite_results
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained
-from lightning_lm.training.ranks import gathered, map_in_batches
-from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.strategy import FSDP2Strategy
-from lightning_lm.workflows.editing import evaluation, page
+from lightning_lm.workflows.editing import evaluation, report
 from lightning_lm.workflows.editing.application import Application
 from lightning_lm.workflows.editing.cases import Encoder
-from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.evaluation import Assessment, Method, Scores
-from lightning_lm.workflows.editing.finetuning import FineTuning
 from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers, is_sound_edit
+from lightning_lm.workflows.editing.methods.finetune import FineTuning
+from lightning_lm.workflows.editing.methods.mend import Editor
 from lightning_lm.workflows.editing.objective import (
     CHANGED,
     KEPT,
@@ -77,7 +77,7 @@ class EditingModule(Application, BaseModule):
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "step_rate_share", "many_edits", "max_skipped_steps"}
     RESUMABLE |= {"finetune_nats", "finetune_steps", "finetune_up_to"}
-    report_sections = page.SECTIONS
+    report_sections = report.SECTIONS
     skipped: Tensor  # Steps in all, and in a row.
 
     def __init__(
@@ -281,7 +281,7 @@ class EditingModule(Application, BaseModule):
         metrics = evaluation.summary(split, {name: [row[name] for row in results] for name in self._methods(1)})
         decode = partial(tokenizers.decode, self.tokenizer)
         require_finite_results(self.trainer, metrics)
-        log_table(self.trainer, f"{split}_edits", [page.example_row(row, decode) for row in results])
+        log_table(self.trainer, f"{split}_edits", [report.example_row(row, decode) for row in results])
         with self.trainer.precision_plugin.forward_context():  # Lightning enters it for steps alone.
             return metrics if self.trainer.state.fn == "fit" else metrics | self._many_edits(split)
 

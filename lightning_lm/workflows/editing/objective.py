@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from lightning_lm.training.throughput import forward_operations
 from lightning_lm.workflows.editing.cases import Case, Item
-from lightning_lm.workflows.editing.editor import Editor
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors
+from lightning_lm.workflows.editing.methods.mend import Editor
 
 Grouped = Sequence[Sequence[Case]]
 CHANGED, KEPT = ("edit", "rephrasings"), ("neighbours", "unrelated")

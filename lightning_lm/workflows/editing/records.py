@@ -10,8 +10,8 @@ from itertools import zip_longest
 from typing import Any
 
 from lightning_lm.console import say
-from lightning_lm.data.cells import unpacked_list, unpacked_object
 from lightning_lm.data.disk_list import DiskList
+from lightning_lm.data.formats.cells import unpacked_list, unpacked_object
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError, suggest

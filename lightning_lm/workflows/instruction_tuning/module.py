@@ -34,18 +34,19 @@ from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, pr
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, require_unsharded
 from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
+from lightning_lm.models.tuning import exports
+from lightning_lm.models.tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
-from lightning_lm.training.checkpoint_files import read_outline
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import validates_during_fit
-from lightning_lm.training.run_lookup import find_checkpoint
 from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
 from lightning_lm.training.throughput import step_operations
-from lightning_lm.workflows.instruction_tuning import exports, page
+from lightning_lm.workflows.instruction_tuning import report
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
-from lightning_lm.workflows.instruction_tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class InstructionTuningModule(BaseModule):
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length"}
-    report_sections = page.SECTIONS
+    report_sections = report.SECTIONS
     model: Any
 
     def __init__(

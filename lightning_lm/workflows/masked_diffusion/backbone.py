@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import model_from_config
-from lightning_lm.training.pretrained import Pretrained
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
-from lightning_lm.workflows.masked_diffusion.image_tokenizers import ImageTokenizer
+from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import ImageTokenizer
 from lightning_lm.workflows.masked_diffusion.mdlm_import import load_mdlm_weights
 from lightning_lm.workflows.masked_diffusion.mup_scaling import rescale_new_model
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
-from lightning_lm.workflows.masked_diffusion.modalities import for_each_modality
+from lightning_lm.workflows.masked_diffusion.images.modalities import for_each_modality
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective
 
 

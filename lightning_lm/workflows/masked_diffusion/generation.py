@@ -20,9 +20,9 @@ from lightning_lm.models.sharding import call_gathered
 from lightning_lm.randomness import derive_seed
 from lightning_lm.workflows.masked_diffusion import prompts, samplers
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
-from lightning_lm.workflows.masked_diffusion.modalities import Modalities
+from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
+from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup, Picture
 from lightning_lm.workflows.masked_diffusion.objective import Objective
-from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup, Picture
 from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
 
 _SHOWN_STEPS = 64

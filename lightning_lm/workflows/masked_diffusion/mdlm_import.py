@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.models.foreign_pickles import load_tensors_only
+from lightning_lm.runs.checkpoints.record import shape_differences
 from lightning_lm.settings import differences
-from lightning_lm.training.checkpoint_format import shape_differences
 from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION, DiT
-from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup
+from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 
 _PREFIX = "backbone."
 

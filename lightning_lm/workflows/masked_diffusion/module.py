@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
-from lightning_lm.data.probe_sequences import unpadded_rows
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.extraction.sequences import unpadded_rows
 from lightning_lm.files import write_json
 from lightning_lm.models.sharding import call_gathered
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import differences
-from lightning_lm.training.checkpoint_files import read_outline
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained
 from lightning_lm.training.progress import ends_step
-from lightning_lm.training.run_lookup import find_checkpoint
-from lightning_lm.workflows.masked_diffusion import costs, image_page, page
+from lightning_lm.workflows.masked_diffusion import costs, report
 from lightning_lm.workflows.masked_diffusion import noise as keyed
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
@@ -32,12 +32,13 @@ from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, Coo
 from lightning_lm.workflows.masked_diffusion.costs import Noise
 from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION
 from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.images import image_report
+from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities, ModalityLosses
+from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
-from lightning_lm.workflows.masked_diffusion.modalities import Modalities, ModalityLosses
 from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective, Parameterization, TimeSampling
-from lightning_lm.workflows.masked_diffusion.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
 
     RESUMABLE = BaseModule.RESUMABLE | {"eval_draws", "sampler", "sampling_steps", "revision", "mdlm_checkpoint"}
     RESUMABLE |= {"guidance", "guidance_schedule"}
-    report_sections = (image_page.images_section, page.bound_section, page.unmasking_section)
+    report_sections = (image_report.images_section, report.bound_section, report.unmasking_section)
 
     def __init__(
         self,
@@ -312,7 +313,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         if not self.trainer.sanity_checking and self.trainer.loggers:
             if self.images:
-                image_page.log_inputs(self)
+                image_report.log_inputs(self)
             else:
                 log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
         apart = self.evaluation_losses.take_named(split) if self.images else {}

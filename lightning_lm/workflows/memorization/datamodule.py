@@ -13,16 +13,16 @@ from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import Corpus, DocumentEnd, TextReader
 from lightning_lm.data.datamodule import SPLITS, BaseDataModule
 from lightning_lm.data.packing import Grouping, PackedRows, PaddingSide, row_bounds
-from lightning_lm.data.probe_sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.randomness import derive_seed
+from lightning_lm.runs.folder import RunFolder
 from lightning_lm.settings import TRAINING_ROWS, VAL_HASH
-from lightning_lm.training.run_folder import RunFolder
 from lightning_lm.workflows.memorization.canaries import Canaries
 from lightning_lm.workflows.memorization.mixture import Mixture, RandomKind, ordinary_tokens, without_repeats
 from lightning_lm.workflows.memorization.sequence_set import (

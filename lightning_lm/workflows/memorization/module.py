@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.packing import IGNORED, PackedRows
-from lightning_lm.data.probe_sequences import sequence_id, unpadded_rows
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.extraction.scoring import Recitation
+from lightning_lm.evaluation.extraction.sequences import sequence_id, unpadded_rows
 from lightning_lm.metrics.memorization import memorized_bits
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
@@ -31,11 +32,10 @@ from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.shapes import BudgetCounts
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
-from lightning_lm.training.checkpoint_format import CheckpointRecord
+from lightning_lm.ranks import gathered, map_in_batches
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.pretrained import Pretrained, moved_model
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.pretrained import Pretrained, moved_model
-from lightning_lm.training.ranks import gathered, map_in_batches
-from lightning_lm.training.recitation import Recitation
 from lightning_lm.training.strategy import require_shardable
 from lightning_lm.workflows.memorization.architecture import Architecture
 from lightning_lm.workflows.memorization.canaries import exposure_metrics

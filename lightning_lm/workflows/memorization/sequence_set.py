@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_lm.data.overlap import Passages, overlapping, overlapping_each_other
-from lightning_lm.data.probe_sequences import sequence_id
 from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError
+from lightning_lm.evaluation.extraction.sequences import sequence_id
 from lightning_lm.randomness import numpy_rng
 
 MANIFEST_FORMAT_VERSION = 2

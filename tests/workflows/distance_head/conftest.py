@@ -16,6 +16,6 @@ def make_data(tiny):
 @pytest.fixture
 def no_model_loads(monkeypatch):
     def forbid():
-        monkeypatch.setattr("lightning_lm.training.pretrained.load_model", lambda *_, **__: pytest.fail("loaded"))
+        monkeypatch.setattr("lightning_lm.runs.pretrained.load_model", lambda *_, **__: pytest.fail("loaded"))
 
     return forbid

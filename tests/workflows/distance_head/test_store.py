@@ -14,7 +14,7 @@ from scipy.stats import entropy
 from tokenizers import processors
 
 from lightning_lm import DistanceHeadModule, UserError, load_model
-from lightning_lm.data.builtin import python_docs
+from lightning_lm.data.builtin.catalog import python_docs
 from lightning_lm.data.tokenizers import learn_bpe, load_tokenizer
 from lightning_lm.workflows.distance_head import model_pass
 from lightning_lm.workflows.distance_head.store import SCORES, Store, TokenTable, written_records

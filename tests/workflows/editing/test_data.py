@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from lightning_lm import EditingDataModule, EditingModule, UserError
+from lightning_lm.data.builtin.facts import facts
 from lightning_lm.data.cache import digest
-from lightning_lm.data.facts import facts
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.settings import TRAIN_HASH

@@ -10,8 +10,8 @@ import torch
 from lightning_lm import EditingDataModule, EditingModule, FSDP2Strategy, UserError, load_model
 from lightning_lm.callbacks import Checkpointer
 from lightning_lm.workflows.editing import evaluation
-from lightning_lm.workflows.editing.finetuning import FineTuning
 from lightning_lm.workflows.editing.low_rank import Term, edited_layers
+from lightning_lm.workflows.editing.methods.finetune import FineTuning
 from lightning_lm.workflows.editing.objective import Items, edit_factors
 from tests import running
 from tests.contracts.discovery import tiny_config

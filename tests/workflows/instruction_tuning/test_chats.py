@@ -11,8 +11,8 @@ import torch
 
 from lightning_lm import InstructionDataModule, InstructionTuningModule, UserError
 from lightning_lm.models.decoding import Sampling
+from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.settings import TRAINING_ROWS
-from lightning_lm.training.checkpoint_format import CheckpointRecord
 from lightning_lm.workflows.instruction_tuning import module as module_file
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 from tests import running

@@ -15,8 +15,8 @@ from lightning_lm.callbacks import MMLU, Checkpointer, RunRecorder
 from lightning_lm.cli.recipes import shipped
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.models.next_token import NextToken, PromptGroup
-from lightning_lm.workflows.instruction_tuning.adapters import KroneckerLinear
-from lightning_lm.workflows.instruction_tuning.methods import PEFT_METHODS, MethodName
+from lightning_lm.models.tuning.adapters import KroneckerLinear
+from lightning_lm.models.tuning.methods import PEFT_METHODS, MethodName
 from tests import running
 from tests.contracts.discovery import tiny_config
 from tests.tiny_models import tiny_model

@@ -4,7 +4,7 @@ import torch
 from transformers import ChameleonConfig, ChameleonForConditionalGeneration
 
 from lightning_lm import UserError
-from lightning_lm.workflows.masked_diffusion.image_tokenizers import (
+from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import (
     KMeansPatches,
     PixelLevels,
     PretrainedVQ,

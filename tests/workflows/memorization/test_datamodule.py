@@ -8,8 +8,8 @@ import pytest
 
 from lightning_lm import MemorizationDataModule, MemorizationModule, UserError
 from lightning_lm.callbacks import GenerationMetrics
-from lightning_lm.data.probe_sequences import Prompter
 from lightning_lm.data.tokenizers import decode
+from lightning_lm.evaluation.extraction.sequences import Prompter
 from tests import running
 
 

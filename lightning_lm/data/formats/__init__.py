@@ -1,0 +1,1 @@
+"""The rows of a file, in each format that people save."""

@@ -1,0 +1,1 @@
+"""Measurements of any model, with no Trainer."""

@@ -1,0 +1,1 @@
+"""MMLU: its questions, and the exam that a model sits."""

@@ -1,0 +1,1 @@
+"""Ways to tune a pretrained model: LoRA, adapters, prompts and prefixes."""

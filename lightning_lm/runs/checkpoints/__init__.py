@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their formats, which one a folder means, and pruning."""

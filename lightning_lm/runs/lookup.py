@@ -1,0 +1,58 @@
+"""What a user means by RUN: a run folder, a checkpoint, or a part of one run's name."""
+
+from pathlib import Path
+
+from lightning_lm.errors import UserError, suggest
+from lightning_lm.runs.folder import RunFolder
+
+RUNS = Path("runs")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.is_file() or (path.suffix == ".ckpt" and path.is_dir())
+
+
+def run_of_checkpoint(checkpoint: str | Path) -> RunFolder | None:
+    folder = RunFolder(Path(checkpoint).absolute().parent.parent)
+    return folder if Path(checkpoint).absolute().parent == folder.checkpoints and folder.record_so_far() else None
+
+
+def names_a_run(name: str) -> bool:
+    """Return whether MODEL is the path of a run or a checkpoint. It is never matched by a part of a run's name."""
+    path = Path(name)
+    return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
+
+
+def find_run(run: str | Path) -> RunFolder:
+    """The folder that RUN names. Parts of names are looked for under `runs/`."""
+    path = Path(run)
+    if is_checkpoint(path):
+        if folder := run_of_checkpoint(path):
+            return folder
+        raise UserError(f"{str(run)!r} is not in a run's checkpoints folder: expected a run. Name the run's folder.")
+    if RunFolder(path).holds_run():
+        return RunFolder(path)
+    if path.is_dir():
+        raise UserError(f"The folder {str(run)!r} holds no run: expected a run.json in it. Name one run's own folder.")
+    names = sorted(folder.name for folder in RUNS.glob("*") if RunFolder(folder).holds_run())
+    matches = [name for name in names if name == str(run)] or [name for name in names if str(run) in name]
+    if len(matches) > 1:
+        raise UserError(f"{str(run)!r} matches {len(matches)} runs: {', '.join(matches)}. Give more of one name.")
+    if not matches:
+        raise UserError(
+            f"There is no run {str(run)!r}: expected a run folder, a checkpoint, or a part of a name in {RUNS}/."
+            f"{suggest(str(run), names)}"
+        )
+    return RunFolder(RUNS / matches[0])
+
+
+def find_checkpoint(run: str | Path) -> Path:
+    """The checkpoint that RUN names. A folder means its best where a metric was monitored, and otherwise its last."""
+    from lightning_lm.runs.checkpoints.choice import best_checkpoint  # It imports torch, which `report` can spare.
+
+    if is_checkpoint(Path(run)):
+        return Path(run)
+    folder = Path(run) if any(Path(run).glob("*.ckpt")) else find_run(run).path
+    if checkpoint := best_checkpoint(folder):
+        return checkpoint
+    raise UserError(f"The run {str(folder)!r} has no complete checkpoint. Name a run that was fitted, and saved one.")

@@ -1,0 +1,1 @@
+"""The ways of making an edit, one in each file."""

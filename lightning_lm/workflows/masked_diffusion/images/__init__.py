@@ -1,0 +1,1 @@
+"""All that masked diffusion does with pictures."""
