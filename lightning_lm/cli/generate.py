@@ -28,6 +28,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="instruction tuning: JSON of the tools to offer")
     diffusion = parser.add_argument_group("masked diffusion", "Each [MASK] in the prompt is one token to fill in.")
     diffusion.add_argument("--sampler", help="ancestral, first_hitting, confidence, remasking or analytic")
     diffusion.add_argument("--steps", type=int, help="steps in time, or passes of the confidence sampler")
@@ -54,7 +55,9 @@ def main(command: str, arguments: list[str]) -> None:
         name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(options, name)) is not None
     }
     sampling, for_images = Sampling(**chosen), options.image or options.output
-    module = load_module(options, "draw" if given or for_images else "generate")
+    module = load_module(options, "draw" if given or for_images else "tool_calls" if options.tools else "generate")
+    if options.tools:
+        given["tools"] = options.tools.read_bytes().decode("utf-8-sig")
     if getattr(module, "images", None):
         return generate_images(module, options, given | ({"sampling": sampling} if chosen else {}))
     if for_images:

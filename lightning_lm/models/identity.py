@@ -7,7 +7,13 @@ import hashlib
 import json
 from pathlib import Path
 
-_SETTINGS_FILES = ("config.json", "adapter_config.json", "preprocessor_config.json", "processor_config.json")
+_SETTINGS_FILES = (
+    "config.json",
+    "tuning.json",
+    "adapter_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 # Saving a model again rewrites these, and no output depends on them.
 _PROVENANCE = ("transformers_version", "_diffusers_version", "_name_or_path")
 

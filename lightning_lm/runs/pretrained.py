@@ -19,6 +19,8 @@ from lightning_lm.models.loading import (
     load_config,
     load_model,
 )
+from lightning_lm.models.tuning import exports
+from lightning_lm.models.tuning.methods import MERGEABLE
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pretrained:
+    """`name` is a hub name, a model's folder, or the export of a tuning, which stands for the tuned model."""
+
     name: str
     revision: str | None = None
     dtype: DType = "float32"
@@ -35,7 +39,25 @@ class Pretrained:
     given_as: str | None = None  # What the user called it, before it was pinned.
 
     @cached_property
+    def _base_of_export(self) -> Self | None:
+        if not exports.is_export(self.name):
+            return None
+        pinned = exports.read_description(Path(self.name))["base"]
+        if pinned["quantization"] not in (None, self.quantization):
+            raise UserError(f"{self.name} was tuned on quantized weights. Set quantization={pinned['quantization']!r}.")
+        try:
+            base = self.restored(pinned, self.trust_remote_code)
+        except UserError as error:
+            raise UserError(
+                f"The export {self.name} needs its base model, {pinned['name']}, as it was when it was tuned. Put that "
+                "back, or export the run again with --pretrained DIR."
+            ) from error
+        return replace(base, dtype=self.dtype, quantization=self.quantization)
+
+    @cached_property
     def config(self) -> PreTrainedConfig:
+        if self._base_of_export:
+            return self._base_of_export.config
         return load_config(self.name, self.revision, self.trust_remote_code)
 
     @property
@@ -61,9 +83,18 @@ class Pretrained:
         kind: ModelKind | None = None,
         dropout: float | None = None,
         config_overrides: Mapping[str, Any] | None = None,
+        for_evaluation: bool = False,
         **options: Any,
     ) -> PreTrainedModel:
-        """`dropout` sets every rate in the config. `options` are those of `load_model`."""
+        """`dropout` sets every rate in the config. `options` are those of `load_model`.
+
+        An export whose tuning cannot be merged is loaded only `for_evaluation`.
+        """
+        if self._base_of_export:
+            if not for_evaluation:
+                self.require_whole()
+            base = self._base_of_export.load(kind, dropout, config_overrides, **options)
+            return exports.tuned_model(base, self.tokenizer(), Path(self.name))
         return load_model(
             self.name,
             kind=kind or self.kind,
@@ -74,6 +105,14 @@ class Pretrained:
             config_overrides={**dropout_settings(self.config, dropout), **(config_overrides or {})},
             **options,
         )
+
+    def require_whole(self) -> None:
+        """Refuse an export that does not load as a plain model of its config."""
+        if self._base_of_export and (self.quantization or exports.method_of(Path(self.name)).method not in MERGEABLE):
+            raise UserError(
+                f"{self.name} holds a tuning that cannot be merged into its base model, so it can only be measured. "
+                "To train it further, name its run as init_from."
+            )
 
     def pinned(self) -> dict[str, Any]:
         """Plain values from which `restored` finds these very weights, from any working folder."""

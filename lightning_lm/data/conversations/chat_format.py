@@ -69,10 +69,18 @@ class ChatFormat:
         stops = [*self.turn_end_tokens, self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
-    def prompt(self, messages: Sequence[Message], lead_in: str = "", tools: Any = None) -> list[int]:
-        """Return the tokens after which the assistant speaks, or goes on from `lead_in`."""
+    def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+        """Return the tokens after which the assistant speaks."""
         written, escape = self.write(messages, tools, opens_answer=True)
-        return self._tokens(written.text + lead_in, escape, []).tokens
+        return self._tokens(written.text, escape, []).tokens
+
+    def begun_answer(self, messages: Sequence[Message], lead_in: str) -> list[int]:
+        """Return the tokens after which the assistant goes on from `lead_in`.
+
+        That is more than the prompt and `lead_in`: a prompt may end within a header, or open the reasoning.
+        """
+        written, escape = self.write([*messages, {"role": "assistant", "content": lead_in, "weight": 0}], None)
+        return self._tokens(written.text[: written.text.rindex(lead_in) + len(lead_in)], escape, []).tokens
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> Encoded:
         """Return the tokens. What the assistant says is learned, with the token that ends each of its turns."""

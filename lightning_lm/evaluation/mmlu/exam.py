@@ -5,6 +5,7 @@ A prompt that is cut keeps its start token and the opening of its chat turn, whi
 The categories are the authors', with anatomy in "other" and not in "stem".
 """
 
+import datetime
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,7 @@ Chat = Literal["none", "template", "markers"]
 LongPrompts = Literal["drop_examples", "cut_left"]
 
 _LEAD_IN = "The answer is:"
+_CHAT_DATE = datetime.date(2024, 7, 26)  # For templates that write the day, which must not move a score. Llama 3.1's.
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Exam:
             if chat is None:
                 return next_token.encode_prompts(model, tokenizer, texts)
             end = [tokenizer.eos_token_id] * bool(model.config.is_encoder_decoder)
-            return [chat.prompt([{"role": "user", "content": text}], _LEAD_IN) + end for text in texts]
+            return [chat.begun_answer([{"role": "user", "content": text}], _LEAD_IN) + end for text in texts]
 
         def encoded(indices: Sequence[int], shots: int) -> list[list[int]]:
             asked = [self.questions[index] for index in indices]
@@ -183,7 +185,7 @@ class Exam:
         if self.protocol.chat_format == "template" and not tokenizer.chat_template:
             raise UserError("chat_format='template', but the tokenizer has no chat template. Use 'markers' or 'none'.")
         template = marker_template(tokenizer) if self.protocol.chat_format == "markers" else None
-        return None if self.protocol.chat_format == "none" else ChatFormat(tokenizer, template)
+        return None if self.protocol.chat_format == "none" else ChatFormat(tokenizer, template, _CHAT_DATE)
 
 
 def _mean_with_error(name: str, values: np.ndarray) -> Iterator[tuple[str, float]]:

@@ -2,19 +2,23 @@
 
 import copy
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json
-from lightning_lm.models.tuning.methods import PEFT_METHODS, Method
+from lightning_lm.models.finite import require_sound_weights
+from lightning_lm.models.loading import grow_vocabulary
+from lightning_lm.models.saving import save_generation_config, save_model
+from lightning_lm.models.tuning.methods import MERGEABLE, PEFT_METHODS, Method
 
 EXPORT_FORMAT_VERSION = 2
 DESCRIPTION, _WEIGHTS = "tuning.json", "tuning.safetensors"
-_MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
 
 
 def write_weights(
@@ -27,13 +31,13 @@ def write_weights(
 ) -> None:
     """`description` lets this package rebuild the model. `inherited` names frozen weights that are not the base's."""
     name = method.method
-    if merge and (name not in _MERGEABLE or getattr(model, "is_quantized", False)):
+    if merge and not method.can_merge(model):
         raise UserError(
-            f"A model tuned with {name!r} cannot be merged: only {', '.join(_MERGEABLE)} can, on a base that is not "
+            f"A model tuned with {name!r} cannot be merged: only {', '.join(MERGEABLE)} can, on a base that is not "
             "quantized. Export it without merging."
         )
     if merge or name in ("full", "none"):
-        (copy.deepcopy(model).merge_and_unload() if name in PEFT_METHODS else model).save_pretrained(folder)
+        save_model(method.merged(copy.deepcopy(model)) if name in PEFT_METHODS else model, folder)
         return
     kept = set(inherited)
     if name in PEFT_METHODS:
@@ -45,12 +49,43 @@ def write_weights(
         model.save_pretrained(folder)
     own = {key: value for key, value in model.named_parameters() if value.requires_grad or key in kept}
     save_file({key: value.detach().cpu().contiguous() for key, value in own.items()}, folder / _WEIGHTS)
+    save_generation_config(model.generation_config, folder)
     write_json(folder / DESCRIPTION, {"format_version": EXPORT_FORMAT_VERSION, **description})
 
 
-def read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not (folder / DESCRIPTION).is_file():
+def is_export(folder: str | Path) -> bool:
+    """Return whether the folder holds trained weights that need their base model."""
+    return (Path(folder) / DESCRIPTION).is_file()
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    if not is_export(folder):
         raise UserError(f"{folder} has no {DESCRIPTION}. A whole model loads with transformers' from_pretrained.")
     description = json.loads((folder / DESCRIPTION).read_bytes())
     require_known_format(folder / DESCRIPTION, description.pop("format_version"), EXPORT_FORMAT_VERSION)
-    return description, load_file(folder / _WEIGHTS)
+    return description
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    weights = load_file(folder / _WEIGHTS)
+    require_sound_weights(weights.values(), str(folder))
+    return weights
+
+
+def method_of(folder: Path) -> Method:
+    arguments = read_description(folder)["arguments"]
+    return Method(**{field.name: arguments[field.name] for field in fields(Method)})
+
+
+def tuned_model(base: Any, tokenizer: Any, folder: Path) -> Any:
+    """Return `base` with an export's tuning, which is merged into its weights where it can be."""
+    description, method = read_description(folder), method_of(folder)
+    grow_vocabulary(base, len(tokenizer))
+    base.generation_config = type(base.generation_config).from_pretrained(folder)
+    added = tokenizer.convert_tokens_to_ids(description["arguments"]["added_tokens"] or [])
+    model = method.apply(base, added + (description.get("ends_to_train") or []))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    with torch.no_grad():
+        for name, weights in read_weights(folder).items():
+            parameters[name].copy_(weights)
+    return (method.merged(model).requires_grad_(True) if method.can_merge(model) else model).eval()

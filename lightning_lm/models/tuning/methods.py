@@ -20,6 +20,7 @@ MethodName = Literal[
 ]  # fmt: skip
 
 PEFT_METHODS = ("lora", "ia3", "prompt_tuning", "prefix_tuning")
+MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
 PROMPT_METHODS = ("prompt_tuning", "prefix_tuning")
 WITHOUT_TOKEN_ROWS = (*PROMPT_METHODS, "ia3")  # These cannot train a token's embedding.
 _LORA = {"rank": "r", "alpha": "a", "lora_dropout": "drop", "target_modules": "on"}
@@ -79,7 +80,11 @@ class Method:
         return self.virtual_tokens if self.method in PROMPT_METHODS else 0
 
     def apply(self, model: Any, new_tokens: list[int]) -> Any:
-        """The model to train: `model` itself, changed, or peft's wrapper round it."""
+        """The model to train: `model` itself, changed, or peft's wrapper round it.
+
+        The embeddings of `new_tokens` are trained too, by each method that can.
+        """
+        new_tokens = [] if self.method in WITHOUT_TOKEN_ROWS else new_tokens
         model.requires_grad_(False)
         if self.method in PEFT_METHODS:
             from peft import get_peft_model
@@ -100,6 +105,13 @@ class Method:
         for table in (model.get_input_embeddings(), model.get_output_embeddings()) if new_tokens else ():
             table.requires_grad_(self.method != "none")
         return model
+
+    def can_merge(self, model: Any) -> bool:
+        return self.method in MERGEABLE and not getattr(model, "is_quantized", False)
+
+    def merged(self, model: Any) -> Any:
+        """Return the plain model with the tuning in its weights. This uses `model` up."""
+        return model.merge_and_unload() if self.method in PEFT_METHODS else model
 
     @contextmanager
     def switched_off(self, model: Any) -> Iterator[None]:

@@ -28,8 +28,7 @@ from lightning_lm.errors import UserError, require_at_least, require_choice, req
 from lightning_lm.files import folder_written_aside
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
-from lightning_lm.models.decoding import Sampling
-from lightning_lm.models.finite import require_sound_weights
+from lightning_lm.models.decoding import Sampling, as_prompts
 from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import call_gathered, require_unsharded
@@ -87,6 +86,7 @@ class InstructionTuningModule(BaseModule):
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length"}
+    HOLDS_TEXT = frozenset({"added_tokens"})
     report_sections = report.SECTIONS
     model: Any
 
@@ -203,12 +203,13 @@ class InstructionTuningModule(BaseModule):
         added: Any = self.tokenizer.convert_tokens_to_ids(self.hparams["added_tokens"] or [])
         if self._ends_to_train is None:
             self._ends_to_train = self._choose_ends(model, added)
-        model.generation_config.eos_token_id = self.chat.stop_tokens
+        own_stops = model.generation_config.eos_token_id
+        if not isinstance(own_stops, list):
+            own_stops = [] if own_stops is None else [own_stops]
+        model.generation_config.eos_token_id = list(dict.fromkeys([*self.chat.stop_tokens, *own_stops]))
         if self.hparams["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        model = self.method.apply(
-            model, [] if self.method.method in WITHOUT_TOKEN_ROWS else added + self._ends_to_train
-        )
+        model = self.method.apply(model, added + self._ends_to_train)
         self.split = SplitModel(model)
         return model
 
@@ -366,16 +367,29 @@ class InstructionTuningModule(BaseModule):
 
     def generate(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[str] | Sequence[Message],
         count: int = 1,
         length: int | None = None,
         sampling: Sampling | None = None,
         seed: int = 0,
         tools: Any = None,
+        **settings: Any,
     ) -> list[str]:
-        """`count` answers to a user's text or to a list of messages, each up to the end of its turn or `length`."""
+        """Return `count` answers to a user's text, to each of several, or to a list of messages.
+
+        An answer goes to the end of its turn, or to `length` tokens. `settings` are fields of `Sampling`.
+        """
         require_at_least(1, count=count, length=length)
         require_unsharded(self, "answer")
+        sampling = Sampling.changed(sampling, settings)
+        given: Any = prompt
+        is_conversation = not isinstance(prompt, str) and any(isinstance(turn, Mapping) for turn in prompt)
+        prompts = [given] if is_conversation else as_prompts(given)
+        return [answer for one in prompts for answer in self._answers(one, count, length, sampling, seed, tools)]
+
+    def _answers(
+        self, prompt: str | Sequence[Message], count: int, length: int | None, sampling: Sampling, seed: int, tools: Any
+    ) -> list[str]:
         if not prompt or (isinstance(prompt, str) and prompt.isspace()):
             raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -429,11 +443,10 @@ class InstructionTuningModule(BaseModule):
                 [name.removeprefix("model.") for name in self.inherited],
             )
             self.tokenizer.save_pretrained(target)
-            self.model.generation_config.save_pretrained(target)
 
     @staticmethod
     def is_export(folder: str | Path) -> bool:
-        return (Path(folder) / exports.DESCRIPTION).is_file()
+        return exports.is_export(folder)
 
     @classmethod
     def from_export(
@@ -443,7 +456,7 @@ class InstructionTuningModule(BaseModule):
 
         `pretrained` is the base model's new folder, if it has moved.
         """
-        description, weights = exports.read_export(Path(folder))
+        description = exports.read_description(Path(folder))
         arguments = {**description["arguments"], "trust_remote_code": trust_remote_code}
         if pretrained is not None:
             arguments["pretrained"] = pretrained
@@ -452,8 +465,7 @@ class InstructionTuningModule(BaseModule):
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._ends_to_train = description.get("ends_to_train", [])
         module._build()
-        weights = {f"model.{name}": value for name, value in weights.items()}
+        weights = {f"model.{name}": value for name, value in exports.read_weights(Path(folder)).items()}
         module.inherited = [name for name in module.frozen_pretrained_names() if name in weights]
-        require_sound_weights(weights.values(), str(folder))
         module.load_state_dict(module.state_dict() | weights)
         return module.eval()

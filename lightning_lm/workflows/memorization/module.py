@@ -62,7 +62,7 @@ class MemorizationModule(BaseModule):
         dropout: Every dropout rate. By default 0, or as the config says.
         config: A Hugging Face name, folder or model type, for an architecture with random weights.
         config_overrides: Settings to change in the config of `config` or `pretrained`.
-        pretrained: A Hugging Face name or folder, for a model with its weights and tokenizer.
+        pretrained: A Hugging Face name or folder, or a tuning's export, for a model with its weights and tokenizer.
         revision: The branch, tag or commit of `pretrained` or `config`.
         dtype: The type of the weights.
         quantization: Load `pretrained` in "8bit" or "4bit", for an audit. Such a model cannot be trained.
@@ -124,6 +124,8 @@ class MemorizationModule(BaseModule):
                 f"A model with quantization={self.design.quantization!r} cannot be trained. Use `validate` or `test`, "
                 "or set quantization to null."
             )
+        if self.base and stage == "fit" and self._adopted is None:
+            self.base.require_whole()
         require_shardable(self.trainer.strategy, self.design.quantization)
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -143,7 +145,7 @@ class MemorizationModule(BaseModule):
         elif self.base:
             if saved is not None and Path(self.base.name).is_absolute() and not Path(self.base.name).is_dir():
                 raise moved_model(self.base.name, "pretrained")
-            model = self.base.load("causal", design.dropout, design.config_overrides)
+            model = self.base.load("causal", design.dropout, design.config_overrides, for_evaluation=True)
             self.revisions[self.base.name] = self.base.commit
         else:
             model = design.build(self.tokenizer, getattr(self.data, "block_size", 1024), self.trust_remote_code)

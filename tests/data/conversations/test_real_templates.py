@@ -102,3 +102,12 @@ def test_every_call_of_a_real_file_is_learned(name):
         said = [turn for turn in row["conversations"] if turn["from"] in ("gpt", "function_call")]
         for turn, text in zip(said, learned(found), strict=True):
             assert turn["value"].strip() in text if turn["from"] == "gpt" else read(text) == [json.loads(turn["value"])]
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "qwen3_thinking_2507", "gemma3", "gptoss"])
+def test_a_lead_in_lies_within_the_answer(name):
+    chat, messages = real(name), [user("Ask: The answer is:")]
+    expected = chat.tokenizer.apply_chat_template(
+        [*messages, answer("The answer is:")], chat_template=chat.template, tokenize=False, continue_final_message=True
+    )
+    assert chat.tokenizer.decode(chat.begun_answer(messages, "The answer is:")) == expected

@@ -1,0 +1,53 @@
+"""The export of a tuning stands for the tuned model wherever a pretrained one is named."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_lm import InstructionTuningModule, MemorizationModule, RunFolder, UserError
+from lightning_lm.runs.pretrained import Pretrained
+from lightning_lm.workflows.memorization.sequence_set import SequenceSet
+from tests.contracts.discovery import tiny_config
+from tests.running import command, fit, refusal
+
+
+def export(tiny, method, *words):
+    shutil.copytree(tiny.folder(initializer_range=0.2), "base")
+    config = tiny_config("instruction_tuning", tiny, max_steps=2, limit_val_batches=0)
+    fit(config, "run", "--model.pretrained=base", f"--model.method={method}", "--model.learning_rate=0.03", *words)
+    command("export", "run", "--to=tuned")
+    return InstructionTuningModule.from_run("run")
+
+
+@pytest.mark.parametrize("method", ["lora", "houlsby", "bitfit", "prompt_tuning", "prefix_tuning"])
+def test_an_audit_measures_the_tuned_model(method, tiny):
+    tuned = export(tiny, method, "--model.virtual_tokens=3")
+    config = tiny_config("memorization/audit", tiny)
+    command("validate", "--model.pretrained=tuned", "--trainer.default_root_dir=audit", config=config)
+    sequences = SequenceSet(Path("audit/manifest"))
+    losses = []
+    for place in sequences.members("train"):
+        tokens = torch.tensor([sequences.store[place].tolist()])
+        logits = tuned(tokens).logits[0, -tokens.shape[1] : -1]
+        losses += F.cross_entropy(logits, tokens[0, 1:], reduction="none").tolist()
+    assert RunFolder("audit").summary()["val/loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+
+
+def test_a_lora_export_with_new_tokens_is_trained_further(tiny):
+    tuned, tokens = export(tiny, "lora", "--model.added_tokens=[<plan>]"), torch.arange(9)[None]
+    torch.testing.assert_close(Pretrained("tuned").load()(tokens).logits, tuned(tokens).logits, rtol=1e-4, atol=1e-4)
+    fit(tiny_config("memorization/finetune", tiny, max_steps=1), "further", "--model.pretrained=tuned")
+    assert "<plan>" in MemorizationModule.from_run("further").tokenizer.get_vocab()
+
+
+def test_what_cannot_be_merged_is_not_trained_and_a_lost_base_is_named(tiny, capsys):
+    export(tiny, "houlsby")
+    for recipe in ("memorization/finetune", "editing"):
+        config = tiny_config(recipe, tiny)
+        assert "only be measured" in refusal(capsys, "fit", "--model.pretrained=tuned", config=config)
+    shutil.rmtree("base")
+    with pytest.raises(UserError, match="needs its base model"):
+        Pretrained("tuned").load(for_evaluation=True)
