@@ -60,15 +60,16 @@ class Assessment:
         items, chunks = self.fields[name], []
         targets = items.targets(states.device)
         for part, logits in self.model.split.logit_chunks(states):
-            top = logits.argmax(-1)
+            top, log_total = logits.argmax(-1), logits.logsumexp(-1)
+            answers = log_total.isfinite()  # The argmax of NaN is a token too, but no answer.
             found = {
                 "top": top,
-                "hit": top == targets[part],
-                "nll": logits.logsumexp(-1) - logits.gather(1, targets[part, None])[:, 0],
+                "hit": answers & (top == targets[part]),
+                "nll": log_total - logits.gather(1, targets[part, None])[:, 0],
             }
             if name in ("neighbours", "unrelated"):
                 before = logits if states is self._before[name] else self.model.split.logits(self._before[name][part])
-                found |= {"same": top == before.argmax(-1), "kl": divergence(before, logits)}
+                found |= {"same": answers & (top == before.argmax(-1)), "kl": divergence(before, logits)}
             chunks.append(found)
         columns = (
             {key: torch.cat([chunk[key] for chunk in chunks]).cpu().split(items.sizes) for key in chunks[0]}
@@ -121,5 +122,7 @@ def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, 
         means = {name: fmean(own) for name, own in values.items() if own}
         means["drawdown"] = text_loss(scores) - text_loss(by_method["no_edit"])
         means["unrelated_perplexity"] = math.exp(min(text_loss(scores), 80))
+        if broken := fmean(not math.isfinite(one["loss"] + one["text_nll"]) for one in scores):
+            means["broken"] = broken
         metrics |= {f"{group}/{name}_{method}".removesuffix("_editor"): value for name, value in means.items()}
     return metrics

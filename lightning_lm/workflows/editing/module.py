@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -298,7 +299,8 @@ class EditingModule(Application, BaseModule):
                 found = map_in_batches(lambda own, score=score: [score(own[0])], parts, 1)  # type: ignore[misc]
                 by_method = {name: [scores for part in found for scores in part[name]] for name in found[0]}
                 metrics |= evaluation.summary(f"{split}_{manner}_{size}", by_method)
-        return metrics
+        # Many edits may break the model. That is a result: those edits fail, and there is no mean loss or KL.
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
     # Output.
 

@@ -375,3 +375,15 @@ def test_each_row_gets_the_change_of_its_own_group(terms):
     )
     expected = torch.stack([row @ Term(u, d).change()[owner].T for row, owner in zip(inputs, owners, strict=True)])
     torch.testing.assert_close(Term(u, d).outputs(inputs, owners), expected)
+
+
+def test_edits_that_break_the_model_are_a_result(tiny, monkeypatch):
+    def overflowing(method, groups):
+        return {name: Term(u * torch.nan, d) for name, (u, d) in method(groups, {}).items()}
+
+    module, data = trained(tiny, steps=1, many_edits=(3,))
+    monkeypatch.setattr(evaluation, "in_sequence", overflowing)
+    (found,) = running.trainer().validate(module, data, verbose=False)
+    assert np.isfinite(list(found.values())).all() and "val_at_once_3/broken" not in found
+    broken = {name: found.get(f"val_in_sequence_3/{name}") for name in ("broken", "edit_success", "locality", "loss")}
+    assert broken == {"broken": 1, "edit_success": 0, "locality": 0, "loss": None}
