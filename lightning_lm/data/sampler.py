@@ -3,7 +3,7 @@
 import atexit
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, Protocol
@@ -22,7 +22,7 @@ class Rows(Protocol):
 
     def __len__(self) -> int: ...
 
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+    def batch(self, rows: np.ndarray) -> Mapping[str, Any]:
         """The batch of these rows. For no rows, a batch of padding that adds nothing to any loss or metric."""
         ...
 
@@ -84,7 +84,7 @@ class _SingleRows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Mapping[str, Any]:
         return self.rows.batch(np.array([index]))
 
 

@@ -110,7 +110,7 @@ class BaseModule(CheckpointHooks):
         """The model for `self.tokenizer`. With `saved`, all weights but its omitted ones are about to be replaced."""
         raise NotImplementedError
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summed_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The loss summed over this rank's tokens, and their number."""
         raise NotImplementedError
 
@@ -125,11 +125,11 @@ class BaseModule(CheckpointHooks):
         """Those that the run's record counts as the model's size."""
         return list(self.parameters())
 
-    def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> Tensor | int:
+    def tokens_in_loss(self, batch: Any, count: Tensor) -> Tensor | int:
         """For `perf/tokens_per_second`, given what `summed_loss` has counted."""
         return count
 
-    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+    def training_operations(self, batch: Any, tokens: Tensor | int) -> Tensor | int:
         """For `perf/arithmetic_share`. By default all positions pass the body, and the loss's tokens the head."""
         head = step_operations([self.model.get_output_embeddings()])  # type: ignore[operator]
         return (step_operations(self.model.modules()) - head) * batch["input_ids"].numel() + head * tokens
@@ -234,7 +234,7 @@ class BaseModule(CheckpointHooks):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["initial_lr"] * multiplier
 
-    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss_sum, count = self.summed_loss(batch)
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
         self.throughput.tokens += (tokens := self.tokens_in_loss(batch, count))
@@ -305,10 +305,10 @@ class BaseModule(CheckpointHooks):
 
     on_test_start = on_predict_start = on_validation_start
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.evaluation_loss.update(*self.summed_loss(batch))
 
-    def test_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
