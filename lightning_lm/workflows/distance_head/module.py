@@ -13,14 +13,12 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from safetensors.torch import save_model
 from torch import Tensor, nn
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError
-from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.identity import identity_parts, what_differs
@@ -32,16 +30,18 @@ from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import differences, plain
 from lightning_lm.training.divergence import require_finite_results
 from lightning_lm.training.module import BaseModule
+from lightning_lm.training.part_export import PartExport
 from lightning_lm.workflows.distance_head import labelled, report, scales, scoring
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
 from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
 from lightning_lm.workflows.distance_head.probe_results import ProbeResults
 from lightning_lm.workflows.distance_head.probes import CONTROL, Batch, Design, HeadName, Inputs, Probes
-from lightning_lm.workflows.distance_head.targets import Binning, TargetName
+from lightning_lm.workflows.distance_head.targets import Binning, Target, TargetName
 from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 
-EXPORT_FORMAT_VERSION = 1
+EXPORT = PartExport("probe", attribute="model", workflow="DistanceHeadModule", format_version=2)
+_OUTLINE = ("models", "widths", "block_size", "edges")
 _TOP_COLUMNS = ("top_tokens", "top_log_p")
 _MOVABLE = {"small_model": "small", "third_model": "third"}
 _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of saved weights.
@@ -109,7 +109,8 @@ class DistanceHeadModule(BaseModule):
                 )
         self.training_error = Ratio()
         self._collected = labelled.Collected()
-        self._outline: dict[str, Any] = {}
+        self._outline: dict[str, Any] = {}  # The models and the columns that the probe reads.
+        self._exported_outline: dict[str, Any] | None = None
         self._class_weights: Tensor | None = None
         self._training_rows: str | None = None  # The fingerprint of those behind the weights.
         self._readers: dict[str, SplitModel] = {}  # The language models, once `score` has loaded them.
@@ -136,31 +137,36 @@ class DistanceHeadModule(BaseModule):
 
     def adopt(self, checkpoint: dict[str, Any]) -> None:
         # Not only as it is loaded: by then the models have run, and the rows are labelled with its bins.
-        if changed := self._changed_meaning(checkpoint):
+        if changed := self._changed_meaning(checkpoint["hyper_parameters"]):
             raise UserError(f"The checkpoint belongs to another model: {'; '.join(changed)}. Undo the change.")
         super().adopt(checkpoint)
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
-        self._outline = dict(saved.architecture) if saved else self._outline_for(labelled.require_token_data(self))
-        for role, model in self._named_models().items() if saved else ():
-            self._repin(role, model)
-        widths, design, corrects = self._outline["widths"], self.design, self.loss_name == "kl"
-        needs_head = corrects or (design.reads_logits and "logits" not in widths)
-        small = (
-            CachedHead(self._pretrained("small"), len(self.tokenizer))
-            if needs_head or design.append_top_token
-            else None
-        )
-        head = small.head() if small and needs_head else None
-        embeddings = small.embeddings() if small and design.append_top_token else None
-        outputs = len(head.weight) if head and corrects else self.target.classes or 1
-        probes = Probes(design, widths, outputs, head, embeddings, corrects)
-        if saved is None:
+        stored_outline = saved.architecture if saved else self._exported_outline
+        if stored_outline is None:
+            self._outline = self._outline_for(labelled.require_token_data(self))
+            probes = self._new_probes()
             self._select(probes)
             scales.fit_scales(probes, self.data.rows["train"], self.target, self._class_weights, self.seed)
-        else:
-            self.target = replace(self.target, edges=tuple(self._outline["edges"]) or None)
-        return probes
+            return probes
+        self._outline = dict(stored_outline)
+        for role, model in self._named_models().items():
+            self._repin(role, model)
+        self.target = replace(self.target, edges=tuple(self._outline["edges"] or ()) or None)
+        return self._new_probes()
+
+    def _new_probes(self) -> Probes:
+        widths, design = self._outline["widths"], self.design
+        corrects_logits = self.loss_name == "kl"
+        head = embeddings = None
+        if corrects_logits or (design.reads_logits and "logits" not in widths):
+            head = CachedHead(self._pretrained("small"), len(self.tokenizer)).head()
+        if design.append_top_token:
+            embeddings = CachedHead(self._pretrained("small"), len(self.tokenizer)).embeddings()
+        outputs = self.target.classes or 1
+        if head and corrects_logits:
+            outputs = len(head.weight)
+        return Probes(design, widths, outputs, head, embeddings, corrects_logits)
 
     def configure_model(self) -> None:
         is_new = not hasattr(self, "model") and self._adopted is None
@@ -255,12 +261,11 @@ class DistanceHeadModule(BaseModule):
         was, now = described(CheckpointRecord.read(checkpoint).architecture), described(self.architecture())
         return (
             super().changes_since(checkpoint, resuming)
-            or self._changed_meaning(checkpoint)
+            or self._changed_meaning(checkpoint["hyper_parameters"])
             or differences("the probe's ", was, now)
         )
 
-    def _changed_meaning(self, checkpoint: dict[str, Any]) -> list[str]:
-        saved = checkpoint["hyper_parameters"]
+    def _changed_meaning(self, saved: dict[str, Any]) -> list[str]:
         return differences("the probe's ", {name: saved.get(name) for name in _MEANING}, self.hparams)
 
     @property
@@ -408,9 +413,43 @@ class DistanceHeadModule(BaseModule):
         return list(self.stream_scores(zip(batch["run_positions"].tolist(), batch["texts"], strict=True)))
 
     def export(self, folder: str | Path) -> None:
-        """Write the probes as `probe.safetensors`, and what they read and predict as `probe.json`."""
-        self.require_exportable()
-        with folder_written_aside(Path(folder)) as target:
-            save_model(self.model, str(target / "probe.safetensors"))
-            described = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target), **self._outline}
-            write_json(target / "probe.json", {"format_version": EXPORT_FORMAT_VERSION, **described})
+        """Write the probes as `probe.safetensors`, what they read and predict as `probe.json`, and the tokenizer."""
+        meaning = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target)}
+        EXPORT.write(self, folder, {**meaning, **self.architecture()})
+
+    @classmethod
+    def is_export(cls, folder: str | Path) -> bool:
+        """Return whether this class's `export` wrote the folder."""
+        return EXPORT.was_written_by(cls, folder)
+
+    @classmethod
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """Return the module of an exported probe: on the CPU, ready to score text.
+
+        `changes` replace the run's arguments. `small_model=FOLDER` and `third_model=FOLDER` name moved models.
+        """
+        description = EXPORT.description(cls, folder)
+        is_first_format = description["format_version"] == 1
+        arguments = _arguments_of_first_format(description) if is_first_format else description["arguments"]
+        module = cls.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
+        if changed := module._changed_meaning(arguments):
+            raise UserError(f"{folder} holds another probe: {'; '.join(changed)}. Undo the change.")
+        module._outline = module._exported_outline = {name: description[name] for name in _OUTLINE}
+        module._training_rows = description.get("training_rows")
+        for role, model in module._named_models().items():
+            module._repin(role, model)
+        # This refuses a model that is gone or has changed, which would otherwise show only at the first score.
+        models = {role: module._pretrained(role) for role in module._roles}
+        if is_first_format:
+            module.tokenizer = models["small"].tokenizer()
+        else:
+            module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        module._build()
+        EXPORT.load_weights(module, folder)
+        return module.eval()
+
+
+def _arguments_of_first_format(description: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that decide the scores of a probe that release 0.1.0 exported."""
+    names = [field.name for field in (*fields(Design), *fields(Target)) if field.name != "edges"]
+    return {name: description[name] for name in names}

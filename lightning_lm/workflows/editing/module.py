@@ -6,17 +6,15 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from safetensors.torch import save_model
 from torch import Tensor, nn
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.models.anatomy import linear_shape
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.loading import DType, Quantization
@@ -28,6 +26,7 @@ from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.training.divergence import diverged, require_finite_results
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
+from lightning_lm.training.part_export import PartExport
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.workflows.editing import evaluation, report
 from lightning_lm.workflows.editing.application import Application
@@ -49,7 +48,7 @@ from lightning_lm.workflows.editing.objective import (
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-EXPORT_FORMAT_VERSION = 1
+EXPORT = PartExport("editor", attribute="editor", workflow="EditingModule", format_version=2)
 _FIRST_STATISTICS_FROM = 32  # Training rows.
 _TRIED_ON = 2  # Training rows, before each save.
 
@@ -315,9 +314,42 @@ class EditingModule(Application, BaseModule):
         return rows
 
     def export(self, folder: str | Path) -> None:
-        """Write the editor as `editor.safetensors`, and what it edits as `editor.json`."""
-        self.require_exportable()
-        with folder_written_aside(Path(folder)) as target:
-            save_model(self.editor, str(target / "editor.safetensors"))
-            described = {"base": self.base.pinned(), "layers": self.editor.shapes, "rank": self.hparams["rank"]}
-            write_json(target / "editor.json", {"format_version": EXPORT_FORMAT_VERSION, **described})
+        """Write the editor as `editor.safetensors`, what it edits as `editor.json`, and the tokenizer."""
+        description = {"base": self.base.pinned(), "layers": self.editor.shapes, "rank": self.hparams["rank"]}
+        EXPORT.write(self, folder, description)
+
+    @classmethod
+    def is_export(cls, folder: str | Path) -> bool:
+        """Return whether this class's `export` wrote the folder."""
+        return EXPORT.was_written_by(cls, folder)
+
+    @classmethod
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """Return the module of an exported editor: on the CPU, ready to make edits.
+
+        `changes` replace the run's arguments, as `pretrained=FOLDER` does for a model that has moved.
+        """
+        description = EXPORT.description(cls, folder)
+        is_first_format = description["format_version"] == 1
+        arguments = _arguments_of_first_format(description) if is_first_format else description["arguments"]
+        module = cls.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
+        module.base = module.base.as_in(description["base"])
+        if is_first_format:
+            module.tokenizer = module.base.tokenizer()
+        else:
+            module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        module._build()
+        EXPORT.load_weights(module, folder)
+        return module.eval()
+
+
+def _arguments_of_first_format(description: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that decide the edits of an editor that release 0.1.0 exported."""
+    base = description["base"]
+    return {
+        "pretrained": base["given_as"],
+        "dtype": base["dtype"],
+        "quantization": base["quantization"],
+        "target_modules": list(description["layers"]),
+        "rank": description["rank"],
+    }

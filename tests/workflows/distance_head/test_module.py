@@ -59,6 +59,8 @@ def test_a_reloaded_probe_scores_text_as_it_scored_the_store(variant, tiny, make
     texts = Path(tiny.text).read_text().splitlines()
     numbers = sorted(set(stored["document"].tolist()))
     scored = DistanceHeadModule.from_run("run").score([texts[number] for number in numbers])
+    module.export("export")
+    assert DistanceHeadModule.from_export("export").score([texts[number] for number in numbers]) == scored
     by_place = {(numbers[row["document"]], row["position"]): row for row in scored}
     rows = [by_place[place] for place in zip(stored["document"].tolist(), stored["position"].tolist(), strict=True)]
     np.testing.assert_allclose([row["score"] for row in rows], expected, atol=2e-4)

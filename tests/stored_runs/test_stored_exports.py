@@ -1,0 +1,34 @@
+"""`0.1.0-exports` has what that release's `export` wrote for its stored editor and probe."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lightning_lm import DistanceHeadModule, EditingModule
+
+STORED = Path(__file__).parent
+
+
+def edited_answer(module):
+    with module.edit("The capital of Peru is", "Rome"):
+        return module.ask("The capital of Peru is", "Rome")
+
+
+def scores(module):
+    return module.score("The capital of Peru is Lima.")
+
+
+@pytest.mark.parametrize(
+    ("name", "workflow", "result"),
+    [("editing", EditingModule, edited_answer), ("distance_head", DistanceHeadModule, scores)],
+)
+def test_a_stored_export_gives_its_runs_results(name, workflow, result):
+    shutil.copytree(STORED / "0.1.0", ".", dirs_exist_ok=True)
+    export = STORED / "0.1.0-exports" / name
+    expected = result(workflow.from_run(f"runs/{name}"))
+    assert workflow.is_export(export)
+    module = workflow.from_export(export)
+    assert result(module) == expected
+    module.export("again")
+    assert result(workflow.from_export("again")) == expected
