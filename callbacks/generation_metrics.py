@@ -12,11 +12,12 @@ import torch
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
 from lightning_lm.callbacks.probed_groups import Groups, probed_groups
+from lightning_lm.capabilities import FillsContinuations, ProbeSource
 from lightning_lm.console import say
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.evaluation.extraction.scoring import FillsContinuations, Probe, Recitation
-from lightning_lm.evaluation.extraction.sequences import ProbeSequence, ProbeSource, Prompter
+from lightning_lm.evaluation.extraction.scoring import Probe, Recitation
+from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
 from lightning_lm.metrics.ledger import Ledger
 from lightning_lm.metrics.memorization import auroc
 from lightning_lm.metrics.meteor import meteor_name

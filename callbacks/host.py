@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import lightning as L
 from torch import nn
 
+from lightning_lm.capabilities import AddsToModel
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
 from lightning_lm.models.plain import PlainLanguageModel
@@ -16,11 +17,6 @@ from lightning_lm.models.plain import PlainLanguageModel
 @runtime_checkable
 class AveragesWeights(Protocol):
     def averaged(self, pl_module: L.LightningModule) -> AbstractContextManager[None]: ...
-
-
-@runtime_checkable
-class AddsToModel(Protocol):
-    def untuned(self) -> AbstractContextManager[None]: ...
 
 
 def starting_model(pl_module: L.LightningModule) -> AbstractContextManager[None]:

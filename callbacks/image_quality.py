@@ -1,35 +1,16 @@
 """`SampleQuality`'s part for a model of text and images: it captions held-out images, and draws their captions."""
 
-from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import lightning as L
-from PIL.Image import Image
 
+from lightning_lm.capabilities import DrawsAndCaptions
 from lightning_lm.errors import UserError
 from lightning_lm.evaluation.clip import ClipScore
 from lightning_lm.metrics.cider import caption_words, cider_d
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.training.metrics_log import log_pictures
-
-
-@runtime_checkable
-class HasCaptionedImages(Protocol):
-    """A data module."""
-
-    def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
-        """Up to `count` images that were not trained on, each with all its captions. The same on every rank."""
-        ...
-
-
-@runtime_checkable
-class DrawsAndCaptions(Protocol):
-    """A module. All ranks call together, and get the same."""
-
-    def caption(self, images: Sequence[Any]) -> list[str]: ...
-
-    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]: ...
 
 
 def require_images_to_measure(trainer: L.Trainer) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import lightning as L
 
+from lightning_lm.capabilities import ProbeSource
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.evaluation.extraction.sequences import (
     ProbeSequence,
-    ProbeSource,
     Prompter,
     first_distinct,
     shuffled_rows,

@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.loggers import WandbLogger
 
 from lightning_lm.callbacks.checkpointer import Checkpointer
+from lightning_lm.capabilities import Reports
 from lightning_lm.console import say
 from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.datamodule import BaseDataModule
@@ -28,6 +29,7 @@ from lightning_lm.runs.lock import RunLock
 from lightning_lm.runs.lookup import run_of_checkpoint
 from lightning_lm.runs.migrations import held_out_entries, without_outdated
 from lightning_lm.runs.ownership import require_own_run_folder
+from lightning_lm.runs.registry import class_path
 from lightning_lm.settings import plain
 from lightning_lm.training import environment
 from lightning_lm.training.divergence import require_sound_module
@@ -178,7 +180,8 @@ class RunRecorder(L.Callback):
             **entries,
         )
         if stage != "predict":
-            sections = getattr(trainer.lightning_module, "report_sections", ())
+            module = trainer.lightning_module
+            sections = module.report_sections if isinstance(module, Reports) else ()
             report = write_report([self.folder], sections=sections)
             self._announcement = ["", report.finding, *self._caveats(trainer), f"Report: {report.path}"]
             if not self.quiet:
@@ -237,7 +240,8 @@ class RunRecorder(L.Callback):
             **held_out_entries(earlier, _left_out(trainer), trainer.global_step if self._trained else None),
             id=self._identity["id"],
             changes=changes,
-            module=_class_path(module),
+            module=class_path(type(module)),
+            has_own_sections=isinstance(module, Reports),
             stage=plain(trainer.state.fn),
             finished=False,
             not_finite=[],
@@ -330,17 +334,13 @@ def _left_out(trainer: L.Trainer) -> dict[str, int]:
     return plain(data.left_out) if isinstance(data, BaseDataModule) else {}
 
 
-def _class_path(instance: object) -> str:
-    return f"{type(instance).__module__}.{type(instance).__qualname__}"
-
-
 def _config_of(trainer: L.Trainer) -> dict[str, Any]:
     names = ("max_steps", "max_epochs", "accumulate_grad_batches", "gradient_clip_val", "precision")
     config: dict[str, Any] = {"trainer": {name: getattr(trainer, name) for name in names}}
     for key, part in (("model", trainer.lightning_module), ("data", getattr(trainer, "datamodule", None))):
         if part is not None:
             arguments = {name: _plain_or_repr(value) for name, value in part.hparams.items()}
-            config[key] = {"class_path": _class_path(part), "init_args": arguments}
+            config[key] = {"class_path": class_path(type(part)), "init_args": arguments}
     return config
 
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import lightning as L
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
-from lightning_lm.callbacks.image_quality import HasCaptionedImages, measure_images, require_images_to_measure
+from lightning_lm.callbacks.image_quality import measure_images, require_images_to_measure
 from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
+from lightning_lm.capabilities import HasCaptionedImages, SamplesTokens
 from lightning_lm.console import say
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_at_least
@@ -37,17 +38,6 @@ from lightning_lm.training.progress import position, validates_during_fit
 
 _LARGEST_DEFAULT_BATCH = 64
 _TEXTS_FOR_A_STEADY_MAUVE = 1000
-
-
-@runtime_checkable
-class SamplesTokens(Protocol):
-    """A module with a sampler of its own."""
-
-    def sample_tokens(
-        self, count: int, length: int | None, sampling: Sampling, seed: int
-    ) -> tuple[list[list[int]], dict[str, Any]]:
-        """Token ids, and the sampler's settings as plain values. All ranks call together and get the same."""
-        ...
 
 
 class _Passage(NamedTuple):

@@ -6,10 +6,20 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.api.load import load
+    from lightning_lm.data.conversations.chat_format import ChatFormat
+    from lightning_lm.data.datamodule import BaseDataModule
+    from lightning_lm.data.listed import CollatedRows
+    from lightning_lm.data.sampler import Rows
     from lightning_lm.evaluation.next_token import next_token_probabilities
+    from lightning_lm.models.answering import sample_continuations
+    from lightning_lm.models.decoding import Sampling
     from lightning_lm.models.loading import load_model
     from lightning_lm.runs.checkpoints.choice import best_checkpoint, last_checkpoint
+    from lightning_lm.runs.checkpoints.record import CheckpointRecord
     from lightning_lm.runs.folder import RunFolder
+    from lightning_lm.runs.pretrained import Pretrained
+    from lightning_lm.training.module import BaseModule
     from lightning_lm.training.strategy import FSDP2Strategy
     from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
     from lightning_lm.workflows.distance_head.in_context import in_context_test
@@ -28,6 +38,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "BaseDataModule",
+    "BaseModule",
+    "ChatFormat",
+    "CheckpointRecord",
+    "CollatedRows",
     "DistanceHeadDataModule",
     "DistanceHeadModule",
     "EditingDataModule",
@@ -40,19 +55,29 @@ __all__ = [
     "MaskedDiffusionModule",
     "MemorizationDataModule",
     "MemorizationModule",
+    "Pretrained",
+    "Rows",
     "RunFolder",
+    "Sampling",
     "TextImageDataModule",
     "UserError",
     "best_checkpoint",
     "import_shards",
     "in_context_test",
     "last_checkpoint",
+    "load",
     "load_model",
     "next_token_probabilities",
+    "sample_continuations",
 ]
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "BaseDataModule": "data.datamodule",
+        "BaseModule": "training.module",
+        "ChatFormat": "data.conversations.chat_format",
+        "CheckpointRecord": "runs.checkpoints.record",
+        "CollatedRows": "data.listed",
         "DistanceHeadDataModule": "workflows.distance_head.datamodule",
         "DistanceHeadModule": "workflows.distance_head.module",
         "EditingDataModule": "workflows.editing.datamodule",
@@ -65,13 +90,18 @@ __getattr__, __dir__ = lazy_exports(
         "MaskedDiffusionModule": "workflows.masked_diffusion.module",
         "MemorizationDataModule": "workflows.memorization.datamodule",
         "MemorizationModule": "workflows.memorization.module",
+        "Pretrained": "runs.pretrained",
+        "Rows": "data.sampler",
         "RunFolder": "runs.folder",
+        "Sampling": "models.decoding",
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "best_checkpoint": "runs.checkpoints.choice",
         "import_shards": "workflows.distance_head.original_shards",
         "in_context_test": "workflows.distance_head.in_context",
         "last_checkpoint": "runs.checkpoints.choice",
+        "load": "api.load",
         "load_model": "models.loading",
         "next_token_probabilities": "evaluation.next_token",
+        "sample_continuations": "models.answering",
     },
 )

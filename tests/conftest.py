@@ -46,7 +46,7 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _plots_only_where_they_are_tested(request, monkeypatch):
-    """Drawing takes longer than a tiny run's training."""
+    """Drawing takes longer than a tiny run's training. Each recipe's plots are drawn in test_recipes.py."""
     if request.path.parent.name != "report" and request.path.name != "test_recipes.py":
         monkeypatch.setattr("lightning_lm.report.page.render_svg", lambda plot: "<svg/>")
 

@@ -1,28 +1,24 @@
 """Running the product as users do: the command, a Trainer, several ranks, a process that dies."""
 
 import functools
-import gc
 import importlib
-import multiprocessing
 import os
-import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
 import yaml
 
 import lightning_lm.callbacks
 from lightning_lm import RunFolder, last_checkpoint
 from lightning_lm.cli.main import main
 from lightning_lm.runs.checkpoints.files import read_checkpoint
+from lightning_lm.testing import running as public
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
-TIMEOUT = 120
+TIMEOUT, trainer = public.TIMEOUT_SECONDS, public.trainer
 _IMPORTED_ON_USE = (
     "attrs",
     "datasets",
@@ -41,12 +37,6 @@ def shared(name):
     if not (SHARED_DATA / name).exists():
         pytest.skip(f"{name} is not in ../shared/data")
     return str(SHARED_DATA / name)
-
-
-def trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in options.get("callbacks", []))
-    return L.Trainer(**{"accelerator": "cpu", "enable_checkpointing": saves, **quiet, **options})
 
 
 def command(*words, config=None):
@@ -76,19 +66,8 @@ def refusal(capsys, *words, config=None):
 
 def in_processes(function, ranks=1):
     """The exit codes of `function` in forked processes. Several are ranks of one group, on loopback."""
-    _import_for_children()
-    with tempfile.TemporaryDirectory() as scratch:
-        context = multiprocessing.get_context("fork")
-        processes = [context.Process(target=_as_rank, args=(function, rank, ranks, scratch)) for rank in range(ranks)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(TIMEOUT)
-        hung = [process for process in processes if process.is_alive()]
-        for process in hung:
-            process.kill()
-        assert not hung, "a process hung"
-        return [process.exitcode for process in processes]
+    import_for_children()
+    return public.in_processes(function, ranks)
 
 
 def on_ranks(function, ranks=2):
@@ -96,30 +75,15 @@ def on_ranks(function, ranks=2):
 
 
 @functools.cache
-def _import_for_children():
+def import_for_children():
     """Once here, and not again in every child."""
+    # Joining a killed process also waits for its loader's workers, which look for their parent only every 5 s.
+    torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL = 0.05
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
     for package in (lightning_lm, lightning_lm.callbacks):
         for name in package.__all__:
             getattr(package, name)
-
-
-def _as_rank(function, rank, ranks, scratch):
-    gc.freeze()  # A collection would walk, and so copy, all of the parent's memory.
-    # Joining a killed process also waits for its loader's workers, which look for their parent only every 5 s.
-    torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL = 0.05
-    if ranks > 1:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME=loopback)
-        L.pytorch.utilities.rank_zero_only.rank = rank
-        dist.init_process_group("gloo", store=dist.FileStore(f"{scratch}/store", ranks), rank=rank, world_size=ranks)
-    try:
-        function()
-    except (Exception, pytest.fail.Exception):
-        traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(1)
 
 
 def final_state(folder):

@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
+from lightning_lm.capabilities import ChecksCoordinates
 from lightning_lm.cli.main import command_parser
 from lightning_lm.cli.run_names import claim_folder, default_name
-from lightning_lm.cli.runs import require_method
+from lightning_lm.cli.runs import require_capability
 from lightning_lm.cli.trainer import find_recipes
 from lightning_lm.files import folder_written_aside, require_free_folder
 
@@ -22,7 +23,7 @@ def main(command: str, arguments: list[str]) -> None:
     from lightning_lm.cli.recipe_cli import PartsCLI
 
     parts = PartsCLI([*recipes, *options], run=False)
-    require_method(type(parts.model).__name__, "check_coordinates", "The recipe")
+    require_capability(type(parts.model), ChecksCoordinates, "The recipe")
     check = parts.model.check_coordinates(parts.datamodule)
     output = given.output or claim_folder(default_name(command, given.config, options)).path
     with folder_written_aside(output) as folder:

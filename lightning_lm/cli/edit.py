@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
+from lightning_lm.capabilities import Edits
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.data.sources import resolve_source
@@ -37,7 +38,7 @@ def main(command: str, arguments: list[str]) -> None:
     )
     if options.to:
         require_free_folder(options.to)
-    module = load_module(options, "edit")
+    module = load_module(options, Edits)
 
     def ask() -> list[dict]:
         lengths = [options.length] * _MOST_SHOWN + [1] * len(records)

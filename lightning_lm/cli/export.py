@@ -1,9 +1,12 @@
 """`lightning-lm export`."""
 
+import inspect
 from pathlib import Path
 
+from lightning_lm.capabilities import Exports
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module
+from lightning_lm.errors import UserError
 from lightning_lm.files import require_free_folder
 
 
@@ -17,6 +20,8 @@ def main(command: str, arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     require_free_folder(options.to)
-    module = load_module(options, "from_export" if options.merge else "export")
+    module = load_module(options, Exports)
+    if options.merge and "merge" not in inspect.signature(module.export).parameters:
+        raise UserError(f"--merge has no meaning for {type(module).__name__}, whose export is whole. Leave it out.")
     module.export(options.to, **({"merge": True} if options.merge else {}))
     print(f"Exported to {options.to}")

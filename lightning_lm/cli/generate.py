@@ -7,9 +7,10 @@ from pathlib import Path
 from rich.live import Live
 from rich.text import Text
 
+from lightning_lm.capabilities import CallsTools, Denoises, Generates
 from lightning_lm.cli.generate_images import generate_images
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import add_moved_model_arguments, load_module
+from lightning_lm.cli.runs import add_moved_model_arguments, load_module, require_capability
 from lightning_lm.errors import UserError
 from lightning_lm.files import require_free_folder
 
@@ -55,19 +56,26 @@ def main(command: str, arguments: list[str]) -> None:
         name: value for name in ("temperature", "top_k", "top_p") if (value := getattr(options, name)) is not None
     }
     sampling, for_images = Sampling(**chosen), options.image or options.output
-    module = load_module(options, "draw" if given or for_images else "tool_calls" if options.tools else "generate")
+    capability: type = CallsTools if options.tools else Generates
+    if given or for_images:
+        capability = Denoises
+    module = load_module(options, capability)
     if options.tools:
+        require_capability(type(module), CallsTools, repr(options.run))
         given["tools"] = options.tools.read_bytes().decode("utf-8-sig")
-    if getattr(module, "images", None):
+    if isinstance(module, Denoises) and getattr(module, "images", None):
         return generate_images(module, options, given | ({"sampling": sampling} if chosen else {}))
     if for_images:
         raise UserError(
             f"{options.run!r} is a model of text alone, which prints its samples. Leave --image and --output out."
         )
     with ExitStack() as stack:
-        if hasattr(module, "sampler"):
+        if isinstance(module, Denoises):
             if module.sampler_with(sampling, **given).changes_law:
-                print("These settings change the law: the samples are not the model's own.", file=sys.stderr)
+                print(
+                    "These options change the sampling distribution: the samples are not the model's own.",
+                    file=sys.stderr,
+                )
             if sys.stdout.isatty():
                 live = stack.enter_context(Live(transient=True, refresh_per_second=20))
                 given["watch"] = lambda texts: live.update(Text("\n\n".join(texts)))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pkgutil
 import re
 import traceback
 from contextlib import suppress
@@ -15,19 +16,20 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_lm.callbacks import RunRecorder
+from lightning_lm.capabilities import NamesRuns
 from lightning_lm.cli.recipe_cli import RecipeCLI
 from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
-from lightning_lm.cli.runs import workflow_class
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.runs.checkpoints.choice import last_checkpoint
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
-from lightning_lm.runs.folder import RunFolder, require_same_workflow
+from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
 from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.runs.ownership import require_own_run_folder
+from lightning_lm.runs.registry import require_same_workflow
 from lightning_lm.settings import differences
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.privacy import PRIVATE_WANDB_SETTINGS
@@ -174,8 +176,8 @@ class LanguageModelCLI(RecipeCLI):
 
     def _name_by_settings(self) -> None:
         model, data, trainer = (self.settings[part] for part in ("model", "data", "trainer"))
-        kind = workflow_class(model["class_path"].rpartition(".")[2])
-        if self.command == "fit" and hasattr(kind, "run_name"):
+        kind = pkgutil.resolve_name(model["class_path"])
+        if self.command == "fit" and issubclass(kind, NamesRuns):
             devices = trainer["devices"]
             if devices in ("auto", -1, "-1"):
                 devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count() or 1

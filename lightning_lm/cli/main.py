@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_lm import __version__
+from lightning_lm.cli.imports import add_import_argument, import_named
 from lightning_lm.errors import DiskFullError, UserError, lack_of_room, suggest
 
 # Each command's module, which has `main(command, arguments)`, and its line of help.
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _overview().parse_args([command, *rest])
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See `lightning-lm --help`.")
+        rest = import_named(rest)
         importlib.import_module(f"lightning_lm.cli.{COMMANDS[command][0]}").main(command, rest)
     except Exception as error:
         message = _message(error)
@@ -66,6 +68,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, name: str = "RUN", meanin
     parser.add_argument("run", metavar=name, help=meaning)
     parser.add_argument("--no-ema", dest="ema", action="store_false", help="take the weights, and not their average")
     parser.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
+    add_import_argument(parser)
 
 
 def _overview() -> argparse.ArgumentParser:
@@ -74,7 +77,8 @@ def _overview() -> argparse.ArgumentParser:
         usage="lightning-lm COMMAND ...",
         description="Language-model experiments on PyTorch Lightning.\n\ncommands:\n"
         + "\n".join(f"  {name:<14} {line}" for name, (_, line) in COMMANDS.items()),
-        epilog="Start with: lightning-lm fit -c memorization/quickstart",
+        epilog="Start with: lightning-lm fit -c memorization/quickstart\n"
+        "Every command takes --import MODULE, for a workflow of your own.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)

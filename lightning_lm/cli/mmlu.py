@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lightning_lm.capabilities import HasLanguageModel
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.errors import UserError
@@ -60,11 +61,12 @@ def main(command: str, arguments: list[str]) -> None:
 def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
     import torch
 
-    from lightning_lm import InstructionTuningModule
+    from lightning_lm.api.load import load
+    from lightning_lm.models.tuning import exports
     from lightning_lm.runs.lookup import names_a_run
     from lightning_lm.runs.pretrained import Pretrained
 
-    is_export = InstructionTuningModule.is_export(options.run)
+    is_export = exports.is_export(options.run)
     if not is_export and not names_a_run(options.run):
         dtype: Any = options.dtype or "float32"
         named = Pretrained(options.run, options.revision, dtype, options.quantization, options.trust_remote_code)
@@ -73,8 +75,8 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
     if options.revision or options.dtype or options.quantization:
         raise UserError("--revision, --dtype and --quantization are for a Hugging Face model. A run has its own.")
     if is_export:
-        module = InstructionTuningModule.from_export(options.run, options.trust_remote_code, options.pretrained)
+        module = load(options.run, trust_remote_code=options.trust_remote_code, pretrained=options.pretrained)
         module = module.cuda() if torch.cuda.is_available() else module
     else:
-        module = load_module(options, "language_model")
+        module = load_module(options, HasLanguageModel)
     return module.language_model(), module.tokenizer

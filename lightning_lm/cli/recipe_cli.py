@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import traceback
 import warnings
 from typing import Any, NoReturn
 
@@ -13,9 +14,10 @@ import lightning_lm
 from lightning_lm import callbacks
 from lightning_lm.callbacks import Checkpointer, RunRecorder
 from lightning_lm.cli.option_errors import short_message
-from lightning_lm.cli.runs import quiet_libraries, workflow_class
+from lightning_lm.cli.runs import quiet_libraries
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.runs import registry
 from lightning_lm.training.module import BaseModule
 
 _CALLBACKS = "trainer.callbacks"
@@ -60,8 +62,7 @@ class RecipeCLI(LightningCLI):
     def __init__(self, arguments: list[str], run: bool = True) -> None:
         quiet_libraries()
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # With val_share=0.
-        for name in lightning_lm.__all__:  # Imported, the workflows can be named without their package.
-            workflow_class(name)
+        _shipped_and_registered()  # Once imported, they can be named without their package.
         super().__init__(
             BaseModule,
             BaseDataModule,
@@ -96,6 +97,8 @@ class RecipeCLI(LightningCLI):
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, UserError):
                 cause = cause.__cause__ or cause.__context__
+            if cause is None and not _is_from_lightning(error):
+                raise
             raise UserError(str(cause or error)) from error
 
 
@@ -106,11 +109,25 @@ class PartsCLI(RecipeCLI):
         return None
 
 
+def _is_from_lightning(error: BaseException) -> bool:
+    """Return whether one of Lightning's own constructors refused its options. A bug in others keeps its traceback."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return all(
+        name.startswith(("lightning.", "lightning_utilities.", "jsonargparse.", __package__)) for name in modules
+    )
+
+
+def _shipped_and_registered() -> list[Any]:
+    public = [getattr(lightning_lm, name) for name in lightning_lm.__all__ if name.endswith("Module")]
+    return [*public, *(getattr(callbacks, name) for name in callbacks.__all__), *registry.registered_classes()]
+
+
 def _known_options(parser: LightningArgumentParser) -> set[str]:
     subparsers = parser._subcommands_action._name_parser_map.values() if parser._subcommands_action else [parser]
     known = {action.dest for subparser in subparsers for action in subparser._actions}
-    classes = [workflow_class(name) for name in lightning_lm.__all__]
-    classes += [getattr(callbacks, name) for name in callbacks.__all__]
+    classes = [*_shipped_and_registered(), *registry.imported_classes()]
     for prefix, base in (("model", BaseModule), ("data", BaseDataModule), (_CALLBACKS, Callback)):
         for kind in classes:
             # The command line adds these two itself, and they take no option under `trainer.callbacks`.

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-import lightning_lm
 from lightning_lm.errors import UserError
+from lightning_lm.runs import registry
 
 _MOVABLE = {
     "pretrained": "the base model",
@@ -13,16 +13,15 @@ _MOVABLE = {
 }
 
 
-def workflow_class(name: str) -> Any:
-    """One of this package's modules, by its class name. A stored name never leads to any other import."""
-    return getattr(lightning_lm, name) if name in lightning_lm.__all__ and name.endswith("Module") else None
-
-
-def require_method(name: str, method: str, what: str) -> None:
+def require_capability(kind: type, capability: type, what: str) -> None:
     """Refuse a command that has no meaning for a workflow, and say for which it has."""
-    if not hasattr(workflow_class(name), method):
-        able = [other for other in lightning_lm.__all__ if hasattr(workflow_class(other), method)]
-        raise UserError(f"{what} is of {name}, and this command is for {' or '.join(able)}.")
+    if issubclass(kind, capability):
+        return
+    able = sorted(other.__name__ for other in registry.registered_classes() if issubclass(other, capability))
+    raise UserError(
+        f"{what} is of {kind.__name__}, and this command is for {' or '.join(able)}. A module of your own needs the "
+        f"methods of lightning_lm.capabilities.{capability.__name__}."
+    )
 
 
 def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,8 @@ def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", metavar="DIR", help=f"the new folder of {what}")
 
 
-def load_module(options: argparse.Namespace, method: str) -> Any:
-    """The trained module of `options.run`, which must have `method`, on a GPU if there is one."""
+def load_module(options: argparse.Namespace, capability: type) -> Any:
+    """Return the trained module of `options.run`, which must have the capability, on a GPU if there is one."""
     import torch
 
     from lightning_lm.runs.checkpoints.files import read_outline
@@ -43,14 +42,14 @@ def load_module(options: argparse.Namespace, method: str) -> Any:
     checkpoint = find_checkpoint(options.run)
     outline = read_outline(checkpoint)
     record = CheckpointRecord.read(outline)
-    name = record.module
-    require_method(name, method, repr(options.run))
+    kind = registry.required_class(record.module, repr(options.run))
+    require_capability(kind, capability, repr(options.run))
     moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
     for argument, folder in moved.items():
         if not outline["hyper_parameters"].get(argument) and not record.data.get(argument):
             raise UserError(f"--{argument.replace('_', '-')} {folder}: the run has no {argument}. Leave it out.")
     quiet_libraries()
-    module = workflow_class(name).from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
+    module = kind.from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
     return module.cuda() if torch.cuda.is_available() else module
 
 

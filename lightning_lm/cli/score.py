@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from lightning_lm.capabilities import ScoresTokens
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module
 from lightning_lm.data.reader import read_texts
@@ -36,7 +37,7 @@ def main(command: str, arguments: list[str]) -> None:
     counts = Counter(bool(text) for text in read_texts(source, options.column))  # A bad row is found before the work.
     if not counts[True]:
         raise UserError(f"{options.file} has no text to score: expected a document on each line.")
-    module = load_module(options, "stream_scores")
+    module = load_module(options, ScoresTokens)
     scored: set[int] = set()
 
     def rows() -> Iterator[dict[str, Any]]:

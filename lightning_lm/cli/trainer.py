@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from lightning_lm.cli.imports import require_imported
 from lightning_lm.cli.recipes import find_recipe
 from lightning_lm.cli.run_names import default_name
 from lightning_lm.errors import UserError
@@ -23,7 +24,9 @@ def main(command: str, arguments: list[str]) -> None:
         and given.ckpt_path not in (None, "last")
         and not any(o.startswith("--model=") or o == "--model" for o in options)
     ):
-        recipes = [str(find_run(given.ckpt_path).path / "config.yaml")]
+        run = find_run(given.ckpt_path)
+        recipes = [str(run.path / "config.yaml")]
+        require_imported(yaml.safe_load(find_recipes(recipes)[0].read_bytes()), run.path)
     if not recipes and not options:
         raise UserError(f"`{command}` needs a recipe, as in: lightning-lm {command} -c memorization/quickstart")
     files = find_recipes(recipes)

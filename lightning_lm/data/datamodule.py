@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import lightning as L
 import numpy as np
 
+from lightning_lm.capabilities import RequiresTokenizer
 from lightning_lm.console import say
+from lightning_lm.data.choosing import held_out, text_hashes
+from lightning_lm.data.listed import Example
 from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
@@ -53,7 +56,7 @@ class ListedRows:
 class BaseDataModule(L.LightningDataModule):
     """A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
 
-    `prepare` passes each held-out split through `leave_out`, so that no row that overlaps `train` is measured.
+    `prepare` uses `divide`, or passes each held-out split through `leave_out`, so that no trained row is measured.
 
     Args:
         train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
@@ -118,6 +121,7 @@ class BaseDataModule(L.LightningDataModule):
         self.resumed_at = (0, 0)  # An epoch, and how many of its rows were seen before the run resumed.
 
     def prepare(self) -> dict[str, Rows]:
+        """Set `tokenizer`, and return the rows of each split, from `sources`."""
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
@@ -140,6 +144,34 @@ class BaseDataModule(L.LightningDataModule):
         # A run that held out a share keeps its training rows when it is measured on another `val`.
         trained_on = getattr(self.trainer and self.trainer.lightning_module, "trained_on", {})
         return stage != "fit" and bool(trained_on) and trained_on.get(VAL_HASH) is None
+
+    def divide(
+        self, examples: Mapping[str, Sequence[Example]], key: Callable[[Example], str], unit: str = "examples"
+    ) -> dict[str, list[Example]]:
+        """Return the examples of each split, given those of each source.
+
+        It holds out `val_share` by whole keys, leaves out held-out examples whose key is in `train`, and applies
+        `max_rows` and `max_eval_rows`.
+        """
+        examples = dict(examples)
+        keys = {split: text_hashes(map(key, own)) for split, own in examples.items()}
+        usable = {split: ~np.isin(own, keys["train"]) for split, own in keys.items()}
+        for split in sorted(usable.keys() & {"val", "test"}):
+            self.leave_out(split, ~usable[split], unit)
+        usable |= {split: np.ones(len(keys[split]), bool) for split in usable.keys() - {"val", "test"}}
+        if self.holds_out_share:
+            distinct, numbers = np.unique(keys["train"], return_inverse=True)
+            validates = held_out(len(distinct), self.val_share, self.seed, "different key")[numbers]
+            usable["train"] = ~validates
+            if "val" not in examples:
+                examples["val"], usable["val"] = examples["train"], validates
+        divided = {
+            split: [own[place] for place in np.sort(self.sampled(split, usable[split]))]
+            for split, own in examples.items()
+            if usable[split].any()
+        }
+        announce(divided, unit)
+        return divided
 
     def draws_from_train(self, split: str) -> bool:
         """Return whether a split's rows are a share of `train`, and not those of a source of its own."""
@@ -190,11 +222,11 @@ class BaseDataModule(L.LightningDataModule):
         return next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
 
     def choose_tokenizer(
-        self, reader: LearnsTokenizers, vocab_size: int, default: str = "bpe"
+        self, reader: LearnsTokenizers | None = None, vocab_size: int = 0, default: str = "bpe"
     ) -> PreTrainedTokenizerBase:
-        """The tokenizer that the model's weights were trained with if there is one, else the one asked for."""
+        """Return the tokenizer that was named, else that of the model's weights, else one that `reader` learns."""
         module = self.trainer.lightning_module if self.trainer else None
-        required = getattr(module, "required_tokenizer", lambda: None)()
+        required = module.required_tokenizer() if isinstance(module, RequiresTokenizer) else None
         name = self.hparams["tokenizer"]
         if name is not None and name not in LEARNED_TOKENIZERS:
             return load_tokenizer(name)
@@ -202,6 +234,11 @@ class BaseDataModule(L.LightningDataModule):
             if name is not None:
                 say(f"No {name} tokenizer is learned: the model's weights come with their own.")
             return required
+        if reader is None:
+            raise UserError(
+                f"{type(self).__name__} needs a tokenizer, and learns none. Set tokenizer to a Hugging Face name or "
+                "folder, or use a module with a pretrained model."
+            )
         return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
 
     def row_limit(self, split: str) -> int | None:

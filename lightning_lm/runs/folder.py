@@ -13,6 +13,7 @@ import yaml
 
 from lightning_lm.errors import UserError, require_known_format, suggest
 from lightning_lm.files import write_json, write_text, written_aside
+from lightning_lm.runs.registry import require_same_workflow
 
 RUN_FORMAT_VERSION = 1
 
@@ -55,9 +56,9 @@ class RunFolder:
 
     def require_run_of(self, kind: type) -> None:
         """Refuse to go on in a folder whose run was made by another of our workflows."""
-        package, _, name = self.record_so_far().get("module", "").rpartition(".")
-        if package.startswith("lightning_lm."):
-            require_same_workflow(self.path, name, kind)
+        stored = self.record_so_far().get("module", "")
+        if stored.startswith("lightning_lm."):
+            require_same_workflow(self.path, stored, kind)
 
     def id(self) -> str:
         """The run's id, or a new one if it has not begun. Give it to `WandbLogger` to continue the run there."""
@@ -142,15 +143,6 @@ class RunFolder:
             return json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}. Restore it from a copy of the run.") from error
-
-
-def require_same_workflow(run: Path, recorded: str, kind: type) -> None:
-    """Refuse to continue a run with a module that is not of the `recorded` class."""
-    if recorded not in (base.__name__ for base in kind.__mro__):
-        raise UserError(
-            f"{run} is of a run of {recorded}, which {kind.__name__} cannot continue. "
-            "Resume it with its own recipe, or start this run in another folder."
-        )
 
 
 def write_json_lines(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:

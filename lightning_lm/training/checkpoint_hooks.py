@@ -19,6 +19,7 @@ from lightning_lm.files import folder_written_aside
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import require_unsharded
+from lightning_lm.runs import registry
 from lightning_lm.runs.checkpoints import record as saved_format
 from lightning_lm.runs.checkpoints.changes import (
     changed_models,
@@ -89,15 +90,14 @@ class CheckpointHooks(L.LightningModule):
 
     @classmethod
     def from_run(cls, run: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Self:
-        """The module of a run folder, checkpoint or part of a run's name: on the CPU, ready to evaluate.
+        """Return the module of a run folder, checkpoint or part of a run's name: on the CPU, ready to evaluate.
 
         `changes` replace the run's arguments, as `pretrained=FOLDER` does for a model that has moved.
         """
         path = find_checkpoint(run)
         verify(path)
         checkpoint = read_checkpoint(path)
-        CheckpointRecord.read(checkpoint)
-        module = cls.from_arguments(
+        module = cls._class_for(CheckpointRecord.read(checkpoint).module, path).from_arguments(
             {**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code}
         )
         checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
@@ -108,6 +108,16 @@ class CheckpointHooks(L.LightningModule):
         require_sound_weights(module.trained_parameters(), str(path))
         rank_zero_only(print)(notice, file=sys.stderr)  # A command's standard output may be its samples.
         return module.eval()
+
+    @classmethod
+    def _class_for(cls, stored: str, path: Path) -> type[Self]:
+        """Return this class for a checkpoint of itself or of a parent. A subclass's checkpoint needs that subclass."""
+        if registry.is_or_extends(cls, stored):
+            return cls
+        kind = registry.required_class(stored, path)
+        if not issubclass(kind, cls):
+            raise UserError(f"{path} is of {kind.__name__}, which {cls.__name__} cannot open. Name a run of its own.")
+        return kind
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
@@ -171,7 +181,7 @@ class CheckpointHooks(L.LightningModule):
             del checkpoint["state_dict"][name]
         ours = isinstance(self.data, BaseDataModule)
         CheckpointRecord(
-            module=next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_lm.")).__name__,
+            module=registry.class_path(type(self)),
             architecture=self.architecture(),
             tokenizer=tokenizers.tokenizer_to_files(self.tokenizer),
             tokenizer_fingerprint=tokenizers.tokenizer_fingerprint(self.tokenizer),

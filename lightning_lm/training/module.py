@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.listed import IS_FILLER
 from lightning_lm.errors import UserError
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.compilation import compile_for_training
@@ -26,6 +28,7 @@ from lightning_lm.ranks import gathered
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import plain, seed_or_default
 from lightning_lm.training.checkpoint_hooks import CheckpointHooks
 from lightning_lm.training.divergence import LossWatch, diverged, require_finite_results
@@ -100,21 +103,31 @@ class BaseModule(CheckpointHooks):
         )
         self.trust_remote_code = trust_remote_code
         self.step_loss = StepLoss()
-        self.evaluation_loss = Ratio()
+        self._evaluation_means: defaultdict[str, Ratio] = defaultdict(Ratio)
         self._rate_multiplier: Callable[[int, int], float]
         self.throughput = Throughput()
 
     # What a workflow provides.
 
     def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
-        """The model for `self.tokenizer`. With `saved`, all weights but its omitted ones are about to be replaced."""
+        """Return the model for `self.tokenizer`. It becomes `self.model`, and is the part that FSDP2 shards.
+
+        Create tensors on the default device and from torch's generator, and read no weight's value: the caller
+        chooses the device, which may be "meta". Get pretrained weights from `load_pretrained`. With `saved`, all
+        weights but its omitted ones are about to be replaced.
+        """
         raise NotImplementedError
 
     def summed_loss(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The loss summed over this rank's tokens, and their number."""
+        """Return the loss summed over the batch's tokens or examples, and their number."""
         raise NotImplementedError
 
+    def summed_metrics(self, batch: Any) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return a sum and a count for "loss" and each other mean that is logged as `val/<name>` or `test/<name>`."""
+        return {"loss": self.summed_loss(batch)}
+
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """Return the tokenizer of the pretrained model, if the module starts from one."""
         return None
 
     def has_given_weights(self) -> bool:
@@ -148,6 +161,12 @@ class BaseModule(CheckpointHooks):
         if required is not None:
             self.tokenizer = required
         return required
+
+    def load_pretrained(self, base: Pretrained, **options: Any) -> Any:
+        """Return `base.load(**options)`, and record the model's identity, so that no run goes on with another."""
+        model = base.load(**options)
+        self.revisions[base.name] = base.commit
+        return model
 
     def build_for(self, data: BaseDataModule) -> None:
         """Build the model for a data module that is set up, with no Trainer."""
@@ -235,9 +254,9 @@ class BaseModule(CheckpointHooks):
             group["lr"] = group["initial_lr"] * multiplier
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss_sum, count = self.summed_loss(batch)
+        loss_sum, count = _counted(batch, *self.summed_loss(batch))
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
-        self.throughput.tokens += (tokens := self.tokens_in_loss(batch, count))
+        self.throughput.tokens += (tokens := 0 if _is_filler(batch) else self.tokens_in_loss(batch, count))
         if self.throughput.peak or self.device.type == "cuda":
             self.throughput.operations += self.training_operations(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
@@ -292,6 +311,7 @@ class BaseModule(CheckpointHooks):
 
     def on_validation_start(self) -> None:
         self.throughput.pause()
+        self._evaluation_means.clear()
         stage = plain(self.trainer.state.fn)
         if stage == "fit":
             return
@@ -306,15 +326,17 @@ class BaseModule(CheckpointHooks):
     on_test_start = on_predict_start = on_validation_start
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.evaluation_loss.update(*self.summed_loss(batch))
+        # FSDP2 keeps its buffers, and ones made in inference mode could not be used for training later.
+        with torch.inference_mode(False), torch.no_grad():
+            for name, (total, count) in self.summed_metrics(batch).items():
+                self._evaluation_means[name].to(self.device).update(*_counted(batch, total, count))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
-        """The metrics of the evaluation that has just ended, the same on all ranks."""
-        loss = self.evaluation_loss.take()
-        return {f"{split}/loss": loss, f"{split}/perplexity": loss.exp()}
+        """Return the metrics of the evaluation that has just ended, the same on all ranks."""
+        return {f"{split}/{name}": mean.take() for name, mean in self._evaluation_means.items()}
 
     def on_validation_epoch_end(self) -> None:
         self._log_evaluation("val")
@@ -327,3 +349,14 @@ class BaseModule(CheckpointHooks):
         if not self.trainer.sanity_checking:
             require_finite_results(self.trainer, metrics)
         self.log_dict(metrics, sync_dist=True, reduce_fx="max")
+
+
+def _is_filler(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and IS_FILLER in batch
+
+
+def _counted(batch: Any, total: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a batch's sum and count, which for a filler are zeros that still reach every gradient."""
+    if not isinstance(count, Tensor):
+        count = torch.tensor(count, device=total.device)
+    return (total * 0, count * 0) if _is_filler(batch) else (total, count)

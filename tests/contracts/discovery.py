@@ -53,6 +53,6 @@ def tiny_config(recipe, tiny, dropout=None, **trainer):
     return config
 
 
-def instance(settings):
+def instance(settings, **changes):
     module, _, name = settings["class_path"].rpartition(".")
-    return getattr(importlib.import_module(module), name)(**settings.get("init_args", {}))
+    return getattr(importlib.import_module(module), name)(**{**settings.get("init_args", {}), **changes})

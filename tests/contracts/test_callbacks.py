@@ -9,11 +9,9 @@ import pytest
 import torch
 
 import lightning_lm.callbacks
-from lightning_lm import FSDP2Strategy
-from lightning_lm.models.sharding import local, reshard
+from lightning_lm.testing import check_callback
 from tests import running
 from tests.contracts.discovery import CALLBACKS
-from tests.foreign import ForeignModule, loader
 
 
 def build(name, tiny):
@@ -23,36 +21,21 @@ def build(name, tiny):
     return kind(**getattr(tests, "tiny_arguments", lambda tiny: {})(tiny))
 
 
-def trained(callbacks, tiny, validates=True, **options):
-    L.seed_everything(0, verbose=False)
-    module = ForeignModule(tiny.tokenizer)  # With dropout and shuffling, which notice any use of the random state.
-    trainer = running.trainer(max_epochs=3, callbacks=callbacks, default_root_dir="run", **options)
-    trainer.fit(module, loader(shuffle=True), loader(seed=1) if validates else None)
-    reshard(module)
-    assert all(part.training for part in module.modules())
-    return [local(parameter) for parameter in module.parameters()], torch.get_rng_state()
-
-
-@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 @pytest.mark.parametrize("name", CALLBACKS)
-def test_training_is_bit_identical(name, validates, tiny):
-    with_it, without = trained([build(name, tiny)], tiny, validates), trained([], tiny, validates)
-    torch.testing.assert_close(with_it, without, rtol=0, atol=0)
+def test_training_is_bit_identical(name, strategy, tiny):
+    running.import_for_children()
+    build(name, tiny)  # Its tiny models are saved once, and not by each rank.
+    check_callback(lambda: build(name, tiny), tiny.tokenizer, [strategy])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_training_is_bit_identical_on_two_ranks(name, strategy, tiny):
-    callback = build(name, tiny)
+def test_the_check_notices_a_callback_that_draws():
+    class Drawing(L.Callback):
+        def on_train_epoch_end(self, *_):
+            torch.rand(1)
 
-    def compare():
-        runs = [
-            trained(callbacks, tiny, devices=2, strategy=FSDP2Strategy() if strategy == "fsdp" else "ddp")
-            for callbacks in ([callback], [])
-        ]
-        torch.testing.assert_close(*runs, rtol=0, atol=0)
-
-    running.on_ranks(compare)
+    with pytest.raises(AssertionError, match="changes the weights or the random state"):
+        check_callback(Drawing, strategies=["single"])
 
 
 def test_ema_and_the_pruner_import_no_optional_weight():

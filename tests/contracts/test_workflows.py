@@ -1,17 +1,18 @@
 """What every workflow promises."""
 
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_lm import RunFolder
+from lightning_lm import RunFolder, testing
 from lightning_lm.callbacks import EMA
 from tests import running
 from tests.contracts.discovery import TRAINED, instance, tiny_config, tiny_of
-from tests.running import assert_identical, dying_at, final_state, fit, in_processes, on_ranks, results
+from tests.running import assert_identical, dying_at, fit, in_processes, on_ranks, results
 
 pytestmark = pytest.mark.parametrize("workflow", TRAINED)
 
@@ -28,13 +29,12 @@ def skip_if_refused(workflow, strategy):
         pytest.skip("this workflow refuses FSDP2")
 
 
+def makers(config):
+    return (partial(instance, config[part]) for part in ("model", "data"))
+
+
 def test_a_stock_trainer_learns(workflow, tiny):
-    config = tiny_config(workflow, tiny)
-    module, data = instance(config["model"]), instance(config["data"])
-    before = running.trainer().validate(module, data, verbose=False)[0]["val/loss"]
-    trainer = running.trainer(max_steps=30)
-    trainer.fit(module, data)
-    assert trainer.validate(module, data, verbose=False)[0]["val/loss"] < before - 0.01
+    testing.check_learns(*makers(tiny_config(workflow, tiny)), margin=0.01)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -60,9 +60,21 @@ def test_a_killed_run_resumes_as_the_same_run(workflow, strategy, tiny):
     assert_identical(results("whole"), results("killed"))
 
 
-@pytest.mark.parametrize(
-    "saved", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {"save_on_train_epoch_end": True}]
-)
+def test_a_stock_trainer_resumes_exactly(workflow, tiny):
+    testing.check_resume(*makers(tiny_config(workflow, tiny, dropout=0.1)), make_callbacks=lambda: [EMA(0.9)])
+
+
+def test_ddp_agrees_with_one_process(workflow, tiny):
+    config = tiny_config(workflow, tiny, dropout=0.0)
+
+    def make_callbacks():
+        return [EMA(), *map(instance, config["trainer"]["callbacks"])]
+
+    running.import_for_children()
+    testing.check_ranks(*makers(config), "ddp", tiny_of(workflow).SGD_RATE, make_callbacks)
+
+
+@pytest.mark.parametrize("saved", [{"save_on_train_epoch_end": False}, {"save_on_train_epoch_end": True}])
 def test_resume_is_exact_from_wherever_a_stock_checkpoint_was_saved(workflow, saved, tiny, tmp_path):
     config = tiny_config(workflow, tiny, dropout=0.1)
 
@@ -70,7 +82,11 @@ def test_resume_is_exact_from_wherever_a_stock_checkpoint_was_saved(workflow, sa
         module, ema = instance(config["model"]), EMA(0.9)
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saved)
         trainer = running.trainer(
-            max_steps=7, accumulate_grad_batches=2, val_check_interval=0.5, callbacks=[ema, saver]
+            max_steps=5,
+            limit_train_batches=4,
+            accumulate_grad_batches=2,
+            val_check_interval=0.5,
+            callbacks=[ema, saver],
         )
         trainer.fit(module, instance(config["data"]), ckpt_path=ckpt_path)
         with ema.averaged(module):
@@ -78,8 +94,8 @@ def test_resume_is_exact_from_wherever_a_stock_checkpoint_was_saved(workflow, sa
         return module.state_dict(), averaged
 
     whole = run("whole")
-    checkpoints = sorted(tmp_path.glob("whole/step=[1-6]*.ckpt"))
-    assert checkpoints or saved.get("save_on_train_epoch_end")
+    checkpoints = sorted(tmp_path.glob("whole/step=[1-4]*.ckpt"))
+    assert checkpoints
     for checkpoint in checkpoints:
         torch.testing.assert_close(run(checkpoint.stem, checkpoint), whole, rtol=0, atol=0, msg=checkpoint.name)
 
@@ -90,7 +106,7 @@ def run_alone():
     return {}
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "accumulated"])
+@pytest.mark.parametrize("strategy", ["fsdp", "accumulated"])
 def test_ranks_and_accumulation_agree_with_one_process(workflow, strategy, tiny, run_alone):
     skip_if_refused(workflow, strategy)
     config = tiny_config(workflow, tiny, dropout=0.0, max_steps=7)
@@ -116,14 +132,4 @@ def test_ranks_and_accumulation_agree_with_one_process(workflow, strategy, tiny,
 
 
 def test_a_checkpoint_is_plain_data_and_rebuilds_the_module(workflow, tiny):
-    config = tiny_config(workflow, tiny)
-    run = fit(config, "run")
-    checkpoint = torch.load(max(run.checkpoints.iterdir()), weights_only=True)
-    assert checkpoint["lightning_lm"]["format_version"] == 1
-    module = type(instance(config["model"])).from_run("run")
-    weights = module.state_dict()
-    torch.testing.assert_close(
-        {name: weights[name] for name in checkpoint["state_dict"]}, dict(final_state("run")["state_dict"])
-    )
-    measured = running.trainer().validate(module, instance(config["data"]), verbose=False)[0]
-    assert measured["val/loss"] == pytest.approx(run.summary()["val/loss"], rel=1e-6)
+    testing.check_checkpoint(*makers(tiny_config(workflow, tiny)))

@@ -4,6 +4,7 @@ An example is one sequence in a token store, where a token that is learned is ke
 encoder-decoder, the part that is not learned is the source and the rest is the target.
 """
 
+import datetime
 import json
 from array import array
 from collections import Counter
@@ -28,6 +29,17 @@ from lightning_lm.errors import UserError
 
 # Part of the cache's key: raise it when the same rows should give other examples.
 _ENCODING_VERSION = 2
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What the module tells the data module before its weights are loaded."""
+
+    encoder_decoder: bool = False
+    can_pack: bool = True
+    room: int | None = None  # The most tokens of an example.
+    date: datetime.date | None = None  # The chat template's today.
+    added_tokens: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from lightning_lm.capabilities import FillsContinuations
 from lightning_lm.data.tokenizers import decode, special_ids
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.metrics import memorization
@@ -33,15 +34,6 @@ _SCREENED_TOKENS = 2
 _ROWS_PER_FILLING = 32
 # Ten tokens cannot hold these n-grams.
 _TOO_LONG_FOR_FIRST_TOKENS = ("bleu_15", "bleu_20", "jaccard_13")
-
-
-@runtime_checkable
-class FillsContinuations(Protocol):
-    """A module that recites by its own method, as a diffusion model does."""
-
-    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
-        """The most likely `lengths` tokens after each of `starts`. All ranks must make `passes` passes."""
-        ...
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -88,19 +88,6 @@ class Prompter:
     @cached_property
     def _special_ids(self) -> frozenset[int]:
         return special_ids(self.tokenizer) - ({self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id})
-
-
-@runtime_checkable
-class ProbeSource(Protocol):
-    """A data module that knows its own groups of sequences."""
-
-    def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
-        """Return up to `limit` distinct sequences of each group."""
-        ...
-
-    def times_seen(self, ids: list[str], epoch: int, batches: int) -> list[int]:
-        """How often each sequence has been trained on after so many batches of `epoch`."""
-        ...
 
 
 def first_distinct(candidates: Iterable[ProbeSequence | None], limit: int | None, group: str) -> list[ProbeSequence]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.runs.migrations import migrated_fingerprint
 
-CHECKPOINT_FORMAT_VERSION = 1
+CHECKPOINT_FORMAT_VERSION = 2
 RECORD_KEY = "lightning_lm"
 # The key of the `EMA` callback's state, in which "average" maps parameter names to their averages.
 EMA_STATE_KEY = "EMA"
@@ -23,7 +23,7 @@ WEIGHTS_ONLY_EMA_KEY = "lightning_lm_ema"
 class CheckpointRecord:
     """With this, a checkpoint needs nothing else from its run folder."""
 
-    module: str  # The workflow's class name.
+    module: str  # The module's class, as `runs.registry` names it.
     architecture: dict[str, Any]  # What the workflow needs to rebuild its model.
     tokenizer: dict[str, bytes]  # Its files.
     tokenizer_fingerprint: str

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import datetime
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_lm.capabilities import LearnsConversations
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
@@ -19,7 +19,7 @@ from lightning_lm.data.choosing import held_out
 from lightning_lm.data.conversations import earlier_runs
 from lightning_lm.data.conversations.batches import ExampleRows, plain_tokens
 from lightning_lm.data.conversations.chat_format import ChatFormat
-from lightning_lm.data.conversations.examples import Encoder
+from lightning_lm.data.conversations.examples import Encoder, ModelNeeds
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.messages import split_last_answer
@@ -31,17 +31,6 @@ from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import TRAINING_ROWS
 
 _LONGEST_DEFAULT = 1024
-
-
-@dataclass(frozen=True)
-class ModelNeeds:
-    """What the module tells the data module before its weights are loaded."""
-
-    encoder_decoder: bool = False
-    can_pack: bool = True
-    room: int | None = None  # The most tokens of an example.
-    date: datetime.date | None = None  # The chat template's today.
-    added_tokens: tuple[str, ...] = ()
 
 
 class InstructionDataModule(BaseDataModule):
@@ -77,8 +66,9 @@ class InstructionDataModule(BaseDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         module: Any = self.trainer and self.trainer.lightning_module
-        if hasattr(module, "needs"):
-            tokenizer, needs = module.required_tokenizer(), module.needs
+        if isinstance(module, LearnsConversations):
+            tokenizer: Any = module.required_tokenizer()
+            needs = module.conversation_needs()
             if self.hparams["tokenizer"] is not None:
                 raise UserError("tokenizer cannot be chosen here: it is the pretrained model's. Leave it out.")
         elif self.hparams["tokenizer"] is not None:

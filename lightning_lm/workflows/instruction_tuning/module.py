@@ -18,6 +18,7 @@ from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
+from lightning_lm.data.conversations.examples import ModelNeeds
 from lightning_lm.data.conversations.layouts import checked
 from lightning_lm.data.conversations.messages import Message, split_last_answer
 from lightning_lm.data.conversations.template import add_tokens, load_template
@@ -26,6 +27,7 @@ from lightning_lm.data.conversations.written_calls import CallReader
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
+from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, as_prompts
@@ -45,7 +47,7 @@ from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
 from lightning_lm.training.throughput import step_operations
 from lightning_lm.workflows.instruction_tuning import report
-from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule, ModelNeeds
+from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 
 if TYPE_CHECKING:
@@ -175,8 +177,7 @@ class InstructionTuningModule(BaseModule):
             self.tokenizer.chat_template = load_template(self.hparams["chat_template"], self.trust_remote_code)
         return tokenizer
 
-    @property
-    def needs(self) -> ModelNeeds:
+    def conversation_needs(self) -> ModelNeeds:
         return replace(self._shape_needs(), date=self.date, added_tokens=tuple(self.hparams["added_tokens"] or ()))
 
     def _shape_needs(self) -> ModelNeeds:
@@ -341,10 +342,11 @@ class InstructionTuningModule(BaseModule):
     def _loss_before(self, split: str) -> float:
         loader = self.data.val_dataloader() if split == "val" else self.data.test_dataloader()
         limit = getattr(self.trainer, f"limit_{split}_batches")
+        loss = Ratio().to(self.device)
         with evaluating(self), self.untuned(), self.trainer.precision_plugin.forward_context():
             for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
-                self.evaluation_loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))
-        return float(self.evaluation_loss.take())
+                loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))
+        return float(loss.take())
 
     def _rows_key(self, split: str) -> str:
         limit = getattr(self.trainer, f"limit_{split}_batches")
@@ -359,6 +361,7 @@ class InstructionTuningModule(BaseModule):
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         metrics = super().evaluation_metrics(split)
+        metrics[f"{split}/perplexity"] = metrics[f"{split}/loss"].exp()
         if isinstance(self.data, InstructionDataModule) and (key := self._rows_key(split)) in self._losses_before:
             metrics[f"{split}/loss_before"] = self._losses_before[key]
         return metrics
@@ -397,7 +400,7 @@ class InstructionTuningModule(BaseModule):
         tokens = self.chat.prompt(messages, tools=tools)
         limit, length = prompt_limit(self.model, self.tokenizer), length or self.hparams["predict_length"]
         if self.base.kind == "seq2seq":
-            tokens, limit = [*tokens, self.tokenizer.eos_token_id], self.needs.room or 2**31
+            tokens, limit = [*tokens, self.tokenizer.eos_token_id], self.conversation_needs().room or 2**31
         if len(tokens) > limit:
             raise UserError(f"The prompt has {len(tokens):,} tokens: expected at most {limit:,}. Shorten it.")
         length = min(length, limit - len(tokens) + 1) if self.base.kind == "causal" else length

@@ -205,6 +205,7 @@ class MemorizationModule(BaseModule):
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         metrics = super().evaluation_metrics(split)
+        metrics[f"{split}/perplexity"] = metrics[f"{split}/loss"].exp()
         if split == "val" and isinstance(self.data, MemorizationDataModule) and not self.trainer.sanity_checking:
             metrics |= self._canary_metrics(self.data) | self._capacity_metrics(self.data)
             if self.data.hparams["audit"] and (available := self.data.sequences.details.get("available")):

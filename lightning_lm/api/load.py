@@ -1,0 +1,46 @@
+"""`lightning_lm.load`: any run, checkpoint or export as its module."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning_lm.capabilities import OpensExports
+from lightning_lm.errors import UserError
+from lightning_lm.runs import registry
+from lightning_lm.runs.lookup import names_a_run
+from lightning_lm.training.module import BaseModule
+
+
+def load(path: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Any:
+    """Return the module of a run, a checkpoint or an export: on the CPU, ready to evaluate.
+
+    Args:
+        path: Its folder or file, or a part of the name of one run under `runs/`.
+        ema: Take a checkpoint's averaged weights if it has them. An export has one set of weights.
+        trust_remote_code: Let a hub model run its own code.
+        changes: Arguments that replace the stored ones, such as `pretrained=FOLDER` for a model that has moved.
+    """
+    if names_a_run(str(path)) or not Path(path).is_dir():
+        return BaseModule.from_run(path, ema, trust_remote_code, **changes)
+    kind = class_of_export(path)
+    if kind is None:
+        raise UserError(
+            f"{str(path)!r} is neither a run nor an export that a known workflow opens. Name a folder that `fit` or "
+            "`export` wrote, and import the workflow first if it is your own."
+        )
+    return kind.from_export(path, trust_remote_code=trust_remote_code, **changes)
+
+
+def class_of_export(folder: str | Path) -> Any:
+    """Return the class that opens a folder, or None. The user's own classes are asked before ours."""
+    registry.registered_classes()
+    # A subclass that merely inherits `is_export` would claim its parent's folders.
+    asked = [
+        kind
+        for kind in registry.imported_classes()
+        if issubclass(kind, OpensExports) and ("is_export" in vars(kind) or _is_ours(kind))
+    ]
+    return next((kind for kind in sorted(asked, key=_is_ours) if kind.is_export(folder)), None)
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("lightning_lm.")

@@ -1,0 +1,204 @@
+"""What a module may offer, and what it and its data module ask of each other.
+
+Commands and callbacks ask for these and never for a class, so a module that has the methods is served like one of ours.
+There is nothing to inherit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import PreTrainedTokenizerBase
+
+    from lightning_lm.data.conversations.examples import ModelNeeds
+    from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
+    from lightning_lm.models.decoding import Sampling
+    from lightning_lm.report import SectionBuilder
+
+
+# What commands ask of a module.
+
+
+@runtime_checkable
+class Generates(Protocol):
+    """For `lightning-lm generate`."""
+
+    def generate(self, prompt: str, count: int, length: int | None, sampling: Sampling, seed: int) -> list[str]:
+        """Return `count` texts for the prompt, each of up to `length` new tokens."""
+
+
+@runtime_checkable
+class CallsTools(Generates, Protocol):
+    """For `generate --tools`. Its `generate` also takes `tools`."""
+
+    def tool_calls(self, answer: str) -> list[dict[str, Any]] | None:
+        """Return the `name` and `arguments` of each call in an answer."""
+
+
+@runtime_checkable
+class Denoises(Generates, Protocol):
+    """For the options of `generate` that set a diffusion sampler, which its `generate` takes as well."""
+
+    def sampler_with(self, sampling: Sampling | None = None, **settings: Any) -> Any:
+        """Return the sampler that these settings give."""
+
+
+@runtime_checkable
+class Exports(Protocol):
+    """For `lightning-lm export`. `BaseModule` has it."""
+
+    def export(self, folder: str | Path) -> None:
+        """Write the trained model to a new or empty folder."""
+
+
+@runtime_checkable
+class OpensExports(Protocol):
+    """For `lightning_lm.load` of an export."""
+
+    @classmethod
+    def is_export(cls, folder: str | Path) -> bool:
+        """Return whether the folder is one that this class opens."""
+
+    @classmethod
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False) -> Self:
+        """Return the export's module: on the CPU, ready to evaluate."""
+
+
+@runtime_checkable
+class HasLanguageModel(Protocol):
+    """For `lightning-lm mmlu`."""
+
+    def language_model(self) -> Any:
+        """Return the causal or encoder-decoder model, in Hugging Face's interface."""
+
+
+@runtime_checkable
+class ScoresTokens(Protocol):
+    """For `lightning-lm score`."""
+
+    def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
+        """Yield a row for each token of the numbered documents."""
+
+
+@runtime_checkable
+class Edits(Protocol):
+    """For `lightning-lm edit`."""
+
+    def edit(self, prompt: Any, target: str | None = None, sequential: bool = False) -> AbstractContextManager[Any]:
+        """Keep the edits in force for a while."""
+
+    def ask(self, prompt: str, target: str, length: int) -> dict[str, Any]:
+        """Return the model's continuation of the prompt, and the target's probability."""
+
+    def save_edited(self, folder: str | Path) -> None:
+        """Write the model with the edits that are in force."""
+
+
+@runtime_checkable
+class ChecksCoordinates(Protocol):
+    """For `lightning-lm coord-check`."""
+
+    def check_coordinates(self, data: Any) -> Any:
+        """Return muP's coordinate check on the first rows of the data module."""
+
+
+@runtime_checkable
+class NamesRuns(Protocol):
+    """For the name of a run's default folder."""
+
+    @classmethod
+    def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
+        """Return what to add to the name, for a module with these arguments."""
+
+
+@runtime_checkable
+class Reports(Protocol):
+    """For a run's page. The sections are an attribute of the class, and the first finding among them is the page's."""
+
+    report_sections: Sequence[SectionBuilder]
+
+
+# What callbacks ask of a module. With several ranks, all call together and get the same.
+
+
+@runtime_checkable
+class SamplesTokens(Protocol):
+    """For `SampleQuality`, from a module with a sampler of its own."""
+
+    def sample_tokens(
+        self, count: int, length: int | None, sampling: Sampling, seed: int
+    ) -> tuple[list[list[int]], dict[str, Any]]:
+        """Return token ids, and the sampler's settings as plain values."""
+
+
+@runtime_checkable
+class DrawsAndCaptions(Protocol):
+    """For `SampleQuality`, from a model of text and images."""
+
+    def caption(self, images: Sequence[Any]) -> list[str]:
+        """Return a caption for each image."""
+
+    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]:
+        """Return an image for each caption, with the text that it was drawn from."""
+
+
+@runtime_checkable
+class FillsContinuations(Protocol):
+    """For `GenerationMetrics`, from a module that does not write from left to right."""
+
+    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
+        """Return the most likely `lengths` tokens after each of `starts`. All ranks must make `passes` passes."""
+
+
+@runtime_checkable
+class AddsToModel(Protocol):
+    """For figures from before training, in which an untrained prompt or prefix would be mere noise."""
+
+    def untuned(self) -> AbstractContextManager[None]:
+        """Switch off what the module has added to the model, for a while."""
+
+
+# What callbacks ask of a data module.
+
+
+@runtime_checkable
+class ProbeSource(Protocol):
+    """For `GenerationMetrics`, from a data module that knows its own groups of sequences."""
+
+    def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
+        """Return up to `limit` distinct sequences of each group."""
+
+    def times_seen(self, ids: list[str], epoch: int, batches: int) -> list[int]:
+        """Return how often each sequence has been trained on after so many batches of `epoch`."""
+
+
+@runtime_checkable
+class HasCaptionedImages(Protocol):
+    """For `SampleQuality`."""
+
+    def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
+        """Return up to `count` images that were not trained on, each with all its captions."""
+
+
+# What a data module asks of its module, before any weights are loaded.
+
+
+@runtime_checkable
+class RequiresTokenizer(Protocol):
+    """`BaseModule` has it."""
+
+    def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """Return the tokenizer that the model's weights were trained with, or None if it has none yet."""
+
+
+@runtime_checkable
+class LearnsConversations(RequiresTokenizer, Protocol):
+    """For `InstructionDataModule`."""
+
+    def conversation_needs(self) -> ModelNeeds:
+        """Return how conversations must be encoded and batched for the model."""
