@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import write_json
 from lightning_lm.models.finite import require_sound_weights
-from lightning_lm.models.loading import grow_vocabulary
+from lightning_lm.models.loading import ModelKind, grow_vocabulary
 from lightning_lm.models.saving import save_generation_config, save_model
 from lightning_lm.models.tuning.methods import MERGEABLE, PEFT_METHODS, Method
 
@@ -29,7 +29,10 @@ def write_weights(
     description: dict[str, Any],
     inherited: list[str],
 ) -> None:
-    """`description` lets this package rebuild the model. `inherited` names frozen weights that are not the base's."""
+    """Write a tuned model, with the `description` from which it is rebuilt.
+
+    `inherited` names the frozen weights that are not the base's.
+    """
     name = method.method
     if merge and not method.can_merge(model):
         raise UserError(
@@ -56,6 +59,32 @@ def write_weights(
 def is_export(folder: str | Path) -> bool:
     """Return whether the folder holds trained weights that need their base model."""
     return (Path(folder) / DESCRIPTION).is_file()
+
+
+def whole_model_kind(folder: Path) -> ModelKind | None:
+    """Return whether a folder holds a whole "causal" or "masked" language model, or None if it holds neither."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+
+    file = folder / "config.json"
+    if not file.is_file() or is_export(folder):
+        return None
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{file} is damaged: {error}. Export or fetch the model again.") from error
+    if not isinstance(config, dict) or config.get("is_encoder_decoder"):
+        return None
+    family, classes = config.get("model_type", ""), config.get("architectures") or []
+    own_code = config.get("auto_map", {})
+    # BERT's family has a class of each kind, so there the class that was saved decides.
+    if MASKED.get(family) in classes or "AutoModelForMaskedLM" in own_code:
+        return "masked"
+    if CAUSAL.get(family) in classes or "AutoModelForCausalLM" in own_code:
+        return "causal"
+    if family in CAUSAL and family not in MASKED:
+        return "causal"
+    return None
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Each tuning method: what it adds to a pretrained model, and what it leaves trainable."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ PEFT_METHODS = ("lora", "ia3", "prompt_tuning", "prefix_tuning")
 MERGEABLE = ("lora", "ia3", "layer_tuning", "full", "none")
 PROMPT_METHODS = ("prompt_tuning", "prefix_tuning")
 WITHOUT_TOKEN_ROWS = (*PROMPT_METHODS, "ia3")  # These cannot train a token's embedding.
+# The query and value matrices of BERT and its kin.
+_ENCODER_QUERY_VALUE = re.compile(r"\.(attention(\.self)?\.((query|value)(_proj)?|[qv]_lin)|attn\.Wqkv)$")
 _LORA = {"rank": "r", "alpha": "a", "lora_dropout": "drop", "target_modules": "on"}
 _ADAPTER = {"adapter_size": "size", "reduction_factor": "rf"}
 # The arguments that each method reads, with their short forms for a run's name.
@@ -42,20 +45,20 @@ SETTINGS: dict[str, dict[str, str]] = {
 
 @dataclass(frozen=True)
 class Method:
-    """The module's arguments of the same names."""
+    """A tuning method with its settings, which are a module's arguments of the same names."""
 
-    method: MethodName
-    target_modules: list[str] | None
-    rank: int
-    alpha: float
-    lora_dropout: float
-    virtual_tokens: int
-    prefix_bottleneck: int | None
-    adapter_size: int | None
-    reduction_factor: float
-    adapter_scale: float
-    kronecker_dimension: int
-    kronecker_rank: int
+    method: MethodName = "full"
+    target_modules: list[str] | None = None
+    rank: int = 8
+    alpha: float = 16
+    lora_dropout: float = 0.0
+    virtual_tokens: int = 20
+    prefix_bottleneck: int | None = None
+    adapter_size: int | None = None
+    reduction_factor: float = 16
+    adapter_scale: float = 4.0
+    kronecker_dimension: int = 4
+    kronecker_rank: int = 1
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, get_args(MethodName))
@@ -68,7 +71,7 @@ class Method:
 
     @property
     def label(self) -> str:
-        """Such as "lora-r8-a16"."""
+        """The method and its settings in short, such as "lora-r8-a16"."""
         words: list[str] = [self.method]
         for name, short in SETTINGS.get(self.method, {}).items():
             if (value := getattr(self, name)) and not (name == "reduction_factor" and self.adapter_size):
@@ -79,8 +82,8 @@ class Method:
     def added_positions(self) -> int:
         return self.virtual_tokens if self.method in PROMPT_METHODS else 0
 
-    def apply(self, model: Any, new_tokens: list[int]) -> Any:
-        """The model to train: `model` itself, changed, or peft's wrapper round it.
+    def apply(self, model: Any, new_tokens: list[int], is_masked_lm: bool = False) -> Any:
+        """Return the model to train: `model` itself, changed, or peft's wrapper round it.
 
         The embeddings of `new_tokens` are trained too, by each method that can.
         """
@@ -89,7 +92,11 @@ class Method:
         if self.method in PEFT_METHODS:
             from peft import get_peft_model
 
-            task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+            task: str | None = "CAUSAL_LM"
+            if is_masked_lm:
+                task = None  # peft's plain wrapper, which passes its arguments on.
+            elif model.config.is_encoder_decoder:
+                task = "SEQ_2_SEQ_LM"
             return get_peft_model(model, self._peft_config(model, new_tokens, task_type=task))
         if self.method == "bitfit":
             _train_biases(model)
@@ -115,7 +122,7 @@ class Method:
 
     @contextmanager
     def switched_off(self, model: Any) -> Iterator[None]:
-        """Before training, the model as it was loaded: only prompts and prefixes do not start as the identity."""
+        """Switch off prompts and prefixes, the only methods that do not start as the identity."""
         with model.disable_adapter() if self.method in PROMPT_METHODS else gated_prefix.without_prefixes(model):
             yield
 
@@ -161,7 +168,8 @@ class Method:
 
     def _linear_targets(self, model: Any) -> dict[str, nn.Module]:
         if self.target_modules is None:
-            return self._parts(model, "query_value")
+            of_encoder = {name: part for name, part in model.named_modules() if _ENCODER_QUERY_VALUE.search(name)}
+            return of_encoder or self._parts(model, "query_value")
         head = model.get_output_embeddings()
         linear = {name: part for name, part in model.named_modules() if linear_shape(part) and part is not head}
         return {name: linear[name] for name in matching(linear, self.target_modules, "target_modules")}
@@ -220,7 +228,7 @@ class Method:
 
 
 def _train_biases(model: Any) -> None:
-    """By the kind of parameter: by name, "bias" would also match T5's table of positions."""
+    """Train each bias, found by its kind of parameter. By name, "bias" would also match T5's table of positions."""
     for block in transformer_blocks(model):
         for part in block.modules():
             if isinstance(part, nn.Linear) and part.bias is None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import model_from_config
+from lightning_lm.models.tuning.methods import Method
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
@@ -46,7 +47,10 @@ class Backbone:
     def dit(
         self, tokenizer: PreTrainedTokenizerBase, imports: bool, images: ImageTokenizer | None = None
     ) -> tuple[Denoiser, dict[str, Any]]:
-        """Image codes follow the text's ids. The mask is the tokenizer's own, or else one more. Also muP's shapes."""
+        """Return the DiT and muP's shapes.
+
+        Image codes follow the text's ids. The mask token is the tokenizer's own, or else one more id.
+        """
         image_ids = range(len(tokenizer), len(tokenizer) + (images.codebook_size if images else 0))
         mask_id = image_ids.stop if tokenizer.mask_token_id is None else tokenizer.mask_token_id
         model = DiT(replace(self._shape(max(image_ids.stop, mask_id + 1)), cells=images.cells if images else 0))
@@ -56,14 +60,18 @@ class Backbone:
             load_mdlm_weights(model, self.mdlm_checkpoint)
         return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning, image_ids), shapes
 
-    def masked_lm(self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None) -> Denoiser:
-        """With its pretrained weights, or with random ones from a checkpoint's `config`."""
+    def masked_lm(
+        self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None, lora: Method | None = None
+    ) -> Denoiser:
+        """Return the masked LM with its pretrained weights, or with random ones from a checkpoint's `config`."""
         if tokenizer.mask_token_id is None:
             raise UserError(f"pretrained={base.name!r} has no mask token: expected a masked LM, such as BERT.")
         if config is not None:
             model = model_from_config(config, "masked", trust_remote_code=base.trust_remote_code)
         else:
             model = base.load("masked", self.dropout)
+        if lora:
+            model = lora.apply(model, [], is_masked_lm=True)
         return Denoiser(model, tokenizer.mask_token_id, len(tokenizer), time_conditioning=False)
 
     def _shape(self, ids: int) -> DiTShape:

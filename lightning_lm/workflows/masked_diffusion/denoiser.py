@@ -42,9 +42,7 @@ class Denoiser:
         self.time_conditioning = time_conditioning
         self.split = None if isinstance(model, DiT) else SplitModel(model)
         self._packs = True
-        # RoBERTa and its kin count positions from just after their padding id.
-        padding = getattr(getattr(getattr(model, "base_model", None), "embeddings", None), "padding_idx", None)
-        self._first_position = 0 if padding is None else padding + 1
+        self._first_position = _first_position(model)
         if self.split is not None and not self.split.separable:
             raise UserError(f"pretrained: the head of a {type(model).__name__} cannot be applied apart. Name another.")
 
@@ -163,6 +161,15 @@ class Denoiser:
         if self.split is not None:
             return self.split.head
         return Head(self.model.output_layer["linear"].weight, self.model.output_layer["linear"].bias)
+
+
+def _first_position(model: Any) -> int:
+    """Return the first position id. RoBERTa and its kin count from just after their padding id."""
+    for name, part in model.named_modules():
+        padding = getattr(part, "padding_idx", None)
+        if name.endswith(".embeddings") and padding is not None:
+            return padding + 1
+    return 0
 
 
 def _rows(head: Head, start: int, stop: int) -> Head:

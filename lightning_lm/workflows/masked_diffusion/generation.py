@@ -38,7 +38,8 @@ class Generation:
     objective: Objective
     sampler: Sampler
     tokenizer: Any
-    window: int
+    window: int | None  # The most tokens in a training row. An export may not record it.
+    was_prompted: bool  # What an export records of `prompt_column`.
     images: ImageSetup | None
     modalities: Modalities
     trained_on: dict[str, Any]
@@ -73,6 +74,11 @@ class Generation:
             )
         return sampler
 
+    @property
+    def never_masked_prompts(self) -> bool:
+        """Whether the model was trained with `prompt_column`."""
+        return self.was_prompted or bool(self.trained_on.get("prompt_column"))
+
     def _require_trained_for(self, guidance: float) -> None:
         """Guidance asks what the model would write without its given tokens, so training must have hidden those."""
         if self.images and not self.modalities.modality_dropout:
@@ -80,7 +86,7 @@ class Generation:
                 f"guidance={guidance} needs a model that was trained with modality_dropout above 0, such as 0.1. "
                 "Set guidance to 0, or train with it."
             )
-        if self.trained_on.get("prompt_column"):
+        if self.never_masked_prompts:
             raise UserError(
                 f"guidance={guidance} masks the prompt, which a model trained with prompt_column has never seen "
                 "masked. Set guidance to 0."
@@ -129,15 +135,14 @@ class Generation:
         self, count: int, length: int | None, sampling: Sampling, seed: int
     ) -> tuple[list[list[int]], dict[str, Any]]:
         """Unprompted samples with the sampler's settings, for `SampleQuality`."""
-        sampler, length = self.sampler_with(sampling), length or self.window
-        blank = torch.tensor(
-            [prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]] * count
-        )
+        row = prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]
+        sampler, length = self.sampler_with(sampling), len(row)
+        blank = torch.tensor([row] * count)
         parts = [
             self.sample(rows, sampler, derive_seed(seed, part))
             for part, rows in enumerate(blank.split(max(1, _TOKENS_AT_ONCE // length)))
         ]
-        steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window)
+        steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window or length)
         settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
         settings |= {"changes_law": sampler.changes_law, "network_calls": sum(part.network_calls for part in parts)}
         return [row for part in parts for row in part.tokens.tolist()], settings
@@ -155,7 +160,7 @@ class Generation:
     def _one_unmasking(self) -> list[dict[str, Any]]:
         mask_id = self.denoiser.mask_id
         blank = torch.tensor([prompts.template_of(self.tokenizer, "", None, self.window, mask_id)])
-        sampler = replace(self.sampler, steps=min(self.sampler.steps or self.window, _SHOWN_STEPS))
+        sampler = replace(self.sampler, steps=min(self.sampler.steps or blank.shape[1], _SHOWN_STEPS))
         samples = self.sample(blank, sampler, trajectory=True)
         return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)
 

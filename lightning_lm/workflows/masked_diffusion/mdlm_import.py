@@ -26,7 +26,7 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
         raise UserError(f"mdlm_checkpoint={str(path)!r}: expected a .ckpt, a .safetensors file, or a folder with one.")
     weights = _read(file, [name for name, _ in model.named_parameters()])
     # The number of heads shows in no weight's shape, but in the rotary table, or in an export's settings.
-    saved = _export_settings(file.with_name("dit.json"))
+    saved = export_settings(file.with_name("dit.json"))
     if (frequencies := weights.pop("rotary_emb.inv_freq", None)) is not None:
         saved["head_size"] = 2 * len(frequencies)
     current = {"head_size": model.shape.head_size, **model.trained_as}
@@ -44,15 +44,16 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
 def exported_images(path: str | Path) -> ImageSetup | None:
     """What the image codes of an export stand for."""
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    return ImageSetup.restored(_export_settings(folder / "images.json") or None)
+    return ImageSetup.restored(export_settings(folder / "images.json") or None)
 
 
-def _export_settings(file: Path) -> dict[str, Any]:
+def export_settings(file: Path, version: int = EXPORT_FORMAT_VERSION) -> dict[str, Any]:
+    """Return what one of an export's JSON files holds, which is nothing if it is absent."""
     try:
         settings = json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
         raise UserError(f"{file} is damaged: {error}. Export the run again.") from error
-    require_known_format(file, settings.get("format_version", 0), EXPORT_FORMAT_VERSION)
+    require_known_format(file, settings.get("format_version", 0), version)
     return settings
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,17 @@ from torch import Tensor, nn
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.sequences import unpadded_rows
-from lightning_lm.files import write_json
+from lightning_lm.files import folder_written_aside
+from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import call_gathered
+from lightning_lm.models.tuning.lora import (
+    FullOrLora,
+    chosen_lora,
+    lora_changes,
+    lora_run_name,
+    merged_copy,
+    require_same_lora,
+)
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
@@ -24,13 +33,12 @@ from lightning_lm.settings import differences
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import ends_step
-from lightning_lm.workflows.masked_diffusion import costs, report
+from lightning_lm.workflows.masked_diffusion import costs, exports, report
 from lightning_lm.workflows.masked_diffusion import noise as keyed
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
 from lightning_lm.workflows.masked_diffusion.costs import Noise
-from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION
 from lightning_lm.workflows.masked_diffusion.generation import Generation
 from lightning_lm.workflows.masked_diffusion.images import image_report
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities, ModalityLosses
@@ -87,6 +95,12 @@ class MaskedDiffusionModule(Generation, BaseModule):
         attention_dropout: The chance that a training row's text sees only text, and likewise for its images.
         text_given: The share of training rows whose text is never masked, as when drawing.
         image_given: The same for their images, as when captioning.
+        method: What is trained: every weight, or LoRA on a frozen `pretrained`.
+        target_modules: The ends of the names of LoRA's layers, where * stands for anything. By default the query and
+            value matrices.
+        rank: LoRA's rank.
+        alpha: LoRA's term is scaled by alpha / rank.
+        lora_dropout: The dropout rate on LoRA's input.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"eval_draws", "sampler", "sampling_steps", "revision", "mdlm_checkpoint"}
@@ -124,6 +138,11 @@ class MaskedDiffusionModule(Generation, BaseModule):
         attention_dropout: float = 0.0,
         text_given: float = 0.0,
         image_given: float = 0.0,
+        method: FullOrLora = "full",
+        target_modules: list[str] | None = None,
+        rank: int = 8,
+        alpha: float = 16,
+        lora_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -136,6 +155,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         self.base = (
             Pretrained(str(pretrained), revision, trust_remote_code=self.trust_remote_code) if pretrained else None
         )
+        self.lora = chosen_lora(self.hparams)
         default = sampler or ("analytic" if parameterization == "sedd" else "ancestral")
         self.sampler = self._suitable(
             Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
@@ -143,11 +163,18 @@ class MaskedDiffusionModule(Generation, BaseModule):
         self.modalities = Modalities(
             text_weight, image_weight, modality_dropout, attention_dropout, text_given, image_given
         )
+        self.window = None
         self.images = None
+        self.was_prompted = False
         self.shown_for: object = None  # The Trainer whose page has the pictures of the data.
         self.training_losses, self.evaluation_losses = ModalityLosses(), ModalityLosses()
         self.bound = BoundMetrics()
         self._mup_shapes: dict[str, Any] = {}
+
+    @classmethod
+    def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
+        """Return what the command line adds to a run's default name."""
+        return lora_run_name(arguments)
 
     # Building.
 
@@ -174,9 +201,12 @@ class MaskedDiffusionModule(Generation, BaseModule):
             theirs = read_outline(find_checkpoint(run))["hyper_parameters"]
             if changed := differences("", {name: theirs.get(name) for name in _MEANING[2:]}, self.hparams):
                 raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same.")
-        self.window = saved.architecture["window"] if saved else self.data.block_size
-        required = self.required_images()
-        self.images = required if saved else self._images_of_data()
+            require_same_lora(run, theirs, self.hparams)
+        self.images = required = self.required_images()
+        if saved is not None:
+            self.window = saved.architecture["window"]
+        elif self.data is not None:  # An export is opened with no data, and brings its own.
+            self.window, self.images = self.data.block_size, self._images_of_data()
         if required and self.images and required.tokenizer.fingerprint != self.images.tokenizer.fingerprint:
             raise UserError(_OTHER_IMAGES)
         if not self.images and self.modalities != Modalities(1, 1, 0, 0):
@@ -187,11 +217,16 @@ class MaskedDiffusionModule(Generation, BaseModule):
             return self.denoiser.model
         if self.images:
             raise UserError("pretrained names a masked LM, which has no place for image codes. Unset it.")
-        config = saved.architecture["config"] if saved else None
-        self.denoiser = self.backbone.masked_lm(self.base, self.tokenizer, config)
-        if saved is None:
-            self.revisions[self.base.name] = self.base.commit
-        self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
+        config = None
+        if saved is not None and saved.omitted:
+            self.base = self.base.as_in(saved.architecture["base"])
+        elif saved is not None:
+            config = saved.architecture["config"]
+        self.denoiser = self.backbone.masked_lm(self.base, self.tokenizer, config, self.lora)
+        if config is None:
+            self.revisions[self.hparams["pretrained"]] = self.base.commit
+        if self.window is not None:
+            self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
         return self.denoiser.model
 
     def _images_of_data(self) -> ImageSetup | None:
@@ -201,15 +236,28 @@ class MaskedDiffusionModule(Generation, BaseModule):
         super().configure_model()
         if self.data is not None and _identity(self.images) != _identity(self._images_of_data()):
             raise UserError(_OTHER_IMAGES)
+        if self.data is not None and self.window is None:
+            self.window = self.data.block_size
+            if self.base:
+                self.denoiser.check_rows(self.data.block_size)
 
     def architecture(self) -> dict[str, Any]:
         config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
-        return {"window": self.window, "config": config, "images": self.images and self.images.state()}
+        architecture = {"window": self.window, "config": config, "images": self.images and self.images.state()}
+        if self.lora and self.base:
+            architecture["base"] = self.base.pinned()
+        return architecture
+
+    def frozen_pretrained_names(self) -> list[str]:
+        if not self.lora:
+            return []
+        return [name for name, weights in self.named_parameters(remove_duplicate=False) if not weights.requires_grad]
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
         meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
         images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
         changed = differences("model.", meaning, self.hparams)
+        changed += lora_changes(checkpoint["hyper_parameters"], self.hparams)
         changed += ["the image tokenizer or caption_length differs"] * (_identity(images) != _identity(self.images))
         return super().changes_since(checkpoint, resuming) or changed
 
@@ -323,8 +371,9 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
         """Each image's caption; or each text with its bound for a token, from `eval_draws` draws and 16 at least."""
         if self.images:
-            codes = batch["input_ids"] if batch["names"] else torch.full((1, self.window), self.images.layout.text_ids)
-            captions = self._captions(codes[:, : self.images.layout.cells])
+            layout = self.images.layout
+            codes = batch["input_ids"] if batch["names"] else torch.full((1, layout.cells), layout.text_ids)
+            captions = self._captions(codes[:, : layout.cells])
             return [{"image": name, "caption": text} for name, text in zip(batch["names"], captions, strict=False)]
         counts = batch["counted"].sum(1)
         bounds = (self._position_bounds(batch, record=False).sum(1) / counts).tolist()
@@ -332,10 +381,38 @@ class MaskedDiffusionModule(Generation, BaseModule):
         columns = batch["run_positions"].tolist(), texts, counts.tolist(), bounds
         return [dict(zip(("row", "text", "tokens", "nelbo"), row, strict=True)) for row in zip(*columns, strict=False)]
 
-    def export(self, folder: str | Path) -> None:
-        super().export(folder)
-        if self.images:
-            write_json(Path(folder) / "images.json", {"format_version": EXPORT_FORMAT_VERSION, **self.images.state()})
+    # Exports.
+
+    def export(self, folder: str | Path, merge: bool = False) -> None:
+        """Write a DiT in MDLM's layout, or a whole masked LM. LoRA is merged into it, with or without `merge`."""
+        self.require_exportable()
+        with folder_written_aside(Path(folder)) as target:
+            save_model(merged_copy(self.model) if self.lora else self.model, target)
+            self.tokenizer.save_pretrained(target)
+            exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.images)
+
+    @staticmethod
+    def is_export(folder: str | Path) -> bool:
+        """Return whether the folder holds a DiT or a whole masked LM."""
+        return exports.is_export(Path(folder))
+
+    @classmethod
+    def from_export(
+        cls, folder: str | Path, trust_remote_code: bool = False, window: int | None = None, **changes: Any
+    ) -> Self:
+        """Return the module of an export: on the CPU, ready to evaluate.
+
+        `changes` replace the run's arguments. `window` is the run's `block_size`, for an export that lacks it.
+        """
+        require_at_least(2, window=window)
+        if "pretrained" in changes:
+            raise UserError(f"{folder} is a whole model, which needs no base. Leave pretrained out.")
+        export = exports.read_export(Path(folder))
+        module = cls(**{**export.arguments, **changes, "trust_remote_code": trust_remote_code})
+        module.window, module.was_prompted = window or export.window, export.was_prompted
+        module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        module._build()
+        return module.eval()
 
 
 def _identity(images: ImageSetup | None) -> Any:

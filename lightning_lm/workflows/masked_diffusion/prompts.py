@@ -29,10 +29,17 @@ def tokens_with_masks(tokenizer: PreTrainedTokenizerBase, prompt: str, mask_id: 
 
 
 def template_of(
-    tokenizer: PreTrainedTokenizerBase, prompt: str, length: int | None, window: int, mask_id: int
+    tokenizer: PreTrainedTokenizerBase, prompt: str, length: int | None, window: int | None, mask_id: int
 ) -> list[int]:
     """Each [MASK] is one token. `length` masks follow; by default none if it has masks, else up to the window."""
     tokens, infills = start_tokens(tokenizer) + tokens_with_masks(tokenizer, prompt, mask_id), MASK_TEXT in prompt
+    if window is None:
+        if length is None and not infills:
+            raise UserError(
+                "This export does not record how long its training rows were. Give a length of at most its run's "
+                "block_size, open it with window=BLOCK_SIZE, or export the run again."
+            )
+        return tokens + [mask_id] * (length or 0)
     if len(tokens) > window - (not infills):
         raise UserError(
             f"The prompt has {len(tokens)} tokens, which leave no room in the model's window of {window}. Shorten it."

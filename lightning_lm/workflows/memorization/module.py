@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.scoring import Recitation
 from lightning_lm.evaluation.extraction.sequences import sequence_id, unpadded_rows
+from lightning_lm.files import folder_written_aside
 from lightning_lm.metrics.memorization import memorized_bits
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
@@ -28,12 +29,24 @@ from lightning_lm.models.loading import (
     model_from_config,
 )
 from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.models.saving import save_model
 from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.shapes import BudgetCounts
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
+from lightning_lm.models.tuning.exports import whole_model_kind
+from lightning_lm.models.tuning.lora import (
+    FullOrLora,
+    chosen_lora,
+    lora_changes,
+    lora_run_name,
+    merged_copy,
+    require_same_lora,
+)
 from lightning_lm.ranks import gathered, map_in_batches
+from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.lookup import find_checkpoint
 from lightning_lm.runs.pretrained import Pretrained, moved_model
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.strategy import require_shardable
@@ -72,6 +85,12 @@ class MemorizationModule(BaseModule):
         goldfish_k: Leave one token in k out of the training loss.
         goldfish_context: How many tokens before a token decide whether it is left out.
         predict_prompt_length: The tokens of each sequence that `predict` gives the model, to continue to its end.
+        method: What is trained: every weight, or LoRA on a frozen `pretrained`.
+        target_modules: The ends of the names of LoRA's layers, where * stands for anything. By default the query and
+            value matrices.
+        rank: LoRA's rank.
+        alpha: LoRA's term is scaled by alpha / rank.
+        lora_dropout: The dropout rate on LoRA's input.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"predict_prompt_length", "revision"}
@@ -99,6 +118,11 @@ class MemorizationModule(BaseModule):
         goldfish_k: int | None = None,
         goldfish_context: int = 13,
         predict_prompt_length: int = 30,
+        method: FullOrLora = "full",
+        target_modules: list[str] | None = None,
+        rank: int = 8,
+        alpha: float = 16,
+        lora_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -110,11 +134,17 @@ class MemorizationModule(BaseModule):
         if quantization and self.hparams["init_from"] is not None:
             raise UserError("quantization cannot take init_from's weights. Export that run and name it as pretrained.")
         self.design = Architecture(**{field.name: self.hparams[field.name] for field in fields(Architecture)})
+        self.lora = chosen_lora(self.hparams)
         self.freeze_embeddings = pca_from is not None if freeze_embeddings is None else freeze_embeddings
         trusted = self.trust_remote_code
         self.base = Pretrained(str(pretrained), revision, dtype, quantization, trusted) if pretrained else None
         self.pca_source = Pretrained(str(pca_from), trust_remote_code=trusted) if pca_from else None
         self.split: SplitModel
+
+    @classmethod
+    def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
+        """Return what the command line adds to a run's default name."""
+        return lora_run_name(arguments)
 
     # Building.
 
@@ -138,15 +168,19 @@ class MemorizationModule(BaseModule):
             raise UserError(
                 "quantization cannot take a checkpoint's weights. Export its run and name it as pretrained."
             )
+        if saved is None and (run := self.hparams["init_from"]) is not None:
+            require_same_lora(run, read_outline(find_checkpoint(run))["hyper_parameters"], self.hparams)
         if saved is not None and not saved.omitted:
             model = model_from_config(saved.architecture["config"], "causal", design.dtype, self.trust_remote_code)
             if generation := saved.architecture.get("generation_config"):
                 model.generation_config = type(model.generation_config).from_dict(json.loads(generation))
         elif self.base:
-            if saved is not None and Path(self.base.name).is_absolute() and not Path(self.base.name).is_dir():
+            if saved is not None and "base" in saved.architecture:
+                self.base = self.base.as_in(saved.architecture["base"])
+            elif saved is not None and Path(self.base.name).is_absolute() and not Path(self.base.name).is_dir():
                 raise moved_model(self.base.name, "pretrained")
             model = self.base.load("causal", design.dropout, design.config_overrides, for_evaluation=True)
-            self.revisions[self.base.name] = self.base.commit
+            self.revisions[self.hparams["pretrained"]] = self.base.commit
         else:
             model = design.build(self.tokenizer, getattr(self.data, "block_size", 1024), self.trust_remote_code)
             if source := self.pca_source:
@@ -158,6 +192,8 @@ class MemorizationModule(BaseModule):
         packed = [rows for rows in getattr(self.data, "rows", {}).values() if isinstance(rows, PackedRows)]
         if any(rows.padding_side == "left" or (rows.isolate and len(rows) < len(rows.order)) for rows in packed):
             require_isolation(model, "Use padding_side='right' and isolate=False")
+        if self.lora:
+            model = self.lora.apply(model, [])
         self.split = SplitModel(model)
         return model
 
@@ -174,10 +210,17 @@ class MemorizationModule(BaseModule):
 
     def architecture(self) -> dict[str, Any]:
         model = self.split.model
-        return {
+        architecture = {
             "config": model.config.to_json_string(use_diff=False),
             "generation_config": model.generation_config.to_json_string(),
         }
+        if self.lora and self.base:
+            architecture["base"] = self.base.pinned()
+        return architecture
+
+    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        changed = super().changes_since(checkpoint, resuming)
+        return changed or lora_changes(checkpoint["hyper_parameters"], self.hparams)
 
     def frozen_pretrained_names(self) -> list[str]:
         frozen = [name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad]
@@ -301,3 +344,32 @@ class MemorizationModule(BaseModule):
             )
         continuations = [row[: row.index(end)] if end in row else row for row in rows.tolist()]
         return [tokenizers.decode(self.tokenizer, tokens[len(start) :] + row) for row in continuations]
+
+    def export(self, folder: str | Path, merge: bool = False) -> None:
+        """Write a whole Hugging Face model with its tokenizer. LoRA is merged into it, with or without `merge`."""
+        self.require_exportable()
+        with folder_written_aside(Path(folder)) as target:
+            save_model(merged_copy(self.model) if self.lora else self.model, target)
+            self.tokenizer.save_pretrained(target)
+
+    @staticmethod
+    def is_export(folder: str | Path) -> bool:
+        """Return whether the folder holds a whole causal model, from this workflow or from anywhere else."""
+        return whole_model_kind(Path(folder)) == "causal"
+
+    @classmethod
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """Return the module of a whole causal model: on the CPU, ready to evaluate.
+
+        `changes` are the constructor's arguments, such as `dtype`, which is float32 whatever the stored type.
+        """
+        if not cls.is_export(folder):
+            raise UserError(
+                f"{folder} holds no causal language model: expected its config.json, weights and tokenizer."
+            )
+        if "pretrained" in changes:
+            raise UserError(f"{folder} is a whole model, which needs no base. Leave pretrained out.")
+        module = cls(pretrained=folder, trust_remote_code=trust_remote_code, **changes)
+        module.required_tokenizer()
+        module._build()
+        return module.eval()
