@@ -10,7 +10,7 @@ model:
     schedule: cosine
     warmup_steps: 2000
     modality_dropout: 0.1
-    attention_dropout: 0.1
+    modality_isolation: 0.1
     guidance: 2.0
     sampling_steps: 64
 data:

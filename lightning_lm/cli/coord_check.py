@@ -7,7 +7,7 @@ from lightning_lm.capabilities import ChecksCoordinates
 from lightning_lm.cli.main import command_parser
 from lightning_lm.cli.run_names import claim_folder, default_name
 from lightning_lm.cli.runs import require_capability
-from lightning_lm.cli.trainer import find_recipes
+from lightning_lm.cli.trainer import as_config, find_recipes
 from lightning_lm.files import folder_written_aside, require_free_folder
 
 
@@ -18,7 +18,7 @@ def main(command: str, arguments: list[str]) -> None:
     given, options = parser.parse_known_args(arguments)
     if given.output:
         require_free_folder(given.output)
-    recipes = [word for file in find_recipes(given.config) for word in ("--config", str(file))]
+    recipes = [word for file in find_recipes(given.config) for word in ("--config", as_config(file))]
 
     from lightning_lm.cli.recipe_cli import PartsCLI
 

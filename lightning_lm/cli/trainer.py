@@ -10,6 +10,7 @@ from lightning_lm.cli.recipes import find_recipe
 from lightning_lm.cli.run_names import default_name
 from lightning_lm.errors import UserError
 from lightning_lm.runs.lookup import find_run
+from lightning_lm.runs.migrations import migrated_config
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -34,13 +35,21 @@ def main(command: str, arguments: list[str]) -> None:
     from lightning_lm.cli.lightning_cli import LanguageModelCLI
 
     # Recipes come first, so that an option beats them wherever it stands.
-    resolved = [word for file in files for word in ("--config", str(file))] + options
+    resolved = [word for file in files for word in ("--config", as_config(file))] + options
     resolved += ["--ckpt_path", given.ckpt_path] if given.ckpt_path else []
     LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
 
 
 def find_recipes(names: list[str]) -> list[Path]:
     return [_readable(find_recipe(name)) for name in names]
+
+
+def as_config(file: Path) -> str:
+    """Return the value of `--config` for a recipe: its path, or the migrated text of an earlier release's run."""
+    stored = yaml.safe_load(file.read_bytes())
+    if file.name != "config.yaml" or migrated_config(stored) == stored:
+        return str(file)
+    return yaml.safe_dump(migrated_config(stored), sort_keys=False)
 
 
 def _readable(file: Path) -> Path:

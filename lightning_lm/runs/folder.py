@@ -13,6 +13,7 @@ import yaml
 
 from lightning_lm.errors import UserError, require_known_format, suggest
 from lightning_lm.files import write_json, write_text, written_aside
+from lightning_lm.runs.migrations import migrated_config
 from lightning_lm.runs.registry import require_same_workflow
 
 RUN_FORMAT_VERSION = 1
@@ -81,7 +82,7 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         self._require_run()
         file = self.path / "config.yaml"
-        return yaml.safe_load(file.read_bytes()) if file.exists() else {}
+        return migrated_config(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else {}
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_text(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))

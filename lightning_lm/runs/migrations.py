@@ -18,6 +18,30 @@ def migrated_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     return migrated
 
 
+def migrated_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored module's arguments under today's names."""
+    # Beside `modality_dropout`, 0.1.0's `attention_dropout` was not the usual one, which a user's module may have.
+    renamed = {}
+    if "modality_dropout" in arguments and "modality_isolation" not in arguments:
+        renamed["attention_dropout"] = "modality_isolation"
+    return {renamed.get(name, name): value for name, value in arguments.items()}
+
+
+def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint with its module's arguments under today's names."""
+    if not isinstance(checkpoint.get("hyper_parameters"), Mapping):
+        return checkpoint
+    return {**checkpoint, "hyper_parameters": migrated_arguments(checkpoint["hyper_parameters"])}
+
+
+def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's `config.yaml` with its module's arguments under today's names."""
+    model = config.get("model")
+    if not isinstance(model, Mapping) or not isinstance(model.get("init_args"), Mapping):
+        return config
+    return {**config, "model": {**model, "init_args": migrated_arguments(model["init_args"])}}
+
+
 def held_out_entries(earlier: Mapping[str, Any], left_out: dict[str, int], step: int | None) -> dict[str, Any]:
     """Return what `run.json` says of held-out rows, for a run that has the `earlier` record and trains on from `step`.
 

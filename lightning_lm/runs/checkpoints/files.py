@@ -25,6 +25,7 @@ from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import partial_path, remove, sync, written_aside
 from lightning_lm.models.sharding import from_rows, local, row_range
 from lightning_lm.ranks import gathered, rank_and_size
+from lightning_lm.runs.migrations import migrated_checkpoint
 
 SHARDED_FORMAT_VERSION = 1
 SHARDED_KEY = "lightning_lm_shard"
@@ -96,7 +97,7 @@ def read_outline(path: Path) -> dict[str, Any]:
     checkpoint = _read_index(path)["checkpoint"] if path.is_dir() else _load(path)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise DamagedCheckpointError(f"{path} is no Lightning checkpoint: it has no state_dict.")
-    return checkpoint
+    return migrated_checkpoint(checkpoint)
 
 
 def read_checkpoint(path: str | Path, mesh: DeviceMesh | None = None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -28,6 +29,7 @@ from lightning_lm.models.tuning.lora import (
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
+from lightning_lm.runs.migrations import migrated_checkpoint
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import differences
 from lightning_lm.training.metrics_log import log_at_once, log_table
@@ -92,7 +94,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         text_weight: With images: the factor on the text's part of the training loss.
         image_weight: The same for the images' part.
         modality_dropout: The share of training rows with their text or their images masked whole, for guidance.
-        attention_dropout: The chance that a training row's text sees only text, and likewise for its images.
+        modality_isolation: The chance that a training row's text sees only text, and likewise for its images.
         text_given: The share of training rows whose text is never masked, as when drawing.
         image_given: The same for their images, as when captioning.
         method: What is trained: every weight, or LoRA on a frozen `pretrained`.
@@ -135,7 +137,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         text_weight: float = 1.0,
         image_weight: float = 1.0,
         modality_dropout: float = 0.0,
-        attention_dropout: float = 0.0,
+        modality_isolation: float = 0.0,
         text_given: float = 0.0,
         image_given: float = 0.0,
         method: FullOrLora = "full",
@@ -161,7 +163,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
             Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
         )
         self.modalities = Modalities(
-            text_weight, image_weight, modality_dropout, attention_dropout, text_given, image_given
+            text_weight, image_weight, modality_dropout, modality_isolation, text_given, image_given
         )
         self.window = None
         self.images = None
@@ -175,6 +177,19 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
         """Return what the command line adds to a run's default name."""
         return lora_run_name(arguments)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *options: Any, **changes: Any) -> Self:  # type: ignore[override]
+        """Load as Lightning does. It passes the stored arguments on as they are, so they are migrated first."""
+        if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
+            weights_only = changes.get("weights_only") is not False
+            stored = torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
+            migrated = migrated_checkpoint(stored)
+            if migrated.get("hyper_parameters") != stored.get("hyper_parameters"):
+                checkpoint_path = io.BytesIO()
+                torch.save(migrated, checkpoint_path)
+                checkpoint_path.seek(0)
+        return super().load_from_checkpoint(checkpoint_path, *options, **changes)
 
     # Building.
 
@@ -254,6 +269,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         return [name for name, weights in self.named_parameters(remove_duplicate=False) if not weights.requires_grad]
 
     def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
+        checkpoint = migrated_checkpoint(checkpoint)  # A stock Trainer reads the file itself.
         meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
         images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
         changed = differences("model.", meaning, self.hparams)

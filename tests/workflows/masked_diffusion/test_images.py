@@ -160,7 +160,7 @@ def test_a_precision_with_another_default_type_rounds_no_loss(precision, tiny):
 
 def test_the_training_loss_is_the_plain_one_with_weights_and_dropouts(tiny):
     module, data = built(
-        tiny, text_weight=8, image_weight=0.5, modality_dropout=0.5, attention_dropout=0.2, time_sampling="count"
+        tiny, text_weight=8, image_weight=0.5, modality_dropout=0.5, modality_isolation=0.2, time_sampling="count"
     )
     batch = training_batch(module, data)
     (levels, masked), dropped, is_image = batch["noise"][0], batch["dropped"], batch["places"] > 0

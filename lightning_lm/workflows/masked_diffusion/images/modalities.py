@@ -39,13 +39,13 @@ class Modalities:
     text_weight: float
     image_weight: float
     modality_dropout: float
-    attention_dropout: float
+    modality_isolation: float
     text_given: float = 0.0
     image_given: float = 0.0
 
     def __post_init__(self) -> None:
         require_at_least(0, text_weight=self.text_weight, image_weight=self.image_weight)
-        require_share(modality_dropout=self.modality_dropout, attention_dropout=self.attention_dropout)
+        require_share(modality_dropout=self.modality_dropout, modality_isolation=self.modality_isolation)
         require_share(text_given=self.text_given, image_given=self.image_given)
         if self.modality_dropout + self.text_given + self.image_given > 1 + 1e-9:
             raise UserError(
@@ -65,7 +65,7 @@ class Modalities:
         given = torch.where(
             is_image, (rest > self.text_given) & (rest <= self.text_given + self.image_given), rest <= self.text_given
         )
-        return Dropped(withheld, has_both & given & real, has_both & (draws[:, 2:] < self.attention_dropout))
+        return Dropped(withheld, has_both & given & real, has_both & (draws[:, 2:] < self.modality_isolation))
 
 
 class ModalityLosses(Ratio):
