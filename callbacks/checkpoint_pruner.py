@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
 from lightning_lm.errors import UserError
+from lightning_lm.lightning_internals import last_saved_step
 from lightning_lm.runs.checkpoints.choice import Mode, Monitor
 from lightning_lm.runs.checkpoints.inventory import KEEPING_RULES, Inventory, StoredCheckpoint
 from lightning_lm.runs.checkpoints.origin import STAMP_KEY, Stamp, is_numbered, is_savers_name
@@ -232,7 +233,7 @@ def _stock_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
 
 def _last_stock_saves(trainer: L.Trainer) -> list[int]:
     """A weights-only save calls no callback's `on_save_checkpoint`, so it is noticed by this."""
-    return [saver._last_global_step_saved for saver in _stock_savers(trainer)]
+    return [last_saved_step(saver) for saver in _stock_savers(trainer)]
 
 
 def _tracked_by_stock_savers(trainer: L.Trainer) -> dict[Path, str]:

@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.lightning_internals import FindsLastCheckpoint, cluster_environment
 from lightning_lm.models.finite import DivergedError
 from lightning_lm.ranks import gathered
 from lightning_lm.runs.checkpoints.choice import Mode, Monitor, best_checkpoint, last_checkpoint
@@ -25,7 +26,7 @@ from lightning_lm.training.divergence import REMEDY, last_sound_step, require_so
 from lightning_lm.training.progress import total_steps, validates_during_fit
 
 
-class Checkpointer(ModelCheckpoint):
+class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
     """Writes `step-<n>.ckpt` as asked, at the end of training, and before stopping for SIGTERM or Ctrl-C.
 
     A step is saved once its logging and validation are over, and again only if a later validation of the same
@@ -53,9 +54,9 @@ class Checkpointer(ModelCheckpoint):
         dirpath: str | Path | None = None,
     ) -> None:
         require_at_least(1, every_n_steps=every_n_steps, every_n_epochs=every_n_epochs, count=count)
-        super().__init__(save_top_k=0, every_n_train_steps=0, every_n_epochs=0)  # The base class saves nothing.
+        # With save_top_k=0, the base class saves nothing.
+        super().__init__(save_top_k=0, every_n_train_steps=0, every_n_epochs=every_n_epochs or 0)
         self.every_n_steps = every_n_steps
-        self._every_n_epochs = every_n_epochs or 0
         self.count = count
         self.dirpath = dirpath
         self._monitor = Monitor(monitor, mode) if monitor else None
@@ -86,8 +87,7 @@ class Checkpointer(ModelCheckpoint):
     def best_model_path(self, path: str) -> None:
         """Lightning sets it, but the folder knows better."""
 
-    def _find_last_checkpoints(self, trainer: L.Trainer) -> set[str]:
-        """Lightning calls this for `ckpt_path="last"`, before any hook."""
+    def last_checkpoints(self, trainer: L.Trainer) -> set[str]:
         if newest := last_checkpoint(self._folder(trainer)):
             return {str(newest)}
         saves_last = any(getattr(saver, "save_last", None) for saver in trainer.checkpoint_callbacks)
@@ -288,6 +288,6 @@ def _set_aside(path: Path, reason: str) -> Path:
 
 def _stop_signals(trainer: L.Trainer) -> list[int]:
     """On SLURM's requeue signal, Lightning would save in the middle of a step, and outside the checkpoints' folder."""
-    cluster = trainer._accelerator_connector.cluster_environment
+    cluster = cluster_environment(trainer)
     requeue = cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
     return [*{signal.SIGTERM, signal.SIGINT, requeue or signal.SIGTERM}]

@@ -16,6 +16,7 @@ from lightning_lm.evaluation.extraction.sequences import (
     shuffled_rows,
     without_overlaps,
 )
+from lightning_lm.lightning_internals import training_loader
 from lightning_lm.training.evaluation_checks import require_same_training_rows
 
 Groups = dict[str, list[ProbeSequence]]
@@ -61,8 +62,7 @@ def _given_groups(given: Mapping[str, Any], limit: int | None, prompter: Prompte
 
 
 def _training_loader(trainer: L.Trainer) -> Any:
-    if trainer.train_dataloader is not None:
-        return trainer.train_dataloader
-    if not trainer.fit_loop._data_source.is_defined():
+    loader = training_loader(trainer)
+    if loader is None:
         raise UserError("GenerationMetrics has no training set to probe. Give it sequences={'name': rows}.")
-    return trainer.fit_loop._data_source.dataloader()
+    return loader

@@ -19,6 +19,7 @@ from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.files import naming_full_disk, sync
+from lightning_lm.lightning_internals import validate_now
 from lightning_lm.models.finite import DivergedError
 from lightning_lm.models.sharding import local, reshard
 from lightning_lm.ranks import gathered
@@ -36,7 +37,7 @@ from lightning_lm.training.divergence import require_sound_module
 from lightning_lm.training.divergence_signs import not_finite
 from lightning_lm.training.metrics_log import MetricsLog, final_values, log_table
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.progress import validate_now, validates_during_fit
+from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
 
 # Settings that no step of training depends on. The content of `train` and `val` is checked by the module.

@@ -18,6 +18,7 @@ from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
 from lightning_lm.errors import UserError, require_at_least, require_share
+from lightning_lm.lightning_internals import progress
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT, plain, seed_or_default
 
@@ -324,6 +325,6 @@ class BaseDataModule(L.LightningDataModule):
         trainer = self.trainer
         if trainer is None or not trainer.training:
             return Remaining(0, range(len(self._plan("train"))))
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        done = progress(trainer).batches_fetched
         batches = range(done, int(trainer.num_training_batches))
         return Remaining(trainer.current_epoch, batches, self.rows_seen(trainer.current_epoch, done))

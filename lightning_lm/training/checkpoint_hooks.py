@@ -16,6 +16,7 @@ from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside
+from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import require_unsharded
@@ -86,7 +87,7 @@ class CheckpointHooks(L.LightningModule):
     @property
     def data(self) -> Any:
         """The Trainer's data module, if there is a Trainer."""
-        return getattr(self._trainer, "datamodule", self._data_without_trainer)
+        return getattr(attached_trainer(self), "datamodule", self._data_without_trainer)
 
     @classmethod
     def from_run(cls, run: str | Path, ema: bool = True, trust_remote_code: bool = False, **changes: Any) -> Self:
@@ -145,7 +146,7 @@ class CheckpointHooks(L.LightningModule):
         self.inherited = [name for name in self.frozen_pretrained_names() if not weights[name].equal(current[name])]
         self.load_state_dict(weights)
         # Another split would validate on the source's training rows.
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        if attached_trainer(self) is not None and self.trainer.state.fn == "fit":
             check_split(self.trained_on, self.data, "fit")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +200,7 @@ class CheckpointHooks(L.LightningModule):
         current, omitted = self.state_dict(), set(record.omitted)
         self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]
         checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})
-        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        resuming = attached_trainer(self) is not None and self.trainer.state.fn == "fit"
         if changed := self.changes_since(checkpoint, resuming) or saved_format.shape_differences(
             checkpoint["state_dict"], current
         ):
@@ -210,9 +211,9 @@ class CheckpointHooks(L.LightningModule):
         self.trained_on = record.data
         self.revisions = {**renamed_revisions(checkpoint, self.hparams), **self.revisions}
         if not self._weights_are_chosen:
-            choose_weights(self._trainer, checkpoint)
+            choose_weights(attached_trainer(self), checkpoint)
         self._weights_are_chosen = False
-        if self._trainer is not None:
+        if attached_trainer(self) is not None:
             if resuming:
                 self._resumed_watch = checkpoint.get(LOSS_WATCH_KEY)
                 prepare_resume(self.trainer, self.data, self.configure_optimizers().state_dict(), checkpoint)

@@ -19,6 +19,7 @@ from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.data.listed import IS_FILLER
 from lightning_lm.errors import UserError
+from lightning_lm.lightning_internals import align_logging_step, attached_trainer, set_logged_hyperparameters
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.compilation import compile_for_training
 from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
@@ -35,7 +36,7 @@ from lightning_lm.training.divergence import LossWatch, diverged, require_finite
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
-from lightning_lm.training.progress import align_logging_step, ends_step, total_steps
+from lightning_lm.training.progress import ends_step, total_steps
 from lightning_lm.training.step_loss import StepLoss
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.training.throughput import Throughput, peak_operations, step_operations
@@ -96,7 +97,8 @@ class BaseModule(CheckpointHooks):
         self.save_hyperparameters(ignore="trust_remote_code")
         self.hparams.update(plain({**self.hparams, "seed": self.seed}))
         # Loggers get these, and none of the user's text.
-        self._hparams_initial = {name: value for name, value in self.hparams.items() if name not in self.HOLDS_TEXT}
+        logged = {name: value for name, value in self.hparams.items() if name not in self.HOLDS_TEXT}
+        set_logged_hyperparameters(self, logged)
         self.optimizer_settings = OptimizerSettings(optimizer, learning_rate, weight_decay, (betas[0], betas[1]))
         self.schedule = Schedule(
             schedule, warmup_steps, schedule_cycles, schedule_power, decay_per_epoch, decay_after_epoch, drop_at_epoch
@@ -175,7 +177,7 @@ class BaseModule(CheckpointHooks):
         self._build()
 
     def configure_model(self) -> None:
-        if self._trainer is None:  # `load_from_checkpoint` builds in `on_load_checkpoint`.
+        if attached_trainer(self) is None:  # `load_from_checkpoint` builds in `on_load_checkpoint`.
             return
         strategy = self.trainer.strategy
         if isinstance(strategy, FSDPStrategy):

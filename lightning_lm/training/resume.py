@@ -7,9 +7,10 @@ import lightning as L
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.lightning_internals import continue_from
 from lightning_lm.runs.checkpoints.choice import left_out_of_val
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
-from lightning_lm.training.progress import Position, continue_from, last_stepped_position
+from lightning_lm.training.progress import last_stepped_position
 from lightning_lm.training.run_end import is_at_end, stopped_early
 
 
@@ -55,4 +56,4 @@ def _restore_position(trainer: L.Trainer, data: BaseDataModule, checkpoint: dict
         accumulation = trainer.accumulate_grad_batches
         batches = saved["rows"] // (data.rows_per_batch * accumulation) * accumulation
     data.resumed_at = (saved["epoch"], saved["rows"])
-    continue_from(checkpoint["loops"], Position(saved["epoch"], batches), bool(saved["epoch_complete"]))
+    continue_from(checkpoint, saved["epoch"], batches, bool(saved["epoch_complete"]))

@@ -7,7 +7,7 @@ import lightning as L
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from lightning_lm.errors import UserError
-from lightning_lm.training.progress import saved_epochs
+from lightning_lm.lightning_internals import saved_epochs
 
 _CONVERGED = (EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPING_THRESHOLD)
 
@@ -21,7 +21,7 @@ def has_finished(trainer: L.Trainer) -> bool:
 
 def is_at_end(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
     """Whether the Trainer's limits leave no step after a checkpoint. One that is beyond them is refused."""
-    step, (begun, done) = checkpoint["global_step"], saved_epochs(checkpoint["loops"])
+    step, (begun, done) = checkpoint["global_step"], saved_epochs(checkpoint)
     at_end = False
     for name, reached, completed in (("max_steps", step, step), ("max_epochs", begun, done)):
         limit = getattr(trainer, name)
@@ -42,5 +42,5 @@ def stopped_early(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
     return (
         any(state.get("stopping_reason") == reason.value for state in states for reason in _CONVERGED)
         and checkpoint["global_step"] >= (trainer.min_steps or 0)
-        and saved_epochs(checkpoint["loops"])[1] >= (trainer.min_epochs or 0)
+        and saved_epochs(checkpoint)[1] >= (trainer.min_epochs or 0)
     )

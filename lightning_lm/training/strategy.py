@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
 from lightning_lm.errors import UserError
+from lightning_lm.lightning_internals import set_data_parallel_size
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.sharding import laid_out_like, reshard
 from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
@@ -54,7 +55,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         assert self.cluster_environment is not None
         self.set_world_ranks()
-        self._data_parallel_size = self.cluster_environment.world_size()
+        set_data_parallel_size(self, self.cluster_environment.world_size())
         super().setup_environment()
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:

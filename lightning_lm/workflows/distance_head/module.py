@@ -19,6 +19,7 @@ from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError
+from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.identity import identity_parts, what_differs
@@ -170,7 +171,7 @@ class DistanceHeadModule(BaseModule):
 
     def configure_model(self) -> None:
         is_new = not hasattr(self, "model") and self._adopted is None
-        if self._trainer is None:
+        if attached_trainer(self) is None:
             return
         data = labelled.require_token_data(self)
         if is_new and not data.tokens:  # For `predict`: the Trainer's checkpoint will build the probe.

@@ -27,6 +27,7 @@ from lightning_lm.data.conversations.written_calls import CallReader
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.files import folder_written_aside
+from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
@@ -226,7 +227,7 @@ class InstructionTuningModule(BaseModule):
         self._require_same_examples(self.trained_on, resuming=False)  # Of weights from `init_from` or `from_run`.
 
     def _require_strategy_fits(self) -> None:
-        strategy = self._trainer.strategy if self._trainer else None
+        strategy = self.trainer.strategy if attached_trainer(self) else None
         recomputes = self.hparams["activation_checkpointing"] or getattr(strategy, "activation_checkpointing", False)
         if recomputes and self.method.method == "prefix_tuning":
             raise UserError(
@@ -245,7 +246,7 @@ class InstructionTuningModule(BaseModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = CheckpointRecord.read(checkpoint)
-        if hasattr(self, "model") and self._trainer is not None:
+        if hasattr(self, "model") and attached_trainer(self) is not None:
             self._return_to_setup_of(checkpoint)
             self._require_same_examples(record.data, resuming=self.trainer.state.fn == "fit")
         super().on_load_checkpoint(checkpoint)

@@ -16,6 +16,7 @@ from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.sequences import unpadded_rows
 from lightning_lm.files import folder_written_aside
+from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.tuning.lora import (
@@ -322,7 +323,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         counted = maskable & ~batch.get("filler", torch.tensor(False))
         objective = self.objective if training else self.objective.for_evaluation()
         draws, noise = 1 if training else self.hparams["eval_draws"], []
-        if self._trainer is not None and self.trainer.predicting:
+        if attached_trainer(self) is not None and self.trainer.predicting:
             draws = max(draws, _FEWEST_DRAWS_FOR_ONE_ROW)
         for draw in range(draws):
             if training:
