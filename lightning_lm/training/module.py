@@ -39,7 +39,7 @@ from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, S
 from lightning_lm.training.progress import ends_step, total_steps
 from lightning_lm.training.step_loss import StepLoss
 from lightning_lm.training.strategy import FSDP2Strategy
-from lightning_lm.training.throughput import Throughput, peak_operations, step_operations
+from lightning_lm.training.throughput import Throughput, peak_flops, step_flops
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -144,10 +144,10 @@ class BaseModule(CheckpointHooks):
         """For `perf/tokens_per_second`, given what `summed_loss` has counted."""
         return count
 
-    def training_operations(self, batch: Any, tokens: Tensor | int) -> Tensor | int:
-        """For `perf/arithmetic_share`. By default all positions pass the body, and the loss's tokens the head."""
-        head = step_operations([self.model.get_output_embeddings()])  # type: ignore[operator]
-        return (step_operations(self.model.modules()) - head) * batch["input_ids"].numel() + head * tokens
+    def training_flops(self, batch: Any, tokens: Tensor | int) -> Tensor | int:
+        """For `perf/mfu`. By default all positions pass the body, and the loss's tokens the head."""
+        head = step_flops([self.model.get_output_embeddings()])  # type: ignore[operator]
+        return (step_flops(self.model.modules()) - head) * batch["input_ids"].numel() + head * tokens
 
     # Building.
 
@@ -244,7 +244,7 @@ class BaseModule(CheckpointHooks):
         if self._resumed_watch is not None:
             self.loss_watch.load_state_dict(self._resumed_watch)
             self._resumed_watch = None
-        self.throughput = Throughput(peak_operations(self.trainer))
+        self.throughput = Throughput(peak_flops(self.trainer))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.throughput.run()
@@ -260,7 +260,7 @@ class BaseModule(CheckpointHooks):
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
         self.throughput.tokens += (tokens := 0 if _is_filler(batch) else self.tokens_in_loss(batch, count))
         if self.throughput.peak or self.device.type == "cuda":
-            self.throughput.operations += self.training_operations(batch, tokens)
+            self.throughput.flops += self.training_flops(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
         # Not a group's rate, which muP and editing scale.
         rate = self.optimizer_settings.learning_rate * self._rate_multiplier(self.global_step, self.current_epoch)

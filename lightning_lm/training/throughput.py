@@ -1,4 +1,4 @@
-"""How fast a run trains: tokens a second, and on a GPU its peak memory and its share of the card's arithmetic."""
+"""How fast a run trains: tokens a second, and on a GPU its peak memory and model FLOPs utilization (MFU)."""
 
 import re
 import time
@@ -16,22 +16,24 @@ from lightning_lm.ranks import summed_over_ranks
 _TAKEN_FOR_ANOTHER_CARD = re.compile(r"\b(L4|A40|A100|T4)0")
 
 
-def forward_operations(layers: Iterable[nn.Module]) -> int:
-    """For one position: a multiplication and an addition for each weight of the linear ones."""
+def forward_flops(layers: Iterable[nn.Module]) -> int:
+    """Return the FLOPs of one position's forward pass: 2 for each weight of the linear layers."""
     return sum(2 * shape[0] * shape[1] for shape in map(linear_shape, layers) if shape)
 
 
-def step_operations(layers: Iterable[nn.Module]) -> int:
-    """For one position: forward, as much again for the input's gradient, and again for a trained weight's."""
-    return sum(
-        operations * (2 + bool(layer.weight.requires_grad))
-        for layer in layers
-        if (operations := forward_operations([layer]))
-    )
+def step_flops(layers: Iterable[nn.Module]) -> int:
+    """Return the FLOPs of one position's forward and backward pass through the linear layers."""
+    total = 0
+    for layer in layers:
+        forward = forward_flops([layer])
+        total += 2 * forward  # The input's gradient costs as much as the forward pass.
+        if forward and layer.weight.requires_grad:
+            total += forward
+    return total
 
 
-def peak_operations(trainer: L.Trainer) -> int | None:
-    """A second, of one device at the run's precision. None for a CPU, and for a card that Lightning does not know."""
+def peak_flops(trainer: L.Trainer) -> int | None:
+    """Return one device's peak FLOP/s at the run's precision, or None for a CPU or a card unknown to Lightning."""
     device = trainer.strategy.root_device
     if device.type == "cuda" and _TAKEN_FOR_ANOTHER_CARD.search(torch.cuda.get_device_name(device)):
         return None
@@ -41,12 +43,15 @@ def peak_operations(trainer: L.Trainer) -> int | None:
 
 
 class Throughput:
-    """Counts stay on the device until they are taken. The clock runs between batches too, but not in a validation."""
+    """A count of tokens and FLOPs over time. The clock runs between batches too, but not in a validation.
+
+    The counts stay on the device until they are taken.
+    """
 
     def __init__(self, peak: int | None = None) -> None:
         self.peak = peak
         self.tokens: Tensor | int = 0
-        self.operations: Tensor | int = 0
+        self.flops: Tensor | int = 0
         self._seconds = 0.0
         self._since: float | None = None
 
@@ -58,22 +63,23 @@ class Throughput:
         self._since = self._since or time.perf_counter()
 
     def pause(self) -> None:
-        self._seconds += time.perf_counter() - self._since if self._since else 0
+        if self._since:
+            self._seconds += time.perf_counter() - self._since
         self._since = None
 
     def take(self, trainer: L.Trainer) -> dict[str, float]:
-        """Since the last call, over all ranks. This waits for the device."""
+        """Return the `perf/` metrics since the last call, over all ranks. This waits for the device."""
         device = trainer.strategy.root_device
-        counts = torch.stack([torch.as_tensor(own, device=device).float() for own in (self.tokens, self.operations)])
-        tokens, operations = summed_over_ranks(counts).tolist()
+        counts = torch.stack([torch.as_tensor(own, device=device).float() for own in (self.tokens, self.flops)])
+        tokens, flops = summed_over_ranks(counts).tolist()
         self.pause()
         metrics = {"perf/tokens_per_second": tokens / self._seconds}
-        if operations:
-            metrics["perf/operations_per_second"] = operations / self._seconds
+        if flops:
+            metrics["perf/flops_per_second"] = flops / self._seconds
         if self.peak:
-            metrics["perf/arithmetic_share"] = operations / self._seconds / (self.peak * trainer.world_size)
+            metrics["perf/mfu"] = flops / self._seconds / (self.peak * trainer.world_size)
         if device.type == "cuda":
             metrics["perf/peak_memory_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
-        self.tokens, self.operations, self._seconds = 0, 0, 0.0
+        self.tokens, self.flops, self._seconds = 0, 0, 0.0
         self.run()
         return metrics

@@ -7,13 +7,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lm.training.step_loss import StepLoss
-from lightning_lm.training.throughput import peak_operations
+from lightning_lm.training.throughput import peak_flops
 from tests import running
 from tests.contracts.discovery import TRAINED, instance, tiny_config
 
 
 class Products(TorchDispatchMode):
-    """Counts the operations of every product of two matrices that is really computed."""
+    """Counts the FLOPs of every product of two matrices that is really computed."""
 
     total = 0
 
@@ -24,14 +24,14 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("recipe", [*TRAINED, "instruction_tuning/flan_t5", "editing/zsre"])
-def test_the_operations_of_a_step_are_about_those_that_torch_does(recipe, tiny, monkeypatch):
-    monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1)
+def test_the_flops_of_a_step_are_about_those_that_torch_does(recipe, tiny, monkeypatch):
+    monkeypatch.setattr("lightning_lm.training.module.peak_flops", lambda trainer: 1)
     config, products, counted = tiny_config(recipe, tiny), Products(), []
     module, data = instance(config["model"]), instance(config["data"])
     watch = LambdaCallback(
         on_train_batch_start=lambda *_: products.__enter__(),
         on_after_backward=lambda *_: products.__exit__(None, None, None),
-        on_train_end=lambda *_: counted.append(int(module.throughput.operations)),
+        on_train_end=lambda *_: counted.append(int(module.throughput.flops)),
     )
     running.trainer(max_steps=2, limit_val_batches=0, callbacks=[watch]).fit(module, data)
     # Of two blocks, the first's spared input gradient shows. Editing's count also leaves out padding.
@@ -43,17 +43,17 @@ def test_the_operations_of_a_step_are_about_those_that_torch_does(recipe, tiny, 
 def test_rates_are_counts_over_the_time_without_validations(interval, tiny, monkeypatch):
     now = itertools.count(1)
     monkeypatch.setattr("lightning_lm.training.throughput.time", SimpleNamespace(perf_counter=lambda: next(now)))
-    monkeypatch.setattr("lightning_lm.training.module.peak_operations", lambda trainer: 1000)
+    monkeypatch.setattr("lightning_lm.training.module.peak_flops", lambda trainer: 1000)
     config = tiny_config("memorization", tiny)
     module, data = instance(config["model"]), instance(config["data"])
-    module.tokens_in_loss, module.training_operations = lambda *_: 30, lambda *_: 200
+    module.tokens_in_loss, module.training_flops = lambda *_: 30, lambda *_: 200
     module.validation_step = lambda *_: next(now)
     trainer = running.trainer(max_steps=2, log_every_n_steps=interval, val_check_interval=1, limit_val_batches=2)
     trainer.fit(module, data)
     # The clock ticks once in each of the two steps.
     assert trainer.callback_metrics["perf/tokens_per_second"] == 30
-    assert trainer.callback_metrics["perf/arithmetic_share"] == pytest.approx(0.2)
-    assert trainer.callback_metrics["perf/operations_per_second"] == 200
+    assert trainer.callback_metrics["perf/mfu"] == pytest.approx(0.2)
+    assert trainer.callback_metrics["perf/flops_per_second"] == 200
 
 
 def test_the_loss_is_fetched_only_at_logged_steps(tiny, monkeypatch):
@@ -89,4 +89,4 @@ def test_a_card_has_its_own_peak_or_none(card, peak, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
     strategy = SimpleNamespace(root_device=torch.device("cuda"))
     trainer = SimpleNamespace(strategy=strategy, precision="bf16-mixed", lightning_module=torch.nn.Linear(1, 1))
-    assert peak_operations(trainer) == peak
+    assert peak_flops(trainer) == peak

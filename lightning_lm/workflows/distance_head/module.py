@@ -344,8 +344,8 @@ class DistanceHeadModule(BaseModule):
         total = torch.stack(list(sums.values())).sum()
         return sums[self.model.headline].detach() + (total - total.detach()), real.sum()
 
-    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
-        return self.model.training_operations() * tokens
+    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        return self.model.training_flops() * tokens
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().on_before_optimizer_step(optimizer)

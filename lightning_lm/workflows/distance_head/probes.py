@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.models.loss import Head
-from lightning_lm.training.throughput import forward_operations, step_operations
+from lightning_lm.training.throughput import forward_flops, step_flops
 from lightning_lm.workflows.distance_head.windows import FINAL
 
 HeadName = Literal["linear", "mlp"]
@@ -139,12 +139,12 @@ class Probes(nn.Module):
             outputs[name] = base + self.scale * probe.network(standardized.to(probe.mean.dtype)).float()
         return outputs
 
-    def training_operations(self) -> int:
+    def training_flops(self) -> int:
         """For one row. Stored inputs need no gradient, so a probe's first layer makes none for them."""
         total = 2 * self.lm_head.weight.numel() if self.corrects_logits and self.lm_head else 0
         for probe in map(self._probe, self.probes):
             layers = [layer for layer in probe.network.modules() if isinstance(layer, nn.Linear)]
-            total += step_operations(layers) - (0 if probe.own_head else forward_operations(layers[:1]))
+            total += step_flops(layers) - (0 if probe.own_head else forward_flops(layers[:1]))
             if self.design.reads_logits and probe.column != "logits" and (head := probe.own_head or self.lm_head):
                 total += 2 * head.weight.numel() * (1 + head.weight.requires_grad)
         return total

@@ -42,7 +42,7 @@ from lightning_lm.workflows.editing.objective import (
     Items,
     edit_factors,
     editor_loss,
-    loss_operations,
+    loss_flops,
 )
 
 if TYPE_CHECKING:
@@ -212,8 +212,8 @@ class EditingModule(Application, BaseModule):
     def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> int:
         return sum(Items.of(batch["groups"].cases, *CHANGED, *KEPT).sizes)
 
-    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> int:
-        return loss_operations(self.editable, self.editor, batch["groups"].cases)
+    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> int:
+        return loss_flops(self.editable, self.editor, batch["groups"].cases)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # By now all ranks have the same gradients and loss, so they decide alike.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_lm.training.throughput import forward_operations
+from lightning_lm.training.throughput import forward_flops
 from lightning_lm.workflows.editing.cases import Case, Item
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors
 from lightning_lm.workflows.editing.methods.mend import Editor
@@ -72,7 +72,7 @@ def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: 
     return edit_weight * changed.summed_means(changed.nll(answers)) + kept.summed_means(divergence(before, after))
 
 
-def loss_operations(model: EditableModel, editor: Editor, groups: Grouped) -> int:
+def loss_flops(model: EditableModel, editor: Editor, groups: Grouped) -> int:
     """Of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
     edits = Items.of(groups, "edit")
     body = [(name, own) for name, own in model.model.named_modules() if own is not model.split.linear]
@@ -80,12 +80,12 @@ def loss_operations(model: EditableModel, editor: Editor, groups: Grouped) -> in
 
     def one_pass(items: Items, start: int = 0) -> int:
         answers, prompts = sum(items.sizes), sum(len(item.prompt) for item in items.items)
-        causal, total = not model.model.config.is_encoder_decoder, forward_operations([model.split.linear]) * answers
+        causal, total = not model.model.config.is_encoder_decoder, forward_flops([model.split.linear]) * answers
         for name, layer in body[start:]:
             positions = prompts + answers - len(items.items) if causal else answers if "decoder" in name else prompts
-            total += forward_operations([layer]) * positions
+            total += forward_flops([layer]) * positions
         return total
 
     with_gradient = Items.of(groups, "edit", *CHANGED, *KEPT)
     passes = one_pass(Items.of(groups, *KEPT)) + one_pass(with_gradient) + one_pass(with_gradient, first_edited)
-    return passes + editor.training_operations() * sum(len(one.prompt) + len(one.answer) - 1 for one in edits.items)
+    return passes + editor.training_flops() * sum(len(one.prompt) + len(one.answer) - 1 for one in edits.items)

@@ -46,7 +46,7 @@ from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
-from lightning_lm.training.throughput import step_operations
+from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.instruction_tuning import report
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
@@ -311,10 +311,10 @@ class InstructionTuningModule(BaseModule):
 
         return call_gathered(self.model, loss), learned.sum()
 
-    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
-        total = super().training_operations(batch, tokens)
+    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        total = super().training_flops(batch, tokens)
         if self.base.kind == "seq2seq":  # The decoder reads the answer, and not the input.
-            decoder = step_operations(self.model.get_decoder().modules())
+            decoder = step_flops(self.model.get_decoder().modules())
             total += decoder * (batch["labels"].numel() - batch["input_ids"].numel())
         return total
 

@@ -13,7 +13,7 @@ from lightning_lm.models.loading import context_length
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel, additive_mask
-from lightning_lm.training.throughput import step_operations
+from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.masked_diffusion.attention import attention_rule, dense_mask
 from lightning_lm.workflows.masked_diffusion.dit import DiT
 from lightning_lm.workflows.masked_diffusion.noise_schedules import sigma_of
@@ -60,13 +60,13 @@ class Denoiser:
             except (RuntimeError, ValueError):
                 self._packs = False
 
-    def training_operations(self, masked: Tensor, is_image: Tensor) -> Tensor:
+    def training_flops(self, masked: Tensor, is_image: Tensor) -> Tensor:
         """Only masked positions reach the head, and the layers of the time's condition see no position."""
         head = self.model.output_layer["linear"] if self.split is None else self.split.linear
         layers = self.model.named_modules()
         body = (own for name, own in layers if own is not head and "adaLN" not in name and "sigma_map" not in name)
         scored_ids = (masked * self.choices(is_image)).sum()
-        return step_operations(body) * masked.numel() + step_operations([head]) // head.out_features * scored_ids
+        return step_flops(body) * masked.numel() + step_flops([head]) // head.out_features * scored_ids
 
     def states(
         self,

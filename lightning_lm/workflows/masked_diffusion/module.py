@@ -348,8 +348,8 @@ class MaskedDiffusionModule(Generation, BaseModule):
             self.training_losses.add(each * rows, batch["counted"] & rows, is_image)
         return loss, batch["counted"].sum()
 
-    def training_operations(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
-        return self.denoiser.training_operations(batch["noise"][0].masked, costs.image_positions(batch))
+    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+        return self.denoiser.training_flops(batch["noise"][0].masked, costs.image_positions(batch))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, batch, batch_idx)

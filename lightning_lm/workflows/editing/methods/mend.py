@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.ranks import summed_over_ranks
-from lightning_lm.training.throughput import step_operations
+from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.editing.low_rank import Edit, Factors
 
 _BLOCKS = 2
@@ -95,9 +95,9 @@ class Editor(nn.Module):
             edit[name] = Factors(u, -layer.step * d, group).term(groups)
         return edit
 
-    def training_operations(self) -> int:
+    def training_flops(self) -> int:
         """For one token's factors in every edited layer."""
-        return sum(step_operations(self.shared["{}x{}".format(*shape)].modules()) for shape in self.shapes.values())
+        return sum(step_flops(self.shared["{}x{}".format(*shape)].modules()) for shape in self.shapes.values())
 
     def observe(self, factors: Mapping[str, Factors]) -> None:
         for name, (u, d, _) in factors.items():
