@@ -47,7 +47,7 @@ def test_rates_are_counts_over_the_time_without_validations(interval, tiny, monk
     config = tiny_config("memorization", tiny)
     module, data = instance(config["model"]), instance(config["data"])
     module.tokens_in_loss, module.training_flops = lambda *_: 30, lambda *_: 200
-    module.validation_step = lambda *_: next(now)
+    module.on_validation_batch_end = lambda *_: next(now)
     trainer = running.trainer(max_steps=2, log_every_n_steps=interval, val_check_interval=1, limit_val_batches=2)
     trainer.fit(module, data)
     # The clock ticks once in each of the two steps.
