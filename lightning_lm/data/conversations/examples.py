@@ -28,7 +28,7 @@ from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.errors import UserError
 
 # Part of the cache's key: raise it when the same rows should give other examples.
-_ENCODING_VERSION = 2
+_ENCODING_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,7 @@ class Encoder:
             if unspelled:
                 notes.append(f"{unspelled:,} examples of {source} learn the unknown token in place of a character.")
             if not hashes:
-                raise UserError(
-                    f"{source} has no example to learn from. {' '.join(notes)} Fill it, or raise block_size."
-                )
+                raise UserError(f"{source} has no example to learn from. {' '.join(notes)} Give it one.")
             np.save(folder / "conversations.npy", hashes)
             np.save(folder / "answers.npy", np.reshape(answers, (-1, 2)))
             (folder / "notes.json").write_text(json.dumps(notes))
@@ -123,6 +121,7 @@ class Encoder:
     def _encoded(self, conversation: Conversation, tally: Tally) -> Iterator[tuple[np.ndarray, str]]:
         """Yield each example, and what `block_size` did to it."""
         limit, cut = self.block_size, f"are longer than block_size={self.block_size} and were cut"
+        tally.unread_columns |= {f"a turn's {key}" for key in self.chat.writer.unread_keys(conversation.messages)}
         if self.encoder_decoder:
             for source, target in self._pairs(conversation):
                 sequence = np.r_[source[-limit:], ~np.array(target[:limit])]

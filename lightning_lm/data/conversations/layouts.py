@@ -24,6 +24,7 @@ from lightning_lm.data.formats.cells import unpacked_list
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
 from lightning_lm.errors import UserError
+from lightning_lm.metrics.words import is_unspaced
 
 _LISTS = ("messages", "conversations")
 _QUESTIONS = ("instruction", "prompt", "input", "context")
@@ -33,6 +34,7 @@ _TOOLS = ("tools", "functions")
 _LEADING_COLUMNS = (*_LISTS, "instruction", "prompt")
 _TEXT_COLUMNS = (*_LISTS, *_QUESTIONS, *_ANSWERS, *_SYSTEMS, *REASONING_KEYS, "history")
 _KNOWN_COLUMNS = {*_TEXT_COLUMNS, *_TOOLS, *MARK_NAMES, "tool_calls", ""}
+_ANSWER_HEADER = re.compile(r"(response|answer|output|assistant|/INST)\W*$", re.IGNORECASE)
 _NOT_TO_LEARN = "are marked as not to be learned, and were left out"
 
 
@@ -159,11 +161,12 @@ def _turns(row: Mapping[str, Any]) -> Any:
 
 def _question(row: Mapping[str, Any], answer: Any) -> str:
     parts = {name: clean_text(row.get(name)) for name in _QUESTIONS}
-    if parts["instruction"] and parts["instruction"] in parts["prompt"]:
+    if parts["instruction"] and _stands_in(parts["instruction"], parts["prompt"]):
         if _is_written_out(row, answer):
             del parts["prompt"]
         else:  # The prompt was made from the other columns.
-            parts = {name: text for name, text in parts.items() if name == "prompt" or text not in parts["prompt"]}
+            repeated = {name for name, text in parts.items() if name != "prompt" and _stands_in(text, parts["prompt"])}
+            parts = {name: text for name, text in parts.items() if name not in repeated}
     return "\n\n".join(filter(None, parts.values()))
 
 
@@ -172,7 +175,23 @@ def _is_written_out(row: Mapping[str, Any], answer: Any) -> bool:
     if not all(isinstance(text, str) and text.strip() for text in (row.get("prompt"), row.get("instruction"), answer)):
         return False
     _, instruction, rest = row["prompt"].partition(row["instruction"].strip())
-    return bool(instruction) and rest.rstrip().endswith(f"\n{answer.strip()}")
+    before, found, after = rest.rstrip().rpartition(f"\n{answer.strip()}")
+    return bool(instruction and found and not after and _ANSWER_HEADER.search(before[-40:]))
+
+
+def _stands_in(text: str, whole: str) -> bool:
+    """Return whether `whole` repeats the text, and not merely its letters within a longer word or number."""
+    at = whole.find(text)
+    while at >= 0:
+        end = at + len(text)
+        if not _are_joined(whole[at - 1 : at], text[:1]) and not _are_joined(text[-1:], whole[end : end + 1]):
+            return True
+        at = whole.find(text, at + 1)
+    return False
+
+
+def _are_joined(left: str, right: str) -> bool:
+    return left.isalnum() and right.isalnum() and not is_unspaced(left + right)
 
 
 def _history(row: Mapping[str, Any]) -> list[Message]:
@@ -193,7 +212,12 @@ def _require_no_column_lost(row: Mapping[str, Any], messages: list[Message]) -> 
     for name in _TEXT_COLUMNS:
         if name not in row or name == lead or (name == "prompt" and _is_written_out(row, answer)):
             continue
-        if not all(any(text in whole for whole in said) for text in _texts_of(row, name)):
+        texts = _texts_of(row, name)
+        if name in _ANSWERS:  # An answer that is only a part of a turn is another answer.
+            is_said = set(texts) <= set(said)
+        else:
+            is_said = all(any(_stands_in(text, whole) for whole in said) for text in texts)
+        if not is_said:
             raise UnfitRowError(
                 f"the column {name!r} has text that is no part of the conversation",
                 "Put it into the conversation, or rename the column.",

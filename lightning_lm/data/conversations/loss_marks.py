@@ -8,7 +8,8 @@ from typing import Any
 from lightning_lm.data.conversations.left_out import UnfitRowError
 
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight", "loss_mask", "step_loss_mask")
-_SWITCHES = ("train", "training", "trainable", "train_on", "learn", "loss", "compute_loss", "label", "kto_tag")
+_SWITCHES: tuple[str, ...] = ("train", "training", "trainable", "is_trainable", "train_on", "train_on_turn", "learn")
+_SWITCHES += ("loss", "compute_loss", "label", "kto_tag")
 _EXCLUSIONS = ("mask", "masked", "ignore", "skip")
 MARK_NAMES = (*_WEIGHTS, *_SWITCHES, *_EXCLUSIONS)
 _WORDS = {"true": True, "yes": True, "false": False, "no": False}
@@ -24,20 +25,19 @@ def _excludes(name: str, value: Any, is_row: bool) -> bool:
     is_number = not isinstance(value, bool)
     if isinstance(value, float) and math.isnan(value):  # pandas' missing value.
         return False
+    if is_row and name == "label" and is_number and value in (0, -1):
+        raise UnfitRowError(
+            f"the label {value:g} could be a class, or mark a bad answer",
+            "Write false for an answer that is not to be learned, or rename a column of classes.",
+        )
     if value not in (0, 1):
-        if name in ("label", "loss") or (
-            is_row and name not in _WEIGHTS
-        ):  # Such as a class, or a loss that was measured.
+        # Such as a class, or a loss that was measured.
+        if name in ("label", "loss") or (is_row and name not in _WEIGHTS):
             return False
         raise UnfitRowError(
             f"the {name} is neither yes nor no",
             "Expected 0, 1, true or false, since an answer is learned fully or not at all. Change it, or rename it.",
             reprlib.repr(value),
-        )
-    if is_row and name == "label" and is_number and value == 0:
-        raise UnfitRowError(
-            "the label 0 could be a class, or mark a bad answer",
-            "Write false for an answer that is not to be learned, or rename a column of classes.",
         )
     if name == "mask" and is_number:  # A mask of numbers multiplies the loss.
         return not value

@@ -3,16 +3,18 @@
 import re
 import reprlib
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from lightning_lm.data.conversations.left_out import UnfitRowError
-from lightning_lm.data.conversations.loss_marks import is_marked_unlearned
-from lightning_lm.data.conversations.tools import Entry, json_text, nested, read_calls
+from lightning_lm.data.conversations.loss_marks import MARK_NAMES, is_marked_unlearned
+from lightning_lm.data.conversations.tools import Entry, function_of, json_text, nested, read_calls
 from lightning_lm.errors import UserError
 
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+KNOWN_KEYS = {"role", "content", "name", "id", "tool_name", "tool_call_id", "tool_calls", *REASONING_KEYS, *MARK_NAMES}
 _INLINE_REASONING = re.compile(r"(\s*<think>)(.*?)(</think>)(.*)", re.DOTALL)
 _CALL = "function_call"  # A turn whose text is its calls.
 _ROLES = {
@@ -55,10 +57,12 @@ def normalized(written: list[Message], tools: list[Entry] | None) -> list[Messag
     for turn in written:
         message = _normalized(turn, tools)
         follows_answer = bool(messages) and messages[-1]["role"] == "assistant"
-        if turn["role"] == _CALL and follows_answer and _can_join(messages[-1], message):
+        follows_call = follows_answer and "tool_calls" in messages[-1] and "tool_calls" in message
+        if (follows_call or (follows_answer and turn["role"] == _CALL)) and _can_join(messages[-1], message):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
         else:
             messages.append(message)
+    messages = _with_results_in_order(messages)
     json_text([messages, tools])
     if not any(map(says_something, messages)):
         raise UnfitRowError("the conversation is empty")
@@ -83,6 +87,8 @@ def clean_text(value: Any) -> str:
         if others := [part["type"] for part in value if part["type"] != "text"]:
             raise UnfitRowError("a turn has a part that is no text", detail=f"its type is {reprlib.repr(others[0])}")
         value = "".join(str(part.get("text") or "") for part in value)
+    if type(value) is int:  # As a table would give it.
+        value = str(value)
     if value is not None and not isinstance(value, str):
         raise UserError(f"{reprlib.repr(value)} is no text (in JSON, text is within quotes)")
     stripped = (value or "").strip()
@@ -148,3 +154,19 @@ def _normalized(turn: Message, tools: list[Entry] | None) -> Message:
 def _can_join(answer: Message, call: Message) -> bool:
     """Calls that follow each other, or that follow the assistant's text, are one turn."""
     return is_learned(answer) == is_learned(call) and not call["content"] and not reasoning_of(call)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Put results in the order of their calls. Most templates write no id, and so pair the two by their order."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(group)
+        calls = ordered[-1].get("tool_calls", []) if are_results and ordered else []
+        ids, names = [call.get("id") for call in calls], [function_of(call)["name"] for call in calls]
+        for key, called in (("tool_call_id", ids), ("name", names)):
+            if calls and all(turn.get(key) is not None and called.count(turn[key]) == 1 for turn in turns):
+                places = [called.index(turn[key]) for turn in turns]
+                turns = [turns[at] for at in sorted(range(len(turns)), key=places.__getitem__)]
+                break
+        ordered += turns
+    return ordered

@@ -95,6 +95,10 @@ class Template:
         self._reasoned = self.trial([ASKED, {**ANSWERED, "reasoning_content": THOUGHT}])
         self.reads_reasoning = THOUGHT in self._reasoned
 
+    def reads_of_turn(self, key: str) -> bool:
+        """Return whether the template asks anything for this key, as in `message.key` or `message['key']`."""
+        return re.search(rf"""[\w\]](\.|\[['"]|\.get\(['"]){re.escape(key)}\b""", self.source) is not None
+
     def render(self, messages: Sequence[Message], tools: Any = None, opens_answer: bool = False) -> str:
         from jinja2 import TemplateError, TemplateSyntaxError
 

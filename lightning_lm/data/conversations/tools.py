@@ -60,6 +60,8 @@ def read_calls(value: Any, tools: list[Entry] | None) -> list[Entry]:
     for call in _entries(value, "tool call"):
         function = dict(function_of(call))
         name = next((name for name in ("arguments", "parameters", "args", "input") if name in function), "arguments")
+        if name not in function and (others := function.keys() - {"name", "id", "type", "index"}):
+            raise UnfitRowError(f"a tool call has {min(others)!r}, and no arguments", "Rename that key to 'arguments'.")
         given = function[name] if name == "arguments" and name in function else function.pop(name, None)
         arguments = unpacked_object(given or {})
         if not isinstance(arguments, dict):

@@ -94,20 +94,9 @@ class Trace:
 
 
 def _place(piece: Piece, text: str, at: int) -> tuple[int, int] | None:
-    """Return the offsets of the piece whose mark was at `at`, if it differs by no more than quoting or white space."""
+    """Return the offsets of the piece whose mark was at `at`, if it differs by no more than quoting."""
     for quoted in QUOTINGS:
         head, tail = quoted(piece.head), quoted(piece.tail)
         if text.endswith(head, 0, at) and text.startswith(tail, at):
             return at - len(head), at + len(tail)
-    before = _length_but_for_spaces(piece.head[::-1], text[:at][::-1])
-    after = _length_but_for_spaces(piece.tail, text[at:])
-    return None if before is None or after is None else (at - before, at + after)
-
-
-def _length_but_for_spaces(wanted: str, text: str) -> int | None:
-    found, end = re.finditer(r"\S", text), 0
-    for character in "".join(wanted.split()):
-        if (match := next(found, None)) is None or match[0] != character:
-            return None
-        end = match.end()
-    return end
+    return None

@@ -11,11 +11,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning_lm.data.conversations.left_out import UnfitRowError
-from lightning_lm.data.conversations.messages import Message, inline_reasoning, is_learned
+from lightning_lm.data.conversations.messages import KNOWN_KEYS, Message, inline_reasoning, is_learned
 from lightning_lm.data.conversations.spellings import Respell, spellings
 from lightning_lm.data.conversations.template import OTHER_TEMPLATE, RefusalError, Template, whole_words
 from lightning_lm.data.conversations.tools import function_of, json_text, parameter_names
 from lightning_lm.data.conversations.tracing import CALL, NO_TURN, QUOTINGS, REASONING, TOOLS, Places, Trace
+
+# A turn's key with such a name holds calls, reasoning or a mark for the loss.
+_LOOKS_MEANT = re.compile("tool|function|call|thought|think|reasoning|train|loss|weight|mask")
 
 
 class Written(NamedTuple):
@@ -45,6 +48,9 @@ class Writer:
 
     def write(self, messages: Sequence[Message], tools: Any = None, opens_answer: bool = False) -> Written:
         """Return the text of a conversation, or with `opens_answer` of a prompt, in which nothing is learned."""
+        for key in sorted(self.unread_keys(messages)):
+            if _LOOKS_MEANT.search(key):
+                raise UnfitRowError(f"a turn has the key {key!r}, which would not be read", "Rename it, or remove it.")
         turns = [self._with_reasoning_in_place(message) for message in messages]
         trace = Trace(turns, tools)
         errors: list[UnfitRowError] = []
@@ -57,6 +63,11 @@ class Writer:
                 return written._replace(is_respelled=bool(errors) or turns != list(messages))
         # The spelling that got furthest shows what the template really lacks.
         raise max(errors, key=_progress)
+
+    def unread_keys(self, messages: Sequence[Message]) -> set[str]:
+        """Return the turns' keys that have a value, and that neither this package nor the template knows."""
+        keys = {key for message in messages for key, value in message.items() if value not in ("", [], {})}
+        return {key for key in keys - KNOWN_KEYS if not self.template.reads_of_turn(key)}
 
     def _with_reasoning_in_place(self, message: Message) -> Message:
         if not self.template.reads_reasoning or not (parts := inline_reasoning(message)):

@@ -1,5 +1,6 @@
 """Records as tokens, and the seeded draws that make a batch of them."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,9 @@ from lightning_lm.errors import UserError
 from lightning_lm.metrics.words import is_unspaced
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.editing.records import Record
+
+# An opening quotation mark, or a French or Italian elision.
+_OPEN_ENDING = re.compile(r"""\s["']$|\b(l|d|qu|dell|all|nell)['’]$""", re.IGNORECASE)
 
 
 class Item(NamedTuple):
@@ -92,12 +96,16 @@ class Encoder:
 
 
 def _space_between(prompt: str, answer: str) -> str:
-    """Return what a writer would put between the two: a space, but not in Chinese or Thai, or after a bracket."""
+    """Return what a writer would put between the two: a space, but not in Chinese or Thai, or after a bracket or $."""
     last = prompt[-1:] or " "
     is_wide_mark = unicodedata.east_asian_width(last) in "FW" and unicodedata.category(last).startswith("P")
-    if is_wide_mark or unicodedata.category(last) in ("Ps", "Pi"):
+    if is_wide_mark or unicodedata.category(last) in ("Ps", "Pi") or _OPEN_ENDING.search(prompt[-8:]):
         return ""
-    return "" if is_unspaced(last) or (is_unspaced(prompt) and is_unspaced(answer[:1])) else " "
+    if unicodedata.category(last) == "Sc" and answer[:1].isdigit():
+        return ""
+    if is_unspaced(answer[:1]):
+        return "" if is_unspaced(prompt) else " "
+    return "" if is_unspaced(last) and " " not in prompt else " "
 
 
 def _with_unjudged_spares(cases: list[Case]) -> list[Case]:

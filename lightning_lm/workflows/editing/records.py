@@ -22,17 +22,17 @@ _TEXT_COLUMNS = ("prompt", "src", "input", "subject", "target_new", "target", "a
 _REPHRASINGS = tuple(
     f"{word}{kind}{plural}" for word in ("rephrase", "paraphrase") for kind in ("_prompt", "") for plural in ("", "s")
 )
-# Each column of locality prompts, with the names that their answers may have.
+# Each column of locality prompts, with the names that their answers may have: first its own, then the others'.
 _LOCALITY = {
-    "locality_prompt": ("locality_ground_truth",),
-    "locality_prompts": ("locality_ground_truths", "locality_ground_truth", "locality_ans"),
-    "loc": ("loc_ans",),
+    "locality_prompt": ("locality_ground_truth", "locality_ans", "locality_ground_truths", "loc_ans"),
+    "locality_prompts": ("locality_ground_truths", "locality_ground_truth", "locality_ans", "loc_ans"),
+    "loc": ("loc_ans", "locality_ground_truth", "locality_ans", "locality_ground_truths"),
 }
 _HELD_OUT_LOCALITY = {"held_out_locality_prompt": ("held_out_locality_ground_truth",)}
-_NESTED_LOCALITY = {**_LOCALITY, "prompt": ("ground_truth", "target", "answer")}
+_NESTED_LOCALITY = {**_LOCALITY, "prompt": ("ground_truth", "target", "answer", "answers")}
 _JUDGING_COLUMNS = {*_REPHRASINGS, "filtered_rephrases", "rephrases", "neighborhood_prompts", "locality"}
 _JUDGING_COLUMNS |= {name for one, answers in (_LOCALITY | _HELD_OUT_LOCALITY).items() for name in (one, *answers)}
-_LOOKS_JUDGING = re.compile(r"rephras|paraphras|locality|neighbou?r")
+_LOOKS_JUDGING = re.compile(r"rephras|paraphras|locality|neighbou?r|^loc_")
 
 
 @dataclass(frozen=True)
@@ -133,12 +133,19 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
 
 def _paired(row: Mapping[str, Any], columns: Mapping[str, tuple[str, ...]], place: str) -> Iterator[tuple[str, str]]:
     """Yield each prompt with its answer, or with "". Of several right answers, the first is taken."""
-    for name, answer_names in columns.items():
+    is_only_column = sum(bool(row.get(name)) for name in columns) == 1
+    for name, possible in columns.items():
+        answer_names = possible if is_only_column else possible[:1]
         prompts = list(_texts(row.get(name), name, place))
         answer_name = next((one for one in answer_names if row.get(one)), answer_names[0])
         given = row.get(answer_name)
         by_prompt = given if isinstance(given, list) else [given]
         answers = [next(_texts(own, answer_name, place), "") for own in by_prompt]
+        if len(prompts) > 1 and any(answers) and len(answers) != len(prompts):
+            raise UserError(
+                f"{place} has {len(prompts)} prompts in {name} and {len(answers)} answers in {answer_name}: expected "
+                "one for each. Write null for an answer that is not known."
+            )
         yield from (pair for pair in zip_longest(prompts, answers, fillvalue="") if pair[0])
 
 

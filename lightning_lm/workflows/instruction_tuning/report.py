@@ -28,10 +28,11 @@ def tuning_section(runs: Sequence[LoadedRun]) -> Section | None:
     finding = describe_result(conditions, metric, "the loss per assistant token")
     if len(runs) == 1 and (before := runs[0].final.get(f"{metric}_before")):
         after, sizes = runs[0].final[metric], runs[0].record["parameters"]
-        claim = (
-            f"the loss per held-out assistant token has {'fallen' if after < before else 'risen'} from {before:.3f} "
-        )
-        claim += f"to {after:.3f}, with {sizes['trainable']:,} parameters trained by {runs[0].settings['model.method']}"
+        change = f"has {'fallen' if after < before else 'risen'} from {before:.3f} to {after:.3f}"
+        if f"{before:.3f}" == f"{after:.3f}":
+            change = f"has stayed at {after:.3f}"
+        claim = f"the loss per held-out assistant token {change}, "
+        claim += f"with {sizes['trainable']:,} parameters trained by {runs[0].settings['model.method']}"
         finding = sentence(conditions[0], metric, claim)
     blocks: list[Block | None] = [_table(conditions, metric)]
     if len(conditions) > 1:

@@ -61,6 +61,11 @@ def test_a_mark_that_says_yes_or_is_no_mark_changes_nothing(chat):
         ({"messages": [user([{"type": "image"}]), answer("Red")]}, "a turn has a part that is no text"),
         ({"messages": [user("One"), answer("Red")], "instruction": "Other"}, "the column 'instruction' has text"),
         ({"messages": [user("One"), answer("Red")], "context": ["A", "B"]}, "the column 'context' has text"),
+        ({"messages": [user("A or B?"), answer("A")], "output": "B"}, "the column 'output' has text"),
+        ({"prompt": "One", "completion": "Red", "label": -1}, "the label -1 could be a class"),
+        ({"messages": [user("One"), answer("On it", toolCalls=[call()])]}, "a turn has the key 'toolcalls'"),
+        ({"messages": [user("One"), answer("Red", thought="Hm")]}, "a turn has the key 'thought'"),
+        ({"messages": [user("One"), answer("", {"name": "f", "kwargs": {"a": 1}})]}, "a tool call has 'kwargs'"),
         ({"prompt": "One", "output": "Red", "response": "Blue"}, "the column 'response' has text"),
     ],
 )
@@ -77,6 +82,10 @@ def test_a_damaged_row_is_left_out_and_many_are_refused(row, cause, chat):
         ({"instruction": "Do", "prompt": "this", "input": "now", "output": "Red"}, "Do\n\nthis\n\nnow"),
         ({"instruction": "Do", "prompt": "Task: Do this", "input": "this", "output": "Red"}, "Task: Do this"),
         ({"instruction": "Do", "prompt": "Task: Do\nAnswer:\nRed", "output": "Red"}, "Do"),
+        ({"instruction": "Do", "prompt": "Dogs", "output": "Red"}, "Do\n\nDogs"),
+        ({"instruction": "Do", "prompt": "Do 17", "input": "7", "output": "Red"}, "Do 17\n\n7"),
+        ({"instruction": "Do", "prompt": "Do\nOptions:\nBlue\nRed", "output": "Red"}, "Do\nOptions:\nBlue\nRed"),
+        ({"prompt": 4, "completion": "Red"}, "4"),
         ({"prompt": "Do", "messages": [user("Do"), answer("Red")]}, "Do"),
         ({"messages": [user("Do")], "completion": "Red"}, "Do"),
         ({"prompt": "Do", "output": "", "response": "Red"}, "Do"),
@@ -88,9 +97,9 @@ def test_no_column_is_lost(row, asked, chat):
 
 
 def test_what_is_not_read_or_is_cut_is_said(chat):
-    rows = [{"messages": [user("One"), answer("Red"), user("Thanks")], "topic": "colours"}]
+    rows = [{"messages": [user("One"), answer("Red", mood="calm"), user("Thanks")], "topic": "colours"}]
     cut, unread = examples(chat, rows).notes
-    assert "go on after their last answer" in cut and unread.endswith("are not read: topic.")
+    assert "go on after their last answer" in cut and unread.endswith("are not read: a turn's mood, topic.")
 
 
 def test_a_row_gives_the_same_example_in_every_format(chat):
@@ -131,3 +140,17 @@ def test_every_spelling_of_parallel_calls_gives_the_same_example(chat):
     older = [user("Ask"), answer(None, function_call=json.loads(texts[0])), {"role": "function", "content": "Cold"}]
     found = taught(chat, [{"messages": [*older, answer("Red")], "functions": [WEATHER]}])[0]
     assert learned(found) == ['[weather {"town": "Oslo"}]<|end|>', "Red<|end|>"] and "Tell the weather" in found
+
+
+@pytest.mark.parametrize("key", ["tool_call_id", "name"])
+def test_results_follow_the_order_of_their_calls(key, chat):
+    calls = [answer("", {**call(name, {}), "id": name}) for name in ("weather", "clock")]
+    results = [{**result(text), key: name} for name, text in (("clock", "Noon"), ("weather", "Cold"))]
+    (found,) = taught(chat, [{"messages": [user("Ask"), *calls, *results, answer("Red")]}])
+    assert "⟦[weather {}][clock {}]<|end|>⟧<|tool|>Cold<|end|><|tool|>Noon<|end|>" in found
+
+
+def test_a_template_may_not_change_the_white_space_within_a_text():
+    rows = [{"prompt": "Code", "completion": "def f():\n    return 1"}]
+    with pytest.raises(UserError, match="alters what the assistant says"):
+        examples(chat_of(template(text="{{ m.content.split() | join(' ') }}")), rows)

@@ -15,7 +15,7 @@ from lightning_lm.data.cache import digest
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.settings import TRAIN_HASH
-from lightning_lm.workflows.editing.cases import Encoder
+from lightning_lm.workflows.editing.cases import Encoder, _space_between
 from lightning_lm.workflows.editing.records import Record, read_records
 from tests import running
 
@@ -254,3 +254,30 @@ def test_a_run_on_the_built_in_facts_of_the_first_release_has_todays_training_da
     first = [{name: value for name, value in row.items() if "held_out" not in name} for row in facts()]
     migrated = migrated_fingerprint({TRAIN_HASH: digest("builtin", first)})
     assert migrated[TRAIN_HASH] == resolve_source("builtin:facts", "train").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("prompt", "target", "space"),
+    [
+        ("The English word for 水", "water", " "),
+        ("La capitale de l'", "Italie", ""),
+        ("It costs $", "5", ""),
+        ('He said "', "Rome", ""),
+        ("The name of James'", "dog", " "),
+    ],
+)
+def test_a_target_is_spaced_as_a_writer_would(prompt, target, space):
+    assert _space_between(prompt, target) == space
+
+
+def test_locality_answers_are_paired_or_refused():
+    def neighbours(**columns):
+        Path("one.json").write_text(json.dumps([{"prompt": "Oslo is in", "target": "Peru", **columns}]))
+        return read_records(resolve_source("one.json", "train"), Counter())[0].neighbours
+
+    for columns in ({"locality_prompt": "A", "locality_ans": "B"}, {"locality": [{"prompt": "A", "answers": ["B"]}]}):
+        assert neighbours(**columns) == (("A", "B"),)
+    with pytest.raises(UserError, match=r"3 prompts .* 2 answers"):
+        neighbours(locality_prompts=["A", "B", "C"], locality_ground_truths=["D", "E"])
+    with pytest.raises(UserError, match="'loc_prompt', which would not be read"):
+        neighbours(loc_prompt="A")

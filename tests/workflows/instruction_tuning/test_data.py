@@ -158,7 +158,7 @@ def test_a_repeated_row_is_never_on_both_sides(tiny):
         ({"messages": []}, "the conversation is empty"),
         ({"messages": turns("a")}, "there is no answer"),
         ({"instruction": "a", "output": " "}, "there is no answer"),
-        ({"prompt": "a", "completion": 7}, "7 is no text"),
+        ({"prompt": "a", "completion": 7.5}, r"7\.5 is no text"),
         ({"messages": [*turns("a", "b"), {"role": "tool", "content": "c"}, *turns("d", "e")]}, ".*no place for tools"),
         ({"text": "a"}, "has no column 'messages' or"),
     ],
