@@ -269,7 +269,7 @@ class RunRecorder(L.Callback):
         self._lock = None
 
     def _restarts(self, trainer: L.Trainer) -> bool:
-        """Whether the folder holds only an attempt that left nothing to resume from."""
+        """Return whether the folder holds only an attempt that left nothing to resume from."""
         if (
             not self.resume
             or trainer.state.fn != "fit"
@@ -283,7 +283,7 @@ class RunRecorder(L.Callback):
         return not any(each.complete and inventory.is_intact(each) for path in folders for each in inventory.of(path))
 
     def _settings(self, trainer: L.Trainer) -> dict[str, Any]:
-        """By dotted key, in plain values. The loggers' stay out: they may hold credentials, and checkpoints travel."""
+        """Return the settings by dotted key, without the loggers', which may hold credentials."""
         from lightning_lm.report.runs import flatten
 
         settings = flatten(self.config or _config_of(trainer))

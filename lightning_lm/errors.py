@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend."""
+"""The error for mistakes that a user can fix."""
 
 import difflib
 import errno

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 import yaml
-from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_lm.callbacks import RunRecorder
 from lightning_lm.capabilities import NamesRuns
+from lightning_lm.cli.internals import StepProgressBar
 from lightning_lm.cli.recipe_cli import RecipeCLI
 from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
 from lightning_lm.console import say
@@ -36,16 +37,6 @@ from lightning_lm.training.privacy import PRIVATE_WANDB_SETTINGS
 
 # How the first process tells the ranks that Lightning starts for it which folder it chose.
 _FOLDER_VARIABLE = "LIGHTNING_LM_RUN_FOLDER"
-
-
-class _ProgressBar(RichProgressBar):
-    def _get_train_description(self, current_epoch: int) -> str:
-        """Lightning's own reads "Epoch 3/-2" in a run that is limited by steps."""
-        return super()._get_train_description(current_epoch).replace("/-2", "")
-
-    def get_metrics(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        """A narrow terminal wraps a name at a space, and would otherwise cut it short."""
-        return {name.replace("/", " "): value for name, value in super().get_metrics(*arguments, **options).items()}
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -82,9 +73,6 @@ class LanguageModelCLI(RecipeCLI):
         """Only the one that was asked for: each parser takes a while to build."""
         return {self.command: LightningCLI.subcommands()[self.command]}
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's hyper-parameters silently beat the command line."""
-
     def before_instantiate_classes(self) -> None:
         options = self.config[self.command]
         if options.get("data") is None:
@@ -103,16 +91,16 @@ class LanguageModelCLI(RecipeCLI):
                 self._continue_in_wandb(logger.init_args)
                 _keep_wandb_private(logger)
 
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Any:
+    def further_callbacks(self, config: dict[str, Any]) -> list[Any]:
         restarts = self.resuming and self.checkpoint is None
         self.recorder = RunRecorder(resume=restarts, config=self.settings, quiet=True)
         added: list[Any] = [self.recorder]
         if config.get("enable_checkpointing") is not False:
-            added.append(self._get(self.config_init, "checkpoints"))
+            added.append(self.config_init[self.command]["checkpoints"])
         has_bar = any(isinstance(callback, ProgressBar) for callback in _as_list(config.get("callbacks")))
         if config.get("enable_progress_bar") is not False and not has_bar:
-            added.append(_ProgressBar())
-        return super()._instantiate_trainer(config, [*callbacks, *added])
+            added.append(StepProgressBar())
+        return added
 
     def after_instantiate_classes(self) -> None:
         self.folder.require_run_of(type(self.model))
@@ -167,7 +155,7 @@ class LanguageModelCLI(RecipeCLI):
 
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""
-        parser = self._parser(self.command)
+        parser = self.parser_of(self.command)
         options = copy.deepcopy(self.config[self.command])
         settings = yaml.safe_load(parser.dump(options, skip_unset=False, skip_validation=True))  # Parsing validated.
         settings["trainer"]["default_root_dir"] = None

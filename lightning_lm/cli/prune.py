@@ -62,7 +62,7 @@ def _prune(given: Path, keep: int, dry_run: bool) -> None:
     else:
         print(f"Deleted {len(freed)} ({_size(sum(freed))}) and kept {kept}.")
     if failures:
-        raise UserError(f"{len(failures)} could not be deleted, first {failures[0]}. Mend the permissions, and repeat.")
+        raise UserError(f"{len(failures)} could not be deleted, first {failures[0]}. Fix the permissions, and repeat.")
 
 
 def _size(size: int) -> str:

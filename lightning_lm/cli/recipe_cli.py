@@ -1,18 +1,24 @@
 """LightningCLI set up to read this package's recipes, with short messages for mistakes."""
 
-import inspect
-import pkgutil
 import traceback
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
-from jsonargparse._typehints import ActionTypeHint
 from lightning import Callback
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_lm
 from lightning_lm import callbacks
 from lightning_lm.callbacks import Checkpointer, RunRecorder
+from lightning_lm.cli.internals import (
+    CALLBACKS,
+    ExtensibleCLI,
+    Parser,
+    ParserError,
+    constructor_arguments,
+    option_names,
+    route_callback_options,
+)
 from lightning_lm.cli.option_errors import short_message
 from lightning_lm.cli.runs import quiet_libraries
 from lightning_lm.data.datamodule import BaseDataModule
@@ -20,45 +26,8 @@ from lightning_lm.errors import UserError
 from lightning_lm.runs import registry
 from lightning_lm.training.module import BaseModule
 
-_CALLBACKS = "trainer.callbacks"
 
-
-class _ParserError(UserError):
-    pass
-
-
-class _Parser(LightningArgumentParser):
-    def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """No abbreviations: a mistyped option must not pass for another."""
-        return []
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the pages of usage. Each class has a parser of its own, so this can be one layer of several."""
-        raise _ParserError(message) from ex
-
-
-class _CallbackOption(ActionTypeHint):
-    """`--trainer.callbacks.X` is for the last callback or, if that takes no X, for the one that does."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        _, config, _, option = args
-        name = option.removeprefix(f"--{_CALLBACKS}.").removeprefix("init_args.").partition(".")[0].rstrip("+")
-        listed = config.get(_CALLBACKS)
-        listed = listed if isinstance(listed, list) else []
-        takers = [at for at, one in enumerate(listed) if name in _arguments(pkgutil.resolve_name(one["class_path"]))]
-        if not takers or takers[-1] == len(listed) - 1:
-            return super().__call__(*args, **kwargs)
-        if len(takers) > 1:
-            names = " and ".join(listed[at]["class_path"].rpartition(".")[2] for at in takers)
-            raise UserError(f"{option} could be meant for {names}. Set it in a recipe, under the one that you mean.")
-        listed.append(listed.pop(takers[0]))
-        super().__call__(*args, **kwargs)
-        listed = config[_CALLBACKS]
-        listed.insert(takers[0], listed.pop())
-        return None
-
-
-class RecipeCLI(LightningCLI):
+class RecipeCLI(ExtensibleCLI):
     def __init__(self, arguments: list[str], run: bool = True) -> None:
         quiet_libraries()
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # With val_share=0.
@@ -72,7 +41,7 @@ class RecipeCLI(LightningCLI):
             seed_everything_default=0,
             trainer_defaults={"logger": False, "enable_model_summary": False},
             parser_kwargs={"prog": "lightning-lm"},
-            parser_class=_Parser,
+            parser_class=Parser,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             args=arguments,
@@ -81,12 +50,12 @@ class RecipeCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Checkpointer, "checkpoints", skip={"dirpath"})
-        next(action for action in parser._actions if action.dest == _CALLBACKS).__class__ = _CallbackOption
+        route_callback_options(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             super().parse_arguments(parser, args)
-        except _ParserError as error:
+        except ParserError as error:
             raise UserError(short_message(str(error), lambda: _known_options(parser))) from error
 
     def instantiate_classes(self) -> None:
@@ -125,23 +94,11 @@ def _shipped_and_registered() -> list[Any]:
 
 
 def _known_options(parser: LightningArgumentParser) -> set[str]:
-    subparsers = parser._subcommands_action._name_parser_map.values() if parser._subcommands_action else [parser]
-    known = {action.dest for subparser in subparsers for action in subparser._actions}
+    known = option_names(parser)
     classes = [*_shipped_and_registered(), *registry.imported_classes()]
-    for prefix, base in (("model", BaseModule), ("data", BaseDataModule), (_CALLBACKS, Callback)):
+    for prefix, base in (("model", BaseModule), ("data", BaseDataModule), (CALLBACKS, Callback)):
         for kind in classes:
             # The command line adds these two itself, and they take no option under `trainer.callbacks`.
             if isinstance(kind, type) and issubclass(kind, base) and kind not in (Checkpointer, RunRecorder):
-                known |= {f"{prefix}.{name}" for name in _arguments(kind)}
+                known |= {f"{prefix}.{name}" for name in constructor_arguments(kind)}
     return known
-
-
-def _arguments(kind: type) -> set[str]:
-    """The constructor's, and those of its bases that it passes on."""
-    names: set[str] = set()
-    for base in kind.__mro__[:-1]:
-        parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        names |= set(parameters)
-        if "kwargs" not in parameters:
-            break
-    return names - {"self", "args", "kwargs"}

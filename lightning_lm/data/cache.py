@@ -59,7 +59,7 @@ def write_checksums(target: Path, written: Path) -> None:
 
 
 def find_damage(target: Path) -> str | None:
-    """How a file or folder differs from what was written, or None if it is whole. Every byte is read."""
+    """Return how a file or folder differs from what was written, or None if it is whole. Every byte is read."""
     try:
         record = json.loads(checksums_file(target).read_bytes())
         checksums = dict(record["xxh3_128"])

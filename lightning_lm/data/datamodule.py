@@ -275,13 +275,13 @@ class BaseDataModule(L.LightningDataModule):
         return self.batch_size * (self.trainer.world_size if self.trainer else 1)
 
     def rows_seen(self, epoch: int, batches: int) -> int:
-        """How many rows of `epoch` have been trained on after so many of its batches."""
+        """Return how many rows of `epoch` have been trained on after so many of its batches."""
         resumed_epoch, rows_before = self.resumed_at
         rows = min(batches * self.rows_per_batch, len(self.rows["train"]))
         return max(rows, rows_before if epoch == resumed_epoch else 0)
 
     def times_trained(self, epoch: int, batches: int) -> np.ndarray:
-        """How often each training row has been seen after so many batches of `epoch`."""
+        """Return how often each training row has been seen after so many batches of `epoch`."""
         plan = self._plan("train")
         limit = self.trainer.num_training_batches if self.trainer else len(plan)
         per_epoch = int(min(limit * self.rows_per_batch, plan.rows))

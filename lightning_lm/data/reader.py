@@ -58,7 +58,7 @@ class _Tally:
                 f"{where} has {'token ids' if tokenized else 'text'} in column {column!r}"
                 for (column, tokenized), where in self.kinds.items()
             )
-            raise UserError(f"{first}, but {second}. Expected the same throughout: set column, or mend the data.")
+            raise UserError(f"{first}, but {second}. Expected the same throughout: set column, or fix the data.")
 
 
 def read_documents(
@@ -221,7 +221,7 @@ def _hub_cells(source: Source, hub: HubSplit, column: str | None, folder: Path) 
 
 
 def _hub_rows(source: Source, hub: HubSplit, folder: Path) -> Iterator[tuple[str, Row]]:
-    """As they are stored: an image stays its bytes."""
+    """Yield the rows as they are stored: an image stays its bytes."""
     return arrow_rows(_load_hub(source, hub, str(folder)).with_format("arrow").iter(batch_size=256), str(source))
 
 
@@ -286,7 +286,7 @@ def _as_document(value: object, column: str, place: str) -> Document | None:
     expected = {"text": text, "input_ids": ids}.get(column, f"{text} or {ids}")
     raise UserError(
         f"{place} has {reprlib.repr(value)} in column {column!r}; expected {expected}. "
-        "Mend the row, or set column to another one."
+        "Fix this row, or set column to another one."
     )
 
 

@@ -176,7 +176,7 @@ def _fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def tokenizer_to_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
-    """What `save_pretrained` writes, by file name, for a checkpoint to carry."""
+    """Return what `save_pretrained` writes, by file name, for a checkpoint to carry."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = sorted(filter(Path.is_file, Path(folder).rglob("*")))  # Further chat templates lie in a subfolder.

@@ -19,7 +19,7 @@ class Reliability(NamedTuple):
 
 
 def reliability(probabilities: np.ndarray, happened: np.ndarray, bins: int = 10) -> Reliability:
-    """In bins of equal width."""
+    """Return the calibration of the confidences, in bins of equal width."""
     return binned_means(np.minimum(probabilities * bins, bins - 1).astype(int), probabilities, happened)
 
 

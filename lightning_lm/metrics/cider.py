@@ -15,7 +15,7 @@ _WORD = regex.compile(rf"{_LETTERS}(?:[-']{_LETTERS})*")
 
 
 def caption_words(text: str) -> list[str]:
-    """In lower case, without punctuation."""
+    """Return the words in lower case, without punctuation."""
     return _WORD.findall(with_spaced_characters(text.lower()))
 
 

@@ -17,7 +17,7 @@ def jensen_shannon(logits_p: Tensor, logits_q: Tensor) -> Tensor:
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    """In float32 at least."""
+    """Return the log-softmax, in float32 at least."""
     return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 

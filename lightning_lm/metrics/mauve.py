@@ -21,7 +21,7 @@ def mauve(p_features: np.ndarray, q_features: np.ndarray, seed: int = 0) -> floa
 
 
 def cluster_histograms(p_features: np.ndarray, q_features: np.ndarray, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """How many texts of each set fall in each of the clusters found in both together."""
+    """Return how many texts of each set fall in each of the clusters found in both together."""
     from sklearn.cluster import KMeans
     from sklearn.decomposition import PCA
     from sklearn.preprocessing import normalize

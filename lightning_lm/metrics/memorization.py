@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 
 def matched_prefix(correct: ArrayLike) -> int:
-    """How many entries are true before the first false one."""
+    """Return how many entries are true before the first false one."""
     return int(np.asarray(correct).cumprod().sum())
 
 

@@ -27,7 +27,7 @@ _NAMES: dict[Role, str] = {
 
 
 def parts(model: nn.Module, role: Role) -> dict[str, nn.Module]:
-    """By name, in the model's order. Empty for a family whose names are unknown."""
+    """Return the layers with this role by name, in the model's order. An unknown family has none."""
     return {name: part for name, part in model.named_modules() if re.fullmatch(rf".*\.\d+\.{_NAMES[role]}", name)}
 
 

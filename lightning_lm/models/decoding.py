@@ -76,7 +76,7 @@ def greedy(logits: Tensor) -> Tensor:
 
 
 def rows_per_generation(model: Any, length: int) -> int:
-    """How many rows to generate at once: up to 512, within about 1 GB of keys and values."""
+    """Return how many rows to generate at once: up to 512, within about 1 GB of keys and values."""
     config = model.config.get_text_config()
     bytes_per_row = 2 * 4 * config.num_hidden_layers * config.hidden_size * length
     return min(512, max(1, 2**30 // bytes_per_row))

@@ -13,7 +13,7 @@ from lightning_lm.models.split_model import SplitModel
 
 
 def rows_per_pass(model: nn.Module, length: int) -> int:
-    """How many sequences to score at once. A CPU is faster with few, whose activations stay in its cache."""
+    """Return how many sequences to score at once. A CPU is faster with few, whose activations stay in its cache."""
     return max(1, (2048 if device_of(model).type == "cpu" else 16_384) // length)
 
 

@@ -36,7 +36,7 @@ class SplitModel:
         return Head(self.linear.weight, self.linear.bias, self.scale, self.softcap)
 
     def states(self, **inputs: Any) -> tuple[Tensor, Any]:
-        """What the head would be given, [rows, positions, width], and the rest of the model's output."""
+        """Return what the head would be given, [rows, positions, width], and the rest of the model's output."""
         read = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         own = slice(None if read is None else -read.shape[1], None)  # Prompt tuning puts positions of its own first.
         # A cache already holds the virtual tokens, which peft's wrapper would add again.
@@ -65,7 +65,7 @@ class SplitModel:
             yield slice(start, start + size), self.logits(states[start : start + size])
 
     def cross_entropy(self, states: Tensor, targets: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """As `chunked_cross_entropy`."""
+        """Return the summed loss and each position's own, as `chunked_cross_entropy` does."""
         if self.separable:
             return chunked_cross_entropy(states, self.head, targets, weights)
         losses = F.cross_entropy(states.float(), targets, reduction="none")
@@ -95,7 +95,7 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def attention_window(config: Any) -> int | None:
-    """How far back some layers look, where that is limited by a mask that one of ours would replace."""
+    """Return how far back some layers look, where that is limited by a mask that one of ours would replace."""
     config = config.get_text_config()
     return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
 

@@ -60,7 +60,7 @@ def _points(change: float) -> str:
 
 
 def _question_counts(run: LoadedRun) -> Counter[str]:
-    """How many questions each subject and category has, and under "accuracy" all of them."""
+    """Return how many questions each subject and category has, and under "accuracy" all of them."""
     subjects = [row["subject"] for row in run.folder.table("mmlu")]
     counts = Counter(subjects) + Counter(CATEGORY_OF[name] for name in subjects if name in CATEGORY_OF)
     counts["accuracy"] = int(run.final.get("mmlu/questions", len(subjects)))

@@ -22,7 +22,7 @@ _COLUMNS = (
 
 
 def gallery(runs: Sequence[LoadedRun], name: str, caption: str) -> Gallery | None:
-    """Of one run's pictures of this name."""
+    """Return the gallery of one run's pictures of this name."""
     rows = runs[0].folder.table(name)[:_MOST_PICTURES] if len(runs) == 1 else []
     return Gallery([(row["png"], row["text"]) for row in rows], caption) if rows else None
 

@@ -100,7 +100,7 @@ def _loss_plots(conditions: Sequence[Condition]) -> Iterator[Plot | None]:
 
 
 def _key_tables(title: str, by_run: Mapping[str, Mapping[str, Any]]) -> Iterator[Table]:
-    """What differs, with a column for each run, and then what all the runs share."""
+    """Yield what differs, with a column for each run, and then what all the runs share."""
     keys = dict.fromkeys(key for entries in by_run.values() for key in entries)
     texts = {key: [setting_text(own[key]) if key in own else ABSENT for own in by_run.values()] for key in keys}
     if differing := [[key, *values] for key, values in texts.items() if len(set(values)) > 1]:

@@ -66,7 +66,7 @@ class RunFolder:
         return self.record_so_far().get("id") or secrets.token_hex(6)
 
     def record(self) -> dict[str, Any]:
-        """What the run was made with, and whether it finished."""
+        """Return what the run was made with, and whether it finished."""
         self._require_run()
         return self.record_so_far()
 

@@ -75,7 +75,7 @@ class CheckpointHooks(L.LightningModule):
     # What a workflow may provide.
 
     def architecture(self) -> dict[str, Any]:
-        """What `build_model` needs to rebuild the model from a checkpoint, in plain values."""
+        """Return what `build_model` needs to rebuild the model from a checkpoint, in plain values."""
         return {}
 
     def frozen_pretrained_names(self) -> list[str]:

@@ -133,11 +133,11 @@ class BaseModule(CheckpointHooks):
         return None
 
     def has_given_weights(self) -> bool:
-        """Whether `build_model` loads any, so that the model is worth measuring before it is trained."""
+        """Return whether `build_model` loads any, so that the model is worth measuring before it is trained."""
         return bool(self.revisions)
 
     def reported_parameters(self) -> list[nn.Parameter]:
-        """Those that the run's record counts as the model's size."""
+        """Return the parameters counted as the model's size in run.json."""
         return list(self.parameters())
 
     def tokens_in_loss(self, batch: Any, count: Tensor) -> Tensor | int:

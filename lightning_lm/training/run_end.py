@@ -20,7 +20,7 @@ def has_finished(trainer: L.Trainer) -> bool:
 
 
 def is_at_end(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
-    """Whether the Trainer's limits leave no step after a checkpoint. One that is beyond them is refused."""
+    """Return whether the Trainer's limits leave no step after a checkpoint. One that is beyond them is refused."""
     step, (begun, done) = checkpoint["global_step"], saved_epochs(checkpoint)
     at_end = False
     for name, reached, completed in (("max_steps", step, step), ("max_epochs", begun, done)):
@@ -37,7 +37,7 @@ def is_at_end(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
 
 
 def stopped_early(trainer: L.Trainer, checkpoint: Mapping[str, Any]) -> bool:
-    """Whether `EarlyStopping` ended the run at this checkpoint. Lightning would train on from it."""
+    """Return whether `EarlyStopping` ended the run at this checkpoint. Lightning would train on from it."""
     states = [checkpoint["callbacks"].get(stopper.state_key, {}) for stopper in trainer.early_stopping_callbacks]
     return (
         any(state.get("stopping_reason") == reason.value for state in states for reason in _CONVERGED)

@@ -319,7 +319,7 @@ def _unpack_parquet(file: SourceFile, stream: IO[bytes], unpacked: IO[bytes]) ->
 
 
 def _parquet_batch_rows(file: SourceFile, metadata: Any, columns: list[str]) -> int:
-    """How many rows to decode at once. Rows that the file's own sizes show to be too large are never decoded."""
+    """Return how many rows to decode at once. Rows that the file's own sizes show to be too large are never decoded."""
     batch_rows, first = _PARQUET_BATCH_ROWS, 1
     nested = tuple(f"{name}." for name in columns)
     for group in map(metadata.row_group, range(metadata.num_row_groups)):

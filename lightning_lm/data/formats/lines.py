@@ -161,7 +161,7 @@ def read_stretches(file: SourceFile) -> Iterator[tuple[int, int, str]]:
 
 
 def _is_blank(piece: str, newlines: int, file: SourceFile) -> bool:
-    """Whether a piece holds next to nothing. A letter among thousands of empty lines does not make them data."""
+    """Return whether a piece holds next to nothing. A letter among thousands of empty lines does not make them data."""
     if piece.isspace() or newlines > 0.99 * len(piece):
         return True
     return file.format in ("csv", "tsv") and not piece.lstrip(_TABLE_SIGNS)

@@ -37,7 +37,7 @@ def few_shot_prompt(question: Question, examples: Sequence[Question]) -> str:
 
 
 def read_questions(source: str | Path, split: str, subjects: Sequence[str] | None = None) -> dict[str, list[Question]]:
-    """By subject, in alphabetical order. `split` is "dev", "val" or "test"."""
+    """Return the questions by subject, in alphabetical order. `split` is "dev", "val" or "test"."""
     if subjects is not None and not subjects:
         raise UserError("subjects=[]: expected at least one, such as ['anatomy']. For all of them, leave it out.")
     source = HUB_SOURCE if source == "cais/mmlu" and not Path(source).exists() else str(source)

@@ -179,7 +179,7 @@ def _load(file: Path) -> Any:
 def _not_saved(path: Path, cause: object) -> UserError:
     return UserError(
         f"The checkpoint {path} could not be written ({cause}). Earlier checkpoints are untouched: "
-        "free some disk space or mend the folder's permissions, then resume."
+        "free some disk space or fix the folder's permissions, then resume."
     )
 
 

@@ -101,7 +101,7 @@ class Inventory:
         return self._recognise(path)
 
     def is_intact(self, checkpoint: StoredCheckpoint) -> bool:
-        """Whether the files match their checksums, or their stated length where a format has no checksum."""
+        """Return whether the files match their checksums, or their stated length where a format has no checksum."""
         key = (checkpoint.path, checkpoint.footprint)
         if key not in self._intact:
             try:
@@ -139,7 +139,7 @@ def footprint(path: Path) -> Footprint:
 
 
 def load_plain(file: Path) -> Any:
-    """What `torch.save` wrote, with the tensors left on disk."""
+    """Return what `torch.save` wrote, with the tensors left on disk."""
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
 
 

@@ -55,7 +55,7 @@ def measure(
 
 
 def calibration(probe: Prediction, labels: np.ndarray) -> Reliability:
-    """Of the second class if there are two, of the chosen one if there are more, and of values by their tenths."""
+    """Return the calibration of the second of two classes, of the chosen one of more, or of values by tenths."""
     scores = probe.scores
     if scores.shape[1] == 1:
         edges = np.quantile(scores[:, 0], np.linspace(0, 1, 11)[1:-1])

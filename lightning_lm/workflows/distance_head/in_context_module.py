@@ -84,7 +84,7 @@ class InContextTestModule(BaseModule):
         self._collected.add(batch, {"scores": torch.tensor(scores, device=self.device)})
 
     def _prefix(self, rows: TokenRows, place: int, context: int) -> list[int]:
-        """What the small model had read when the token was labelled."""
+        """Return what the small model had read when the token was labelled."""
         if context < 1:
             raise UserError("An imported store does not hold whole prefixes. Give the in-context test the text itself.")
         tokens = rows.table.take(rows.rows[place] + np.arange(1 - context, 1), "token")["token"].tolist()

@@ -41,7 +41,7 @@ class Collected:
         self._batches.append({k: v[real].cpu().numpy() for k, v in {"place": batch["place"], **results}.items()})
 
     def take(self) -> dict[str, np.ndarray]:
-        """Those of all ranks, in the order of their places."""
+        """Return the rows of all ranks, in the order of their places."""
         batches = [batch for batches in gathered(self._batches) for batch in batches]
         self._batches = []
         joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

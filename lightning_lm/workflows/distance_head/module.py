@@ -399,7 +399,7 @@ class DistanceHeadModule(BaseModule):
         return list(self.stream_scores(enumerate([documents] if isinstance(documents, str) else documents)))
 
     def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
-        """As `score`, for numbered documents of any total size. The large model is not loaded."""
+        """Yield the rows of `score` for numbered documents of any total size. The large model is not loaded."""
         require_unsharded(self, "score text")
         for role in set(self._roles) - self._readers.keys():
             self._readers[role] = load_split(self._pretrained(role), self.device)

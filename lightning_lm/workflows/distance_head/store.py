@@ -162,7 +162,7 @@ class Store:
         return file.exists() or checksums_file(file).exists()
 
     def _damage(self, part: str, shard: int) -> str | None:
-        """What is wrong with a file. One that is whole is read only once, since stores are large."""
+        """Return what is wrong with a file. One that is whole is read only once, since stores are large."""
         file = self.file(part, shard)
         if file in self._found_whole:
             return None

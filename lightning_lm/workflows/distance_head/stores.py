@@ -71,7 +71,7 @@ def window_size(models: Mapping[str, Pretrained], block_size: int | None) -> int
 
 
 def state_widths(model: Pretrained, layers: Sequence[int | str]) -> dict[str, int]:
-    """By column, from a model with no weights."""
+    """Return each column's width, from a model with no weights."""
     with torch.device("meta"):
         outline = model_from_config(model.config, trust_remote_code=model.trust_remote_code)
     depth, width = len(transformer_blocks(outline)), model.config.get_text_config().hidden_size

@@ -72,7 +72,7 @@ class Application:
             self.tokenizer.save_pretrained(target)
 
     def ask(self, prompt: str, target: str, length: int = 12) -> dict[str, Any]:
-        """As the model is now: its greedy `continuation`, the target's `probability`, and whether it `holds`."""
+        """Return the model's greedy `continuation`, the target's `probability`, and whether it `holds`."""
         require_at_least(1, length=length)
         case, model = self._cases([(prompt, target)])[0], self.editable
         items, context = Items.of([[case]], "edit"), self.encoder.context or 2**31

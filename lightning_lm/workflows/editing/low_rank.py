@@ -37,7 +37,7 @@ class Term(NamedTuple):
         return self.d.mT @ self.u
 
     def outputs(self, inputs: Tensor, owners: Tensor | None) -> Tensor:
-        """What the change adds for each row of `inputs`, which has the terms of group `owners[row]`."""
+        """Return what the change adds for each row of `inputs`, which has the terms of group `owners[row]`."""
         inputs = inputs.to(self.u.dtype)
         if owners is None or len(self.u) == 1:
             return inputs @ self.u[0].mT @ self.d[0]
@@ -90,7 +90,7 @@ def is_sound_edit(edit: Edit) -> bool:
 
 
 def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
-    """By default the feed-forward matrices of the last three blocks, or of the last two of encoder and decoder."""
+    """Return the matrices to edit: by default the last three blocks' feed-forward ones, or two of each stack's."""
     modules = dict(model.named_modules())
     if patterns:
         names = matching(modules, [pattern.removesuffix(".weight") for pattern in patterns], "target_modules")
@@ -146,7 +146,7 @@ class EditableModel:
     def states(
         self, items: Sequence[Item], owners: Sequence[int], edit: Edit, seen: dict[str, list[Any]] | None = None
     ) -> Tensor:
-        """What the head reads for each token of each item's answer, in order."""
+        """Return what the head reads for each token of each item's answer, in order."""
         self.model.eval()
         device = device_of(self.model)
         found: dict[int, Tensor] = {}
@@ -166,7 +166,7 @@ class EditableModel:
     def factors(
         self, items: Sequence[Item], owners: Sequence[int], edit: Edit, loss: Callable[[Tensor], Tensor]
     ) -> dict[str, Factors]:
-        """Of `loss`, a function of the answers' logits, without the tokens that add nothing to the gradient."""
+        """Return the factors of the gradient of `loss`, a function of the answers' logits, without zero terms."""
         seen: dict[str, list[Any]] = {name: [] for name in self.layers}
         # Lightning validates in inference mode.
         with torch.inference_mode(False), torch.enable_grad():

@@ -73,7 +73,7 @@ def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: 
 
 
 def loss_flops(model: EditableModel, editor: Editor, groups: Grouped) -> int:
-    """Of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
+    """Return the FLOPs of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
     edits = Items.of(groups, "edit")
     body = [(name, own) for name, own in model.model.named_modules() if own is not model.split.linear]
     first_edited = next(at for at, (name, _) in enumerate(body) if name in model.layers)

@@ -109,7 +109,7 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
 
     own = unpacked_object(row.get("requested_rewrite", row))
     if not isinstance(own, Mapping):
-        raise UserError(f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Mend the row.")
+        raise UserError(f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Fix this row.")
     own = own if own is row else _fields(own, place)
     prompt, subject = first("prompt", "src", "input", within=own), first("subject", within=own)
     target = first("target_new", "target", "alt", "alternatives", within=own)
@@ -119,7 +119,7 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
         ("target", target, "target_new, target, alt or alternatives"),
     ):
         if not value:
-            raise UserError(f"{place} has no {what}: expected text in {names}. Mend the row, or delete it.")
+            raise UserError(f"{place} has no {what}: expected text in {names}. Fix this row, or delete it.")
     neighbours = [*_paired(row, _LOCALITY, place), *_nested_locality(row.get("locality"), place)]
     # The original CounterFact's neighbours are subjects with the same true answer.
     neighbours += [(text, truth) for text in texts("neighborhood_prompts") if text]

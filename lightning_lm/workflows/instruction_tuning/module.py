@@ -144,7 +144,7 @@ class InstructionTuningModule(BaseModule):
 
     @classmethod
     def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
-        """What the command line adds to a run's default name."""
+        """Return what the command line adds to a run's default name."""
         method = Method(**{field.name: arguments[field.name] for field in fields(Method)})
         return re.sub(r"[^\w.+-]+", "_", f"{method.label}-lr{arguments['learning_rate']:g}-batch{rows_per_step}")
 

@@ -186,7 +186,7 @@ def test_generate_fills_in_and_refuses_by_name(tiny, capsys, monkeypatch):
     text = generated("--prompt", "a [MASK][MASK] b").out
     assert (text[:2], text[4:]) == ("a ", " b\n")
     long = generated("--prompt=The", "--length=70", "--stride=30", "--sampler=confidence", "--steps=3")
-    assert long.out.startswith("The") and len(long.out) == 74 and "change the law" in long.err
+    assert long.out.startswith("The") and len(long.out) == 74 and "change the sampling distribution" in long.err
     assert "does not fit parameterization='subs'" in refusal(capsys, "generate", "run", "--sampler=analytic")
     assert "no room in the model's window of 40" in refusal(capsys, "generate", "run", "--prompt", "a" * 41)
     assert "outside the vocabulary: '☃'" in refusal(capsys, "generate", "run", "--prompt", "a☃")
