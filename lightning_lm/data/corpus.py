@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from tqdm.auto import tqdm
 
 from lightning_lm.data import tokenizers
-from lightning_lm.data.cache import cached_folder
+from lightning_lm.data.cache import cached_folder, digest
+from lightning_lm.data.conversations.documents import (
+    conversation_tokens,
+    document_template,
+    holds_conversations,
+    marked_texts,
+)
 from lightning_lm.data.reader import Documents, DocumentUnit, read_documents
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, write_store
@@ -36,11 +42,16 @@ class Corpus:
     store: TokenStore
     start: list[int]
     notes: list[str]
+    template_hash: str | None = None  # Of the chat template, if the documents are conversations.
+
+
+class _HoldsConversationsError(Exception):
+    """The source has no column of text, but one of conversations."""
 
 
 @dataclass(frozen=True)
 class TextReader:
-    """How a data module reads its sources."""
+    """How a data module reads its sources: as text, as token ids, or with one conversation as each document."""
 
     column: str | None = None
     documents: DocumentUnit = "lines"
@@ -52,7 +63,7 @@ class TextReader:
         require_choice("document_end", self.document_end, get_args(DocumentEnd))
 
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> PreTrainedTokenizerBase:
-        """The "bpe" or "characters" tokenizer of a source."""
+        """Return a "bpe" or "characters" tokenizer that is learned from a source."""
         if kind == "bpe" and vocab_size < tokenizers.SMALLEST_BPE:
             raise UserError(
                 f"vocab_size={vocab_size}: a BPE needs at least {tokenizers.SMALLEST_BPE}, one for each byte and the "
@@ -78,14 +89,39 @@ class TextReader:
 
         # The notes name the source, so its name is part of the key.
         key = [self._key(source), str(source), tokenizers.tokenizer_fingerprint(tokenizer)]
-        folder = cached_folder("tokens", key, build)
+        try:
+            folder = cached_folder("tokens", key, build)
+        except _HoldsConversationsError:
+            folder = self._tokenize_conversations(source, tokenizer, key)
         return Corpus(TokenStore(folder), **json.loads((folder / "corpus.json").read_bytes()))
+
+    def _tokenize_conversations(self, source: Source, tokenizer: PreTrainedTokenizerBase, key: list[Any]) -> Path:
+        # A tokenizer's fingerprint covers neither its template, nor the special tokens that this names.
+        template_hash = digest(document_template(tokenizer), tokenizer.special_tokens_map)
+
+        def build(folder: Path) -> None:
+            end = self._end_tokens(tokenizer)
+            if self.document_end == "newline":
+                end = tokenizers.encode_continuation(tokenizer, "\n")
+            notes: list[str] = []
+            documents = conversation_tokens(source, tokenizer, notes)
+            rows = tqdm(documents, f"Tokenizing {source}", leave=False, delay=2)
+            write_store(folder, (tokens if tokens[-len(end) :] == end else tokens + end for tokens in rows))
+            notes += _unknown_token_notes(TokenStore(folder), tokenizer, source)
+            described = {"start": tokenizers.start_tokens(tokenizer), "notes": notes, "template_hash": template_hash}
+            (folder / "corpus.json").write_text(json.dumps(described))
+
+        return cached_folder("tokens", [*key, template_hash], build)
 
     def _key(self, source: Source) -> list[Any]:
         return [source.fingerprint, self.column, self.documents, self.document_end]
 
     def _texts_to_learn_from(self, source: Source, kind: str) -> Iterator[str]:
-        documents = self._read(source)
+        try:
+            documents = self._read(source)
+        except _HoldsConversationsError:
+            size = sum(map(len, marked_texts(source))) if kind == "bpe" else 0
+            return itertools.islice(marked_texts(source), 0, None, math.ceil(size / BPE_SAMPLE_BYTES) or 1)
         if documents.tokenized:
             raise UserError(
                 f"{source} holds token ids, so no {kind} tokenizer can be learned from it. "
@@ -95,7 +131,7 @@ class TextReader:
         return itertools.islice(_column(documents), 0, None, stride)
 
     def _write_tokens(self, source: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[list[str], bool]:
-        """Returns the notes, and whether the source already held token ids."""
+        """Return the notes, and whether the source already held token ids."""
         documents = self._read(source)
         rows = iter(tqdm(_column(documents), f"Tokenizing {source}", len(documents.dataset), leave=False, delay=2))
         tokenized = documents.tokenized
@@ -103,14 +139,23 @@ class TextReader:
         return documents.notes, tokenized
 
     def _read(self, source: Source) -> Documents:
-        return read_documents(source, column=self.column, documents=self.documents, num_workers=self.num_workers)
+        try:
+            return read_documents(source, column=self.column, documents=self.documents, num_workers=self.num_workers)
+        except UserError as error:
+            # Text comes first, so that a table with both is read by its text.
+            if holds_conversations(source, self.column):
+                raise _HoldsConversationsError from error
+            raise
+
+    def _end_tokens(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        if self.document_end != "eos":
+            return []
+        if (token := tokenizers.end_token(tokenizer)) is None:
+            raise UserError("document_end='eos', but the tokenizer has no end token. Use 'newline' or 'nothing'.")
+        return [token]
 
     def _encoded(self, texts: Iterator[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
-        end = []
-        if self.document_end == "eos":
-            if (token := tokenizers.end_token(tokenizer)) is None:
-                raise UserError("document_end='eos', but the tokenizer has no end token. Use 'newline' or 'nothing'.")
-            end = [token]
+        end = self._end_tokens(tokenizer)
         newline = "\n" if self.document_end == "newline" else ""
         for batch in _batches_by_size(texts):
             if len(batch) == 1:
@@ -127,7 +172,7 @@ def _column(documents: Documents) -> Iterator[Any]:
 
 
 def _batches_by_size(texts: Iterator[str]) -> Iterator[list[str]]:
-    """Lists of texts of bounded total size. A text beyond the bound comes alone."""
+    """Yield lists of texts of bounded total size. A text beyond the bound comes alone."""
     batch: list[str] = []
     size = 0
     for text in texts:
@@ -155,6 +200,6 @@ def _unknown_token_notes(store: TokenStore, tokenizer: PreTrainedTokenizerBase, 
     if unknown is None or unknown == tokenizer.eos_token_id:
         return []
     count = sum(int((store.tokens[at : at + step] == unknown).sum()) for at in range(0, len(store.tokens), step))
-    return [f"{count:,} tokens of {source} are outside the vocabulary, and read as {tokenizer.unk_token}."] * bool(
-        count
-    )
+    if not count:
+        return []
+    return [f"{count:,} tokens of {source} are outside the vocabulary, and read as {tokenizer.unk_token}."]
