@@ -71,7 +71,7 @@ def main(command: str, arguments: list[str]) -> None:
         )
     with ExitStack() as stack:
         if isinstance(module, Denoises):
-            if module.sampler_with(sampling, **given).changes_law:
+            if module.sampler_with(sampling, **given).changes_distribution:
                 print(
                     "These options change the sampling distribution: the samples are not the model's own.",
                     file=sys.stderr,

@@ -23,7 +23,7 @@ def same_segment(segments: Tensor) -> Rule:
 def attention_rule(
     segments: Tensor | None, places: Tensor | None = None, isolated: Tensor | None = None
 ) -> Rule | None:
-    """None if all see all. `isolated` is [rows, 2]: whether a row's text sees only text, and its images only images."""
+    """Return the rule, or None if all see all. `isolated` is [rows, 2]: whether each modality sees only itself."""
     if isolated is None or places is None:
         return None if segments is None else same_segment(segments)
     is_image = places > 0
@@ -36,7 +36,7 @@ def attention_rule(
 
 
 def dense_mask(rule: Rule, rows: int, length: int, device: torch.device) -> Tensor:
-    """[rows, 1, queries, keys]"""
+    """Return the rule as a [rows, 1, queries, keys] mask."""
     places = torch.arange(length, device=device)
     return rule(torch.arange(rows, device=device).view(-1, 1, 1, 1), places[:1], places[:, None], places)
 

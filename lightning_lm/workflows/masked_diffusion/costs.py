@@ -1,22 +1,18 @@
 """A batch with its noise, and what each of its positions then costs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_lm.workflows.masked_diffusion.batches import Noise, NoisyBatch
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.images.modalities import for_each_modality
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective
 
 
-class Noise(NamedTuple):
-    levels: Levels
-    masked: Tensor
-
-
 class Costs(NamedTuple):
-    """For each masked position."""
+    """What each masked position costs."""
 
     bound: Tensor  # Its part of the bound.
     cross_entropy: Tensor
@@ -24,12 +20,12 @@ class Costs(NamedTuple):
     time: Tensor
 
 
-def image_positions(batch: dict[str, Any]) -> Tensor:
+def image_positions(batch: NoisyBatch) -> Tensor:
     return batch["places"] > 0 if "places" in batch else torch.zeros_like(batch["maskable"])
 
 
-def masked_states(denoiser: Denoiser, batch: dict[str, Any], noise: Noise) -> Tensor:
-    """The states of the masked positions."""
+def masked_states(denoiser: Denoiser, batch: NoisyBatch, noise: Noise) -> Tensor:
+    """Return the states of the masked positions."""
     dropped = batch.get("dropped")
     tokens = batch["input_ids"].masked_fill(
         noise.masked | dropped.withheld if dropped else noise.masked, denoiser.mask_id
@@ -42,7 +38,7 @@ def masked_states(denoiser: Denoiser, batch: dict[str, Any], noise: Noise) -> Te
     ]
 
 
-def masked_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any], noise: Noise) -> Costs:
+def masked_costs(denoiser: Denoiser, objective: Objective, batch: NoisyBatch, noise: Noise) -> Costs:
     rows, is_image = noise.masked.nonzero()[:, 0], image_positions(batch)[noise.masked]
     levels = Levels._make(values[rows] for values in noise.levels)
     states, targets = masked_states(denoiser, batch, noise), batch["input_ids"][noise.masked]
@@ -52,7 +48,7 @@ def masked_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any]
 
 
 def training_costs(
-    denoiser: Denoiser, objective: Objective, batch: dict[str, Any], emphasis: Tensor
+    denoiser: Denoiser, objective: Objective, batch: NoisyBatch, emphasis: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The loss, in which each position counts `emphasis` times; and [rows, positions] costs with no such weight."""
     noise = batch["noise"][0]
@@ -69,7 +65,7 @@ def training_costs(
     return loss + (prior * emphasis).sum(), prior + spread(each.detach(), noise.masked)
 
 
-def prior_costs(denoiser: Denoiser, objective: Objective, batch: dict[str, Any]) -> Tensor:
+def prior_costs(denoiser: Denoiser, objective: Objective, batch: NoisyBatch) -> Tensor:
     text, image = (objective.prior_cost(max(size, 1)) for size in denoiser.sizes)
     return batch["maskable"] * for_each_modality(image_positions(batch), text, image)
 

@@ -103,6 +103,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         if (join and pack) or (prompt_column and (join or pack)):
             raise UserError("join, pack and prompt_column are three ways to make a row. Set at most one of them.")
         self.block_size = block_size
+        self._template_hash: str | None = None
         self.reader = TextReader(column, documents, document_end, max(1, self.num_workers))
         if prompt_column is not None:
             self.reader = PairReader(column or "completion", document_end=document_end, prompt_column=prompt_column)
@@ -115,6 +116,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         fills = padding == "eos" or (padding is None and not self.hparams["pack"])
         self._fill = (self.block_size, end) if fills and end is not None else None
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
+        self._template_hash = corpora["train"].template_hash
         notes = [note for corpus in corpora.values() for note in corpus.notes]
         overlong: Overlong = self.hparams["overlong"]
         overlong = "cut" if self.hparams["prompt_column"] and overlong == "split" else overlong
@@ -131,6 +133,12 @@ class MaskedDiffusionDataModule(BaseDataModule):
         say(*notes)
         announce(rows, "rows")
         return {"predict": rows.get("test", rows["train"]), **rows}
+
+    def fingerprint(self) -> dict[str, Any]:
+        fingerprint = super().fingerprint()
+        if self._template_hash:
+            fingerprint["chat template (content hash)"] = self._template_hash
+        return fingerprint
 
     def _overlaps(self, split: str, sequences: Spans, trained: Spans, cutter: Cutter) -> np.ndarray:
         """Prompts and their completions are compared as wholes, since many may open with one long instruction."""

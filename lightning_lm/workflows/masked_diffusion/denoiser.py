@@ -20,7 +20,7 @@ from lightning_lm.workflows.masked_diffusion.noise_schedules import sigma_of
 
 
 class Denoiser:
-    """Over a DiT or a Hugging Face masked LM. Use it inside `call_gathered` if the model may be sharded.
+    """A DiT or a Hugging Face masked LM as a denoiser. Use it inside `call_gathered` if the model may be sharded.
 
     Args:
         model: The backbone.
@@ -61,7 +61,7 @@ class Denoiser:
                 self._packs = False
 
     def training_flops(self, masked: Tensor, is_image: Tensor) -> Tensor:
-        """Only masked positions reach the head, and the layers of the time's condition see no position."""
+        """Return a step's FLOPs. Only masked positions reach the head, and none the time's layers."""
         head = self.model.output_layer["linear"] if self.split is None else self.split.linear
         layers = self.model.named_modules()
         body = (own for name, own in layers if own is not head and "adaLN" not in name and "sigma_map" not in name)
@@ -77,7 +77,7 @@ class Denoiser:
         places: Tensor | None = None,
         isolated: Tensor | None = None,
     ) -> Tensor:
-        """[rows, positions, width], given each row's m(t). `segments` marks padding; with `positions`, packing."""
+        """Return [rows, positions, width] states for each row's m(t). `segments` marks padding or packing."""
         rule = attention_rule(segments, places, isolated)
         if self.split is None:
             sigma = sigma_of(masked).to(tokens.device) if self.time_conditioning else None
@@ -117,7 +117,7 @@ class Denoiser:
     def cross_entropy(
         self, states: Tensor, targets: Tensor, weights: Tensor, is_image: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """As `chunked_cross_entropy`."""
+        """Return the weighted sum and each position's loss, as `chunked_cross_entropy` does."""
         total, each = [], torch.empty_like(weights)
         for own, head, first in self._heads(is_image):
             summed, losses = chunked_cross_entropy(states[own], head, targets[own] - first, weights[own])
@@ -126,7 +126,7 @@ class Denoiser:
         return torch.stack(total).sum(), each
 
     def logit_summaries(self, states: Tensor, targets: Tensor, is_image: Tensor | None = None) -> Tensor:
-        """For each position: the target's logit, ln Σ exp over what it may hold, the mask's logit, and a hit as 1."""
+        """Return for each position its target's logit, ln Σ exp of its logits, the mask's logit, and 1 for a hit."""
         mask_head, size = (
             _rows(self._whole_head, self.mask_id, self.mask_id + 1),
             chunk_positions(self.ids, states.device),
@@ -147,7 +147,7 @@ class Denoiser:
         return summaries
 
     def _heads(self, is_image: Tensor | None) -> list[tuple[Any, Head, int]]:
-        """For each modality: its positions, its rows of the head, and its first id."""
+        """Return each modality's positions, its rows of the head, and its first id."""
         head, codes = self.head, self.image_ids
         if is_image is None or not codes:
             return [(slice(None), head, 0)]

@@ -119,7 +119,7 @@ class DiT(nn.Module):
         positions: Tensor | None = None,
         places: Tensor | None = None,
     ) -> Tensor:
-        """[B, T, E] from [B, T] tokens. With no `sigma` it is not told the time; with no `rule` all see all."""
+        """Return [B, T, E] states. With no `sigma` the time is not told, and with no `rule` all see all."""
         states = F.embedding(tokens, self.vocab_embed["embedding"])
         states = states if places is None else states + F.embedding(places, self.place_embed)
         device, head_size = tokens.device, self.shape.head_size
@@ -145,7 +145,7 @@ class DiT(nn.Module):
         self.recomputes_blocks = True
 
     def save_pretrained(self, folder: Path) -> None:
-        """MDLM's layout, which `mdlm_checkpoint` loads. muP's multiplier is folded into the head."""
+        """Write MDLM's layout, which `mdlm_checkpoint` loads. muP's multiplier is folded into the head."""
         weights = {f"backbone.{name}": value.cpu() for name, value in self.state_dict().items()}
         weights["backbone.output_layer.linear.weight"] = (
             weights["backbone.output_layer.linear.weight"] * self.readout_multiplier

@@ -144,13 +144,18 @@ class Generation:
         ]
         steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window or length)
         settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
-        settings |= {"changes_law": sampler.changes_law, "network_calls": sum(part.network_calls for part in parts)}
+        settings |= {
+            "changes_law": sampler.changes_distribution,
+            "network_calls": sum(part.network_calls for part in parts),
+        }
         return [row for part in parts for row in part.tokens.tolist()], settings
 
     def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
-        """For `GenerationMetrics`: each prompt's continuation, one token a pass."""
+        """Return each prompt's greedy continuation, filled in one token a pass, for `GenerationMetrics`."""
         if self.images:
-            raise UserError("GenerationMetrics probes text, and this model is of text and images. Remove it.")
+            raise UserError(
+                "GenerationMetrics measures the extraction of text, and this model also has images. Remove it."
+            )
         masks = [[self.denoiser.mask_id] * length for length in lengths]
         rows = [torch.tensor(start + blank) for start, blank in zip(starts, masks, strict=True)]
         real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
@@ -182,7 +187,7 @@ class Generation:
         return self._paint(self._blank(len(texts)), self._templates(texts), sampler, seed)
 
     def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[Picture]:
-        """For `SampleQuality`: each caption is read as in training, where a long one is cut and none is refused."""
+        """Return a picture for each caption, for `SampleQuality`. As in training, a long caption is cut."""
         texts = [self._image_setup.layout.text(tokens) for tokens in tokenizers.encode(self.tokenizer, captions)]
         return self._paint(self._blank(len(texts)), torch.tensor(texts), self.sampler_with(sampling), seed)
 

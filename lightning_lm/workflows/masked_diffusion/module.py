@@ -39,9 +39,9 @@ from lightning_lm.training.progress import ends_step
 from lightning_lm.workflows.masked_diffusion import costs, exports, report
 from lightning_lm.workflows.masked_diffusion import noise as keyed
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
+from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, Noise, NoisyBatch
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
-from lightning_lm.workflows.masked_diffusion.costs import Noise
 from lightning_lm.workflows.masked_diffusion.generation import Generation
 from lightning_lm.workflows.masked_diffusion.images import image_report
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities, ModalityLosses
@@ -180,7 +180,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         return lora_run_name(arguments)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *options: Any, **changes: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *options: Any, **changes: Any) -> Self:
         """Load as Lightning does. It passes the stored arguments on as they are, so they are migrated first."""
         if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
             weights_only = changes.get("weights_only") is not False
@@ -198,7 +198,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         return self.base.tokenizer() if self.base else None
 
     def required_images(self) -> ImageSetup | None:
-        """What existing weights were trained with. The data module asks before it fits an image tokenizer."""
+        """Return the image setup of existing weights. The data module asks before it fits an image tokenizer."""
         if self.images or hasattr(self, "model"):
             return self.images
         record = self._adopted
@@ -275,7 +275,8 @@ class MaskedDiffusionModule(Generation, BaseModule):
         images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
         changed = differences("model.", meaning, self.hparams)
         changed += lora_changes(checkpoint["hyper_parameters"], self.hparams)
-        changed += ["the image tokenizer or caption_length differs"] * (_identity(images) != _identity(self.images))
+        if _identity(images) != _identity(self.images):
+            changed.append("the image tokenizer or caption_length differs")
         return super().changes_since(checkpoint, resuming) or changed
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -304,21 +305,19 @@ class MaskedDiffusionModule(Generation, BaseModule):
         if self.sampler.guidance and self.global_step == 0:
             self._require_trained_for(self.sampler.guidance)
 
-    def on_before_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
+    def on_before_batch_transfer(self, batch: DiffusionBatch, dataloader_idx: int) -> NoisyBatch:
         return self.with_noise(batch, self.trainer.training)
 
-    def with_noise(self, batch: dict[str, Any], training: bool) -> dict[str, Any]:
-        """A CPU batch with `maskable`, the `counted` tokens among them, and `noise` for each draw."""
+    def with_noise(self, batch: DiffusionBatch, training: bool) -> NoisyBatch:
+        """Return a batch that is on the CPU with its noise."""
         maskable = batch["attention_mask"].bool() & ~batch.get("fixed", torch.tensor(False))
         for start in () if self.images else self._start_tokens:  # It is given, as it is to a causal model.
             maskable &= (batch["position_ids"] > 0) | (batch["input_ids"] != start)
         positions = batch["run_positions"] if len(batch["run_positions"]) else torch.zeros(1, dtype=torch.long)
+        dropped = None
         if self.images and training:
             dropped = self.modalities.drop(batch["places"] > 0, maskable, positions, self.seed)
-            batch, maskable = (
-                {**batch, "dropped": dropped, "isolates": bool(dropped.isolated.any())},
-                maskable & ~(dropped.withheld | dropped.given),
-            )
+            maskable = maskable & ~(dropped.withheld | dropped.given)
         # Filler's cost is part of the bound, but as tokens it would dilute it.
         counted = maskable & ~batch.get("filler", torch.tensor(False))
         objective = self.objective if training else self.objective.for_evaluation()
@@ -336,9 +335,13 @@ class MaskedDiffusionModule(Generation, BaseModule):
             masked = objective.mask(levels, keyed.token_uniforms(positions, maskable, *key), maskable)
             # Not every device has float64.
             noise.append(Noise(Levels._make(x.float() if x.is_floating_point() else x for x in levels), masked))
-        return {**batch, "maskable": maskable, "counted": counted, "noise": noise}
+        noisy: NoisyBatch = {**batch, "maskable": maskable, "counted": counted, "noise": noise}
+        if dropped is not None:
+            noisy["dropped"] = dropped
+            noisy["isolates"] = bool(dropped.isolated.any())
+        return noisy
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summed_loss(self, batch: NoisyBatch) -> tuple[Tensor, Tensor]:
         emphasis = self.modalities.weights(costs.image_positions(batch))
         loss, each = call_gathered(
             self.model, partial(costs.training_costs, self.denoiser, self.objective, batch, emphasis)
@@ -348,7 +351,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
             self.training_losses.add(each * rows, batch["counted"] & rows, is_image)
         return loss, batch["counted"].sum()
 
-    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+    def training_flops(self, batch: NoisyBatch, tokens: Tensor | int) -> Tensor | int:
         return self.denoiser.training_flops(batch["noise"][0].masked, costs.image_positions(batch))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -359,7 +362,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
                 log_at_once(self.trainer, self.training_losses.take_named("train"))
             self.training_losses.reset()
 
-    def _position_bounds(self, batch: dict[str, Any], record: bool) -> Tensor:
+    def _position_bounds(self, batch: NoisyBatch, record: bool) -> Tensor:
         """Each position's part of its row's NELBO, averaged over the draws."""
         bounds = costs.prior_costs(self.denoiser, self.objective.for_evaluation(), batch)
         for noise in batch["noise"]:
@@ -369,7 +372,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
                 self.bound.add_masked_tokens(found.cross_entropy, found.hits, found.time)
         return bounds
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: NoisyBatch, batch_idx: int) -> None:
         bounds = self._position_bounds(batch, record=True)
         self.bound.add_rows(bounds.sum(1), batch["counted"].sum(1))
         if self.images:
@@ -385,8 +388,8 @@ class MaskedDiffusionModule(Generation, BaseModule):
         hidden = getattr(self.data, "hides_lengths", self.data.hparams.get("join"))
         return {**self.bound.take(split), **apart, f"{split}/lengths_given": float(not hidden)}
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """Each image's caption; or each text with its bound for a token, from `eval_draws` draws and 16 at least."""
+    def predict_step(self, batch: NoisyBatch, batch_idx: int) -> list[dict[str, Any]]:
+        """Return each image's caption, or each text with its bound for a token, from at least 16 draws."""
         if self.images:
             layout = self.images.layout
             codes = batch["input_ids"] if batch["names"] else torch.full((1, layout.cells), layout.text_ids)

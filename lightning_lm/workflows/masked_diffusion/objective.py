@@ -117,7 +117,7 @@ class Objective:
         return maskable & (ranks < (levels.masked * maskable.sum(1)).round()[:, None])
 
     def prior_cost(self, real_tokens: int) -> float:
-        """For each token, masked or not."""
+        """Return the prior term of the bound for each token, masked or not."""
         return 0.0 if self.time_sampling == "count" else (1 - self.schedule.ends[1]) * math.log(real_tokens)
 
     def costs(

@@ -48,7 +48,7 @@ def template_of(
 
 
 def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], template: list[int], mask_id: int) -> str:
-    """With a sign for each mask. It stops at the first end token after everything that the template gave."""
+    """Return the text, with a sign for each mask, up to the first end token after what the template gave."""
     given = max((place + 1 for place, token in enumerate(template) if token != mask_id), default=0)
     end = end_token(tokenizer)
     tokens = tokens[len(start_tokens(tokenizer)) : tokens.index(end, given) if end in tokens[given:] else None]
@@ -57,7 +57,7 @@ def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], template: lis
 
 
 def unmasking_rows(tokenizer: PreTrainedTokenizerBase, trajectory: Tensor, mask_id: int) -> list[dict[str, Any]]:
-    """From one sample's [calls + 1, positions] tokens: each final token's text, and the call that last revealed it."""
+    """Return each final token's text and the call that last revealed it, from [calls + 1, positions] tokens."""
     revealed = ((trajectory == mask_id) * torch.arange(1, len(trajectory) + 1)[:, None]).amax(0).tolist()
     tokens, rows = trajectory[-1].tolist(), []
     for place, call in enumerate(revealed):

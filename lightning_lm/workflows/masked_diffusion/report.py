@@ -52,9 +52,9 @@ def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
     ]
     if any(f"{split}/image_loss" in run.final for run in runs):
         return Section("The bound", blocks)
-    # A run that probes memorization is about that, and the recitation's own section gives the finding.
-    probes = any(name.endswith("/exact_match") for run in runs for name in run.final)
-    return Section("The bound", blocks, None if probes else finding)
+    # A run that measures extraction is about that, and the section on extraction gives the finding.
+    measures_extraction = any(name.endswith("/exact_match") for run in runs for name in run.final)
+    return Section("The bound", blocks, None if measures_extraction else finding)
 
 
 def _loss_by_time(conditions: Sequence[Condition], split: str) -> Plot:

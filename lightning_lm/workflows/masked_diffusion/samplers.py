@@ -1,12 +1,12 @@
 """From masks to text. Positions are chosen first, and only then are their tokens drawn, in float64.
 
-- "ancestral" (Sahoo et al. 2024) and "first_hitting" (Zheng et al. 2024) draw from the model's own law.
+- "ancestral" (Sahoo et al. 2024) and "first_hitting" (Zheng et al. 2024) draw from the model's own distribution.
 - "analytic" (Lou et al. 2024) does so for SEDD's scores.
-- "confidence" (Chang et al. 2022) and "remasking" (Wang et al. 2025, with its capped rate) change the law, as do a
-  temperature, top-k and top-p.
+- "confidence" (Chang et al. 2022) and "remasking" (Wang et al. 2025, with its capped rate) change the sampling
+  distribution, as do a temperature, top-k and top-p.
 
 Whatever is not the mask token is fixed, which serves prompts and infilling alike. Guidance (Ho and Salimans
-2022) changes the law too.
+2022) changes the sampling distribution too.
 """
 
 import itertools
@@ -32,11 +32,11 @@ class Network(Protocol):
     real_tokens: int
 
     def states(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Of tokens, each row's m(t), and segments."""
+        """Return the states for tokens, each row's m(t), and segments."""
         ...
 
     def logit_chunks(self, *args: Any, **kwargs: Any) -> Iterable[Tensor]:
-        """Of states, in which the logits are linear."""
+        """Yield the logits of states, in which they are linear."""
         ...
 
 
@@ -76,7 +76,7 @@ class Sampler:
             )
 
     @property
-    def changes_law(self) -> bool:
+    def changes_distribution(self) -> bool:
         return self.name in ("confidence", "remasking") or self.sampling.changes_logits or self.guidance > 0
 
 

@@ -1,1 +1,1 @@
-"""Which sequences can a model recite, from when, and does it forget them?"""
+"""Which sequences can be extracted from a model, from when, and does it forget them?"""

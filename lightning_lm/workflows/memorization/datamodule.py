@@ -46,8 +46,8 @@ class MemorizationDataModule(BaseDataModule):
         sequence_length: The most tokens in a sequence. By default its share of `block_size`.
         overlong: What happens to a longer document, when they are not joined.
         grouping: Sequences in a row, or "fit_max" for as many whole ones as fit.
-        isolate: Keep the sequences of a row from attending to each other, and start each at position 0, as the
-            probe does.
+        isolate: Keep the sequences of a row from attending to each other, and start each at position 0, as when
+            extraction is measured.
         padding_side: Where a short row is padded.
         deduplicate: Drop repeats of a training sequence first, so that `duplication` alone decides the copies.
         fraction: The share of the training sequences to keep: N of them, and at most `max_rows`.
@@ -144,7 +144,7 @@ class MemorizationDataModule(BaseDataModule):
         say(self._overview(orders))
         if not self.hparams["isolate"] and len(rows["train"]) < len(orders["train"]):
             say(
-                "isolate=False: a row's later sequences are trained behind their neighbours but probed alone, "
+                "isolate=False: a row's later sequences are trained behind their neighbours but prompted alone, "
                 "so exact match understates what the model holds."
             )
         return {**rows, "predict": self._rows_to_predict()}
@@ -172,17 +172,17 @@ class MemorizationDataModule(BaseDataModule):
         ids, store = self.sequences.ids, self.sequences.store
         # A joined block is cut anywhere, so its last token is text like any other. An audit's may be our own addition.
         trims = self.hparams["audit"] or not self.hparams["join"]
-        # One ranking of all ids, so that groups that overlap share their samples and are probed once.
+        # One ranking of all ids, so that groups that overlap share their samples and are measured once.
         ranking = ids * np.uint64(derive_seed(seed, "probe") | 1)
 
-        def probed(index: int) -> ProbeSequence | None:
+        def prompted(index: int) -> ProbeSequence | None:
             tokens = store[index].tolist()
             return prompter.text(sequence_id(ids[index]), prompter.without_ending(tokens) if trims else tokens)
 
         groups = {}
         for name, members in self.sequences.groups().items():
             ranked = members[np.unique(ranking[members], return_index=True)[1]]
-            if sample := first_distinct(map(probed, ranked), limit, name):
+            if sample := first_distinct(map(prompted, ranked), limit, name):
                 groups[name] = sample
         return groups if "trained" in groups else {}
 
@@ -286,7 +286,7 @@ class MemorizationDataModule(BaseDataModule):
                 yield Entry("train", "canary", tokens, repeats)
 
     def _rows_to_predict(self) -> Rows:
-        """One sequence a row: of `predict`, or else of `test`, or else the trained ones."""
+        """Return one sequence a row: of `predict`, or else of `test`, or else the trained ones."""
         sequences = self.sequences
         if "predict" in self.sources:
             corpus = self.reader.tokenize(self.sources["predict"], self.tokenizer)

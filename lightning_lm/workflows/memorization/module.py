@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.data import tokenizers
+from lightning_lm.data.packed_batch import CausalBatch
 from lightning_lm.data.packing import IGNORED, PackedRows
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
@@ -234,14 +235,14 @@ class MemorizationModule(BaseModule):
     def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=input_ids, **inputs)
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summed_loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
         learned = batch["labels"] != IGNORED
         if self.training and (k := self.hparams["goldfish_k"]):
             learned &= ~goldfish_dropped(batch["input_ids"], batch["offsets"], k, self.hparams["goldfish_context"])
         learned = learned[:, 1:]
 
         def loss() -> Tensor:
-            states, _ = self.split.states(**causal_inputs(self.model, batch))
+            states, _ = self.split.states(**causal_inputs(self.model, dict(batch)))
             return self.split.cross_entropy(states[:, :-1][learned], batch["labels"][:, 1:][learned])[0]
 
         return call_gathered(self.model, loss), learned.sum()
@@ -279,7 +280,7 @@ class MemorizationModule(BaseModule):
         }
 
     def sequence_losses(self, sequences: Sequence[Any]) -> list[float]:
-        """Each sequence's −ln p after its first token, in float32. With several ranks, all call with the same."""
+        """Return each sequence's −ln p after its first token, in float32. All ranks call with the same sequences."""
 
         def losses(batch: Sequence[Any]) -> list[float]:
             scored = call_gathered(self.model, lambda: score_tokens(self.split, batch))
@@ -290,8 +291,8 @@ class MemorizationModule(BaseModule):
 
     # Output.
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
-        """Each sequence's greedy continuation beside its source. One too short to prompt has only an id."""
+    def predict_step(self, batch: CausalBatch, batch_idx: int) -> list[dict[str, Any]]:
+        """Return each sequence's greedy continuation beside its source. One too short to prompt has only an id."""
         cut = self.hparams["predict_prompt_length"]
         if cut >= (length := self.data.sequence_length):
             raise UserError(f"predict_prompt_length={cut} leaves nothing of {length} tokens to continue. Lower it.")
@@ -302,8 +303,8 @@ class MemorizationModule(BaseModule):
             generated = call_gathered(self.model, lambda: continue_prompts(self.split, prompts, steps)).tolist()
         results = []
         for place, row, tokens in zip(batch["run_positions"].tolist(), rows, generated, strict=False):
-            recited = Recitation(row[:cut], row[cut:], tokens[: len(row) - cut])
-            example = recited.example(self.tokenizer) if len(row) > cut else {}
+            extraction = Recitation(row[:cut], row[cut:], tokens[: len(row) - cut])
+            example = extraction.example(self.tokenizer) if len(row) > cut else {}
             results.append({"row": place, "id": sequence_id(sequence_hash(row)), **example})
         return results
 

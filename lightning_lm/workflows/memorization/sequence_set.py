@@ -127,7 +127,7 @@ class SequenceSet:
         return members[~self._leaks[members]]
 
     def groups(self) -> dict[str, np.ndarray]:
-        """The groups that are probed. Canaries have their own score, and are in none."""
+        """Return the groups whose extraction is measured. Canaries have their own score, and are in none."""
         text, random = self.members("train", "text"), self.members("train", "random")
         groups = {"trained": np.r_[text, random], "held_out": self.held_out()}
         if len(text) and (len(random) or self.copies[text].max() > 1):

@@ -160,7 +160,7 @@ def test_packed_sequences_are_trained_as_they_are_probed_or_the_run_says_so(caps
     prepared(isolate=False)
     assert "isolate" not in capsys.readouterr().out
     prepared(grouping=2, isolate=False)
-    assert "probed alone" in capsys.readouterr().out
+    assert "prompted alone" in capsys.readouterr().out
 
 
 def test_rows_that_a_cap_drops_are_counted(capsys):

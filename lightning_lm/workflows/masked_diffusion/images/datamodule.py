@@ -158,7 +158,7 @@ class TextImageDataModule(BaseDataModule):
         return tokenizers.learn_bpe(texts, vocab_size) if kind == "bpe" else tokenizers.learn_characters(texts)
 
     def _hold_out(self, samples: DiskList[Sample]) -> tuple[DiskList[Sample], DiskList[Sample]]:
-        """By image, and a text alone by its words. A sample is held out with all its images, or with none."""
+        """Hold out by image, and a text alone by its words. A sample goes with all its images, or with none."""
         from scipy.sparse import coo_array, csgraph
 
         firsts, links = array("q"), array("q")  # Each sample's first unit, and pairs of images that share a sample.
@@ -302,7 +302,7 @@ class TextImageDataModule(BaseDataModule):
         return super().fingerprint() | chosen | {"image tokenizer (content hash)": self.image_tokenizer.fingerprint}
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
-        """For `SampleQuality`: a seeded sample of the validation images, each with all its captions."""
+        """Return a seeded sample of the validation images, each with all its captions."""
 
         def pairs() -> Iterator[tuple[int, str]]:
             for image, *rest in self._samples.get("val", ()):

@@ -1,4 +1,4 @@
-"""What training adds for rows of text and images: loss weights, two kinds of dropout, and rows with one given.
+"""What training adds for rows of text and images: loss weights, and a modality dropped, isolated or given.
 
 After Swerdlow et al. (2025), "Unified Multimodal Discrete Diffusion". Tensors with a last dimension of 2 hold the
 text's entry and then the images'.
@@ -18,7 +18,7 @@ from lightning_lm.randomness import numpy_rng
 
 
 def for_each_modality(is_image: Tensor, text: float, image: float) -> Tensor:
-    """In float32: under "bf16-true" the default type has three digits."""
+    """Return each position's value in float32, since under "bf16-true" the default type has three digits."""
     return torch.full_like(is_image, text, dtype=torch.float32).masked_fill(is_image, image)
 
 
@@ -56,7 +56,7 @@ class Modalities:
         return for_each_modality(is_image, self.text_weight, self.image_weight)
 
     def drop(self, is_image: Tensor, real: Tensor, positions: Tensor, seed: int) -> Dropped:
-        """Keyed by each row's position in the run. A row of one modality has none to spare."""
+        """Draw each row's fate from its position in the run. A row of one modality has none to spare."""
         draws = torch.from_numpy(np.stack([numpy_rng(seed, "modalities", at).random(4) for at in positions.tolist()]))
         has_both = (is_image & real).any(1, keepdim=True) & (~is_image & real).any(1, keepdim=True)
         withheld = has_both & (draws[:, :1] < self.modality_dropout) & (is_image == (draws[:, 1:2] < 0.5)) & real
@@ -75,7 +75,7 @@ class ModalityLosses(Ratio):
         super().__init__(2)
 
     def add(self, costs: Tensor, counted: Tensor, is_image: Tensor) -> None:
-        """All are [rows, positions]."""
+        """Add a batch, of which all three are [rows, positions]."""
         kinds = torch.stack([~is_image, is_image])
         self.update((costs * kinds).sum((1, 2)), (counted & kinds).sum((1, 2)))
 

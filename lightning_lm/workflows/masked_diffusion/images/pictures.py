@@ -39,13 +39,13 @@ class ImageSetup:
         return state and cls(restore_image_tokenizer(state["tokenizer"]), SampleLayout(**state["layout"]))  # type: ignore[return-value]
 
     def codes(self, images: Sequence[ImageLike]) -> Tensor:
-        """[n, cells] ids."""
+        """Return the images' [n, cells] ids."""
         size, channels = self.tokenizer.size, self.tokenizer.channels
         pixels = np.stack([read_image(image, size, channels, _named(image, "The image")) for image in images])
         return torch.from_numpy(self.tokenizer.encode(pixels)).long() + self.layout.text_ids
 
     def repainted(self, image: ImageLike, mask: ImageLike) -> Tensor:
-        """[cells]: whether the mask is white anywhere in the cell."""
+        """Return for each cell whether the mask is white anywhere in it."""
         shapes = [upright(one, _named(one, what)).size for one, what in ((image, "The image"), (mask, "The mask"))]
         if not math.isclose(*(width / height for width, height in shapes), rel_tol=0.02):
             raise UserError(
@@ -60,7 +60,7 @@ class ImageSetup:
         return torch.from_numpy(cells)
 
     def caption_template(self, text_tokenizer: Any, prompt: str, mask_id: int) -> list[int]:
-        """With no prompt all is masked. Each [MASK] in one is a token to fill in."""
+        """Return a caption's tokens, all masked if there is no prompt. Each [MASK] in one is a token to fill in."""
         length = self.layout.caption_length
         if not prompt.strip():
             return [mask_id] * length

@@ -59,7 +59,7 @@ class ImageRows:
         return {**batch, "places": places, "filler": filler.bool(), **names}
 
     def _columns(self, sample: Sequence[list[int] | int], store: TokenStore) -> np.ndarray:
-        """[3, positions]: tokens, places, and 1 at each end token after a text's first."""
+        """Return [3, positions]: tokens, places, and 1 at each end token after a text's first."""
         layout, columns = self.layout, []
         for part in sample:
             if isinstance(part, int):

@@ -31,7 +31,7 @@ class VQNetwork:
 
     @torch.no_grad()
     def run(self, function: Any, inputs: Tensor) -> Tensor:
-        """In float32, on this process's GPU if it uses one."""
+        """Run in float32, on this process's GPU if it uses one."""
         device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         self.model.to(device)
         with torch.autocast(device.type, enabled=False):
