@@ -63,7 +63,7 @@ def test_an_untrained_model_scores_ln_k_within_its_standard_error(tiny, settings
 
 
 def test_the_bound_is_that_of_the_rows_whatever_the_batches(tiny):
-    data = data_of(tiny, eval_batch_size=5, max_eval_rows=11, test=tiny.text)
+    data = data_of(tiny, eval_batch_size=5, max_eval_rows=11, test=tiny.unseen_text)
     module = built(data, eval_draws=16)
     found = running.trainer().test(module, data, verbose=False)[0]
     data.eval_batch_size = 1
@@ -78,7 +78,8 @@ def test_the_bound_is_that_of_the_rows_whatever_the_batches(tiny):
 @pytest.mark.parametrize(("padding", "given"), [(None, 0), ("invisible", 1)])
 def test_filler_adds_to_the_cost_but_not_to_the_tokens_and_given_lengths_are_declared(padding, given):
     Path("a.txt").write_text("abc\nab\n" * 4)
-    data = MaskedDiffusionDataModule("a.txt", val="a.txt", tokenizer="characters", block_size=14, padding=padding)
+    Path("b.txt").write_text("cba\nba\n" * 4)
+    data = MaskedDiffusionDataModule("a.txt", val="b.txt", tokenizer="characters", block_size=14, padding=padding)
     found = validated(MaskedDiffusionModule(**SMALL), data)
     assert found["val/nelbo"] == pytest.approx(math.log(5) * (1 if given else 14 / 3.5))
     assert found["val/lengths_given"] == given
