@@ -41,6 +41,7 @@ from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
 
 # Settings that no step of training depends on. The content of `train` and `val` is checked by the module.
+_ARGUMENT = re.compile(r"(model|data)\.\w+")
 _BESIDE_TRAINING = re.compile(
     r"data\.(train|val|test|predict|eval_batch_size|num_workers)$|trainer\.(max_time$|enable_)"
 )
@@ -293,9 +294,11 @@ class RunRecorder(L.Callback):
         if not self._resumed:
             return []
         was, now = self._resumed["settings"], self._settings(trainer)
+        # An argument that only one side has belongs to another release, and was not changed by the user.
+        names = [name for name in was | now if (name in was and name in now) or not _ARGUMENT.fullmatch(name)]
         return [
             {"step": trainer.global_step, "setting": name, "was": was.get(name), "now": now.get(name)}
-            for name in was | now
+            for name in names
             if was.get(name) != now.get(name)
         ]
 

@@ -130,7 +130,7 @@ def attached_trainer(module: L.LightningModule) -> L.Trainer | None:
 
 def set_logged_hyperparameters(module: L.LightningModule, values: dict[str, Any]) -> None:
     """Choose what loggers get. `save_hyperparameters` cannot keep a value for checkpoints and yet from loggers."""
-    module._hparams_initial = values
+    module._hparams_initial = values  # type: ignore[assignment]
 
 
 # Checkpoint callbacks.

@@ -89,12 +89,12 @@ def option_names(parser: LightningArgumentParser) -> set[str]:
     return {action.dest for subparser in subparsers for action in subparser._actions}
 
 
-def constructor_arguments(kind: type) -> set[str]:
-    """Return the names of the constructor's arguments, and those of its bases that it passes on."""
-    names: set[str] = set()
+def constructor_arguments(kind: type) -> dict[str, Any]:
+    """Return the default of each argument of the constructor, and of those of its bases that it passes on."""
+    defaults: dict[str, Any] = {}
     for base in kind.__mro__[:-1]:
         parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        names |= set(parameters)
+        defaults = {name: parameter.default for name, parameter in parameters.items()} | defaults
         if "kwargs" not in parameters:
             break
-    return names - {"self", "args", "kwargs"}
+    return {name: value for name, value in defaults.items() if name not in ("self", "args", "kwargs")}

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_lm.callbacks import RunRecorder
 from lightning_lm.capabilities import NamesRuns
-from lightning_lm.cli.internals import StepProgressBar
+from lightning_lm.cli.internals import StepProgressBar, constructor_arguments
 from lightning_lm.cli.recipe_cli import RecipeCLI
 from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
 from lightning_lm.console import say
@@ -137,7 +137,7 @@ class LanguageModelCLI(RecipeCLI):
 
     def _is_finished(self, model: BaseModule, datamodule: BaseDataModule) -> bool:
         record = self.folder.record_so_far()
-        if "fit" not in record.get("stages_done", []) or self.folder.config() != self.settings:
+        if "fit" not in record.get("stages_done", []) or not self._has_same_settings(self.folder):
             return False
         if self.checkpoint is None:
             if self.trainer.checkpoint_callbacks:
@@ -152,6 +152,18 @@ class LanguageModelCLI(RecipeCLI):
         tested = "test" in record["stages_done"] and record.get("test_data") == datamodule.content_hash("test")
         same_data = not differences("", migrated_fingerprint(record["data"]), datamodule.fingerprint())
         return same_data and (tested or "test" not in datamodule.rows)
+
+    def _has_same_settings(self, folder: RunFolder) -> bool:
+        """Return whether a run has these settings. An argument that its release lacked must be at its default."""
+        stored, current = folder.config() or {}, copy.deepcopy(self.settings)
+        for part in ("model", "data"):
+            known = (stored.get(part) or {}).get("init_args", {})
+            defaults = constructor_arguments(pkgutil.resolve_name(current[part]["class_path"]))
+            arguments = current[part].get("init_args", {})
+            for name in arguments.keys() - known.keys():
+                if arguments[name] == defaults.get(name):
+                    del arguments[name]
+        return stored == current
 
     def _settings(self) -> dict[str, Any]:
         """The run's `config.yaml`. It names no folder, so it can serve as the recipe of another run."""
@@ -205,7 +217,7 @@ class LanguageModelCLI(RecipeCLI):
     def _folder_to_continue(self) -> RunFolder:
         own = [RunFolder(file.parent) for file in self.recipes if file.name == "config.yaml"]
         folders = [folder for folder in own if folder.record_so_far()] or earlier_folders(self.default_name)
-        same = [folder for folder in folders if folder.holds_run() and folder.config() == self.settings]
+        same = [folder for folder in folders if folder.holds_run() and self._has_same_settings(folder)]
         return next(iter(same + folders), RunFolder(RUNS / self.default_name))
 
     def _named_or_new(self, named: str | None) -> RunFolder:

@@ -1,6 +1,6 @@
 """A Hugging Face language model as hidden states and an output head, so that logits are made only where needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ def require_isolation(model: Any, way_out: str) -> None:
         )
 
 
-def causal_inputs(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+def causal_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a causal model's forward pass for a batch from `data.packing.collate`."""
     inputs = {"input_ids": batch["input_ids"], "use_cache": False}
     if not batch["needs_mask"]:

@@ -60,7 +60,11 @@ def test_a_stored_run_opens_and_resumes(stored, capsys):
         expected = plain_loss("exported", held_out)
     assert RunFolder(Path("measured")).summary()["val/loss"] == pytest.approx(expected, rel=1e-4)
 
+    if not on_one_process(run.path):
+        command("fit", "--ckpt_path", run.path)
+        assert "is finished, and is left as it is" in capsys.readouterr().out
     resume(run.path)
+    assert not [change for change in run.record()["changes"] if change["setting"].startswith("model.")]
     assert run.record()["step"] == RESUMED_TO and run.metrics()[: len(metrics)] == metrics
     found = run.summary()["val/loss"]
     if leaked:  # The stored loss is of the stored rows.

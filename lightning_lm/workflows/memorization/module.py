@@ -242,7 +242,7 @@ class MemorizationModule(BaseModule):
         learned = learned[:, 1:]
 
         def loss() -> Tensor:
-            states, _ = self.split.states(**causal_inputs(self.model, dict(batch)))
+            states, _ = self.split.states(**causal_inputs(self.model, batch))
             return self.split.cross_entropy(states[:, :-1][learned], batch["labels"][:, 1:][learned])[0]
 
         return call_gathered(self.model, loss), learned.sum()
