@@ -99,6 +99,8 @@ class StoreMaker:
         identity = models_identity(self.models, self.tokenizer) | data
         identity |= {"layers": list(self.widths), "top_k": self.top_k, "block_size": self.block_size}
         identity["precision"] = [model.quantization or model.dtype for model in self.models.values()]
+        if plan.corpus.template_hash:
+            identity["chat template (content hash)"] = plan.corpus.template_hash
         if self.folder:
             identity = _as_recorded(identity, self.folder / name)
         return Store.create(
