@@ -14,6 +14,7 @@ from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.runs.checkpoints.record import shape_differences
+from lightning_lm.runs.registry import class_path
 
 if TYPE_CHECKING:
     from lightning_lm.training.module import BaseModule
@@ -40,51 +41,44 @@ class PartExport:
     def write(self, module: BaseModule, folder: str | Path, description: dict[str, Any]) -> None:
         module.require_exportable()
         arguments = {**module.hparams, "init_from": None}  # The export has the weights, and needs no other run.
-        common = {"format_version": self.format_version, "module": type(module).__name__, "arguments": arguments}
+        common = {"format_version": self.format_version, "module": class_path(type(module)), "arguments": arguments}
         with folder_written_aside(Path(folder)) as target:
             save_model(module.get_submodule(self.attribute), str(self._weights_file(target)))
             module.tokenizer.save_pretrained(target)
             write_json(self._description_file(target), {**common, **description})
 
-    def was_written_by(self, module_class: type, folder: str | Path) -> bool:
-        """Return whether the folder is an export of exactly this class, and not of a parent or a subclass."""
-        return self._description_file(folder).is_file() and self._read(folder)["module"] == module_class.__name__
+    def is_in(self, folder: str | Path) -> bool:
+        return self._description_file(folder).is_file()
 
-    def description(self, module_class: type, folder: str | Path) -> dict[str, Any]:
-        """Return the description of an export that this class can open: its own, or a parent's."""
-        if not self._description_file(folder).is_file():
-            raise UserError(f"{folder} has no {self.name}.json. Name a folder that `export` wrote for the {self.name}.")
-        description = self._read(folder)
-        if description["module"] not in [kind.__name__ for kind in module_class.__mro__]:
-            raise UserError(
-                f"{folder} is the export of a {description['module']}, and not of a {module_class.__name__}. "
-                "Open it with that class."
-            )
-        return description
+    def description(self, folder: str | Path) -> dict[str, Any]:
+        file = self._description_file(folder)
+        if not file.is_file():
+            raise UserError(f"{folder} has no {file.name}. Name a folder that `export` wrote for the {self.name}.")
+        try:
+            description = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise _unreadable(file, error) from error
+        require_known_format(file, description["format_version"], self.format_version)
+        return {"module": self.workflow, **description}
 
     def load_weights(self, module: BaseModule, folder: str | Path) -> None:
         file = self._weights_file(folder)
         try:
             weights = load_file(file)
         except (OSError, SafetensorError) as error:
-            raise UserError(f"{file} cannot be read ({error}). Copy it again, or export the run again.") from error
+            raise _unreadable(file, error) from error
         if changed := shape_differences(weights, module.get_submodule(self.attribute).state_dict()):
             raise UserError(f"{file} holds another {self.name}: {changed[0]}. Undo the change of its arguments.")
         named_in_module = {f"{self.attribute}.{name}": value for name, value in weights.items()}
         module.load_state_dict(named_in_module, strict=False)
         require_sound_weights(module.trained_parameters(), str(file))
 
-    def _read(self, folder: str | Path) -> dict[str, Any]:
-        file = self._description_file(folder)
-        try:
-            description = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{file} cannot be read ({error}). Copy it again, or export the run again.") from error
-        require_known_format(file, description["format_version"], self.format_version)
-        return {"module": self.workflow, **description}
-
     def _description_file(self, folder: str | Path) -> Path:
         return Path(folder) / f"{self.name}.json"
 
     def _weights_file(self, folder: str | Path) -> Path:
         return Path(folder) / f"{self.name}.safetensors"
+
+
+def _unreadable(file: Path, error: Exception) -> UserError:
+    return UserError(f"{file} cannot be read ({error}). Copy it again, or export the run again.")

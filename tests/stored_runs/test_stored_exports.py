@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lm import DistanceHeadModule, EditingModule
+from lightning_lm import DistanceHeadModule, EditingModule, load
 
 STORED = Path(__file__).parent
 
@@ -27,8 +27,7 @@ def test_a_stored_export_gives_its_runs_results(name, workflow, result):
     shutil.copytree(STORED / "0.1.0", ".", dirs_exist_ok=True)
     export = STORED / "0.1.0-exports" / name
     expected = result(workflow.from_run(f"runs/{name}"))
-    assert workflow.is_export(export)
-    module = workflow.from_export(export)
-    assert result(module) == expected
+    module = load(export)
+    assert type(module) is workflow and result(module) == expected
     module.export("again")
-    assert result(workflow.from_export("again")) == expected
+    assert result(load("again")) == expected

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, EditingDataModule, EditingModule, UserError
+from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, EditingDataModule, EditingModule, UserError, load
 from tests import running
 
 
@@ -54,7 +54,7 @@ def test_an_export_opens_with_its_own_model_wherever_that_is(train, result, argu
     workflow, expected = type(trained), result(trained)
     trained.export("export")
     assert workflow.is_export("export") and not workflow.is_export("base")
-    opened = workflow.from_export("export")
+    opened = load("export")
     assert result(opened) == expected and not opened.training
     with pytest.raises(UserError, match=r"holds another (editor|probe)"):
         workflow.from_export("export", **other_meaning)
@@ -82,9 +82,12 @@ def test_an_export_opens_with_its_own_model_wherever_that_is(train, result, argu
         workflow.from_export("export")
 
 
-def test_a_subclasss_export_keeps_its_arguments_and_is_not_its_parents(tiny):
+def test_a_subclass_opens_as_itself_and_never_as_its_parent(tiny):
     trained_editor(tiny, ScaledEditor, scale=3.0).export("export")
-    assert ScaledEditor.is_export("export") and not EditingModule.is_export("export")
-    assert ScaledEditor.from_export("export").hparams["scale"] == 3.0
-    with pytest.raises(UserError, match="is the export of a ScaledEditor"):
-        EditingModule.from_export("export")
+    opened = load("export")
+    assert type(opened) is ScaledEditor and opened.hparams["scale"] == 3.0
+
+    description = Path("export/editor.json")
+    description.write_text(json.dumps({**json.loads(description.read_text()), "module": "elsewhere.ScaledEditor"}))
+    with pytest.raises(UserError, match="--import elsewhere"):
+        load("export")

@@ -420,8 +420,8 @@ class DistanceHeadModule(BaseModule):
 
     @classmethod
     def is_export(cls, folder: str | Path) -> bool:
-        """Return whether this class's `export` wrote the folder."""
-        return EXPORT.was_written_by(cls, folder)
+        """Return whether the folder holds a probe that `export` wrote."""
+        return EXPORT.is_in(folder)
 
     @classmethod
     def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
@@ -429,10 +429,11 @@ class DistanceHeadModule(BaseModule):
 
         `changes` replace the run's arguments. `small_model=FOLDER` and `third_model=FOLDER` name moved models.
         """
-        description = EXPORT.description(cls, folder)
+        description = EXPORT.description(folder)
         is_first_format = description["format_version"] == 1
         arguments = _arguments_of_first_format(description) if is_first_format else description["arguments"]
-        module = cls.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
+        kind = cls._class_for(description["module"], Path(folder))
+        module = kind.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
         if changed := module._changed_meaning(arguments):
             raise UserError(f"{folder} holds another probe: {'; '.join(changed)}. Undo the change.")
         module._outline = module._exported_outline = {name: description[name] for name in _OUTLINE}

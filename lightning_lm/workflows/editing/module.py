@@ -320,8 +320,8 @@ class EditingModule(Application, BaseModule):
 
     @classmethod
     def is_export(cls, folder: str | Path) -> bool:
-        """Return whether this class's `export` wrote the folder."""
-        return EXPORT.was_written_by(cls, folder)
+        """Return whether the folder holds an editor that `export` wrote."""
+        return EXPORT.is_in(folder)
 
     @classmethod
     def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
@@ -329,10 +329,11 @@ class EditingModule(Application, BaseModule):
 
         `changes` replace the run's arguments, as `pretrained=FOLDER` does for a model that has moved.
         """
-        description = EXPORT.description(cls, folder)
+        description = EXPORT.description(folder)
         is_first_format = description["format_version"] == 1
         arguments = _arguments_of_first_format(description) if is_first_format else description["arguments"]
-        module = cls.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
+        kind = cls._class_for(description["module"], Path(folder))
+        module = kind.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
         module.base = module.base.as_in(description["base"])
         if is_first_format:
             module.tokenizer = module.base.tokenizer()
