@@ -13,6 +13,7 @@ from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.training.module import BaseModule
 from lightning_lm.workflows.distance_head import evaluation, labelled, report, tables
 from lightning_lm.workflows.distance_head.baselines import Prediction
+from lightning_lm.workflows.distance_head.batches import TokenBatch
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.in_context import InContextTest
 from lightning_lm.workflows.distance_head.lm_head import load_split
@@ -77,7 +78,7 @@ class InContextTestModule(BaseModule):
             raise UserError("The in-context test generates unequally on each rank, which FSDP2 cannot serve. Use DDP.")
         self.data.select(self.target, ("context",), unlabelled=False)
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: TokenBatch, batch_idx: int) -> None:
         rows = self.data.rows["test" if self.trainer.testing else "val"]
         places = zip(batch["place"].tolist(), batch["context"].tolist(), strict=True)
         scores = [self.in_context.scores(self._prefix(rows, *place)) for place in places]

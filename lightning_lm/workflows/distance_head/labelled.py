@@ -5,11 +5,13 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from lightning_lm.errors import UserError
 from lightning_lm.ranks import gathered
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.workflows.distance_head.baselines import BASELINE_COLUMNS, Baseline, fit_baselines
+from lightning_lm.workflows.distance_head.batches import TokenBatch
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.rows import TokenRows
 from lightning_lm.workflows.distance_head.targets import Target
@@ -36,7 +38,7 @@ class Collected:
     def __init__(self) -> None:
         self._batches: list[dict[str, np.ndarray]] = []
 
-    def add(self, batch: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+    def add(self, batch: TokenBatch, results: Mapping[str, Tensor]) -> None:
         real = batch["real"]
         self._batches.append({k: v[real].cpu().numpy() for k, v in {"place": batch["place"], **results}.items()})
 

@@ -33,11 +33,12 @@ from lightning_lm.training.divergence import require_finite_results
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.part_export import PartExport
 from lightning_lm.workflows.distance_head import labelled, report, scales, scoring
+from lightning_lm.workflows.distance_head.batches import ProbeInputs, TextBatch, TokenBatch, probe_inputs_of
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
 from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
 from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
 from lightning_lm.workflows.distance_head.probe_results import ProbeResults
-from lightning_lm.workflows.distance_head.probes import CONTROL, Batch, Design, HeadName, Inputs, Probes
+from lightning_lm.workflows.distance_head.probes import CONTROL, Design, HeadName, Inputs, Probes
 from lightning_lm.workflows.distance_head.targets import Binning, Target, TargetName
 from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 
@@ -309,7 +310,7 @@ class DistanceHeadModule(BaseModule):
         rows, target = zlib.crc32(training.rows.tobytes()), asdict(self.target)
         return self._results.training_fingerprint, digest(earlier, rows, target)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ProbeInputs) -> Tensor:
         """The headline probe's score for each row of a batch."""
         outputs = self.model(batch, self.model.headline)[self.model.headline]
         scores = self._predictions(outputs)
@@ -321,20 +322,23 @@ class DistanceHeadModule(BaseModule):
             return entropy(log_probabilities(outputs))[:, None]
         return outputs.softmax(-1) if self.target.classes else outputs
 
-    def _row_losses(self, outputs: Tensor, batch: Batch, prefix: str = "") -> Tensor:
+    def _row_losses(self, outputs: Tensor, batch: TokenBatch, shuffled: bool = False) -> Tensor:
+        if self.loss_name == "kl" and shuffled:
+            return top_k_divergence(outputs, batch["shuffled_top_tokens"], batch["shuffled_top_log_p"])
         if self.loss_name == "kl":
-            return top_k_divergence(outputs, *(batch[prefix + column] for column in _TOP_COLUMNS))
-        labels = batch[f"{prefix}label"].nan_to_num()  # A token outside the selection is scored, but in no loss.
+            return top_k_divergence(outputs, batch["top_tokens"], batch["top_log_p"])
+        labels = batch["shuffled_label"] if shuffled else batch["label"]
+        labels = labels.nan_to_num()  # A token outside the selection is scored, but in no loss.
         losses = row_losses(self.loss_name, outputs, labels)
         if self.training and self._class_weights is not None:
             self._class_weights = self._class_weights.to(losses.device)
             return losses * self._class_weights[labels.long()]
         return losses
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        outputs, real = self.model(batch), batch["real"]
+    def summed_loss(self, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        outputs, real = self.model(probe_inputs_of(batch)), batch["real"]
         sums = {
-            name: (self._row_losses(output, batch, "shuffled_" * (name == CONTROL)) * real).sum()
+            name: (self._row_losses(output, batch, shuffled=name == CONTROL) * real).sum()
             for name, output in outputs.items()
         }
         if self.loss_name in ("relative_mse", "asymmetric_mse"):
@@ -344,7 +348,7 @@ class DistanceHeadModule(BaseModule):
         total = torch.stack(list(sums.values())).sum()
         return sums[self.model.headline].detach() + (total - total.detach()), real.sum()
 
-    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+    def training_flops(self, batch: TokenBatch, tokens: Tensor | int) -> Tensor | int:
         return self.model.training_flops() * tokens
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -355,8 +359,8 @@ class DistanceHeadModule(BaseModule):
             self.log("train/mse", error / rows, batch_size=1)
             self.training_error.reset()
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
-        outputs = self.model(batch)
+    def validation_step(self, batch: TokenBatch, batch_idx: int) -> None:
+        outputs = self.model(probe_inputs_of(batch))
         results = {"loss": self._row_losses(outputs[self.model.headline], batch)}
         if self.loss_name == "kl":
             results["loss_small_model"] = self._row_losses(outputs.pop("small_model"), batch)
@@ -372,7 +376,7 @@ class DistanceHeadModule(BaseModule):
         require_finite_results(self.trainer, {f"{split}/loss": results["loss"]})
         metrics, series = self._results.summarize(split, results)
         rows, places = self._results.passage(split)
-        batch = self.trainer.precision_plugin.convert_input(rows.batch(places))
+        batch = self.trainer.precision_plugin.convert_input(probe_inputs_of(rows.batch(places)))
         with self.trainer.precision_plugin.forward_context():
             scores = self({name: values.to(self.device) for name, values in batch.items()})
         tokens = rows.take(places, "next_token")["next_token"]
@@ -410,7 +414,7 @@ class DistanceHeadModule(BaseModule):
             raise UserError("There is no probe to predict with. Name a trained run with --ckpt_path RUN.")
         super().on_predict_start()
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+    def predict_step(self, batch: TextBatch, batch_idx: int) -> list[dict[str, Any]]:
         return list(self.stream_scores(zip(batch["run_positions"].tolist(), batch["texts"], strict=True)))
 
     def export(self, folder: str | Path) -> None:

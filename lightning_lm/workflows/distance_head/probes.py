@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.models.loss import Head
 from lightning_lm.training.throughput import forward_flops, step_flops
+from lightning_lm.workflows.distance_head.batches import ProbeInputs, TokenBatch, probe_inputs_of
 from lightning_lm.workflows.distance_head.windows import FINAL
 
 HeadName = Literal["linear", "mlp"]
 Inputs = Literal["states", "third", "logits", "probabilities"]
-Batch = Mapping[str, Tensor]
 
 CONTROL = "shuffled_labels"
 
@@ -130,7 +130,7 @@ class Probes(nn.Module):
         wanted = {FINAL: self.corrects_logits, **optional, **{name: name != CONTROL for name in self.probes}}
         return tuple(name for name, needed in wanted.items() if needed)
 
-    def forward(self, batch: Batch, only: str | None = None) -> dict[str, Tensor]:
+    def forward(self, batch: ProbeInputs, only: str | None = None) -> dict[str, Tensor]:
         base = self.lm_head(batch[FINAL]) if self.corrects_logits and self.lm_head else self.offset
         outputs = {"small_model": base} if self.corrects_logits and not (self.training or only) else {}
         for name in [only] if only else self.probes:
@@ -150,13 +150,13 @@ class Probes(nn.Module):
         return total
 
     @torch.no_grad()
-    def standardize(self, batches: Iterable[Batch]) -> None:
+    def standardize(self, batches: Iterable[TokenBatch]) -> None:
         """Set each input's mean and deviation to those in these batches of training rows."""
         rows, sums = 0, dict.fromkeys(self.probes, torch.zeros(2, 1, dtype=torch.float64))
         for batch in batches:
             rows += len(batch["place"])
             for name in self.probes:
-                features = self._features(self._probe(name), batch).double()
+                features = self._features(self._probe(name), probe_inputs_of(batch)).double()
                 sums[name] = sums[name] + torch.stack([features.sum(0), features.square().sum(0)])
         for name, (total, squares) in sums.items():
             deviation = (squares / rows - (total / rows).square()).clamp(min=0).sqrt()
@@ -168,7 +168,7 @@ class Probes(nn.Module):
     def _probe(self, name: str) -> Probe:
         return self.probes[name]  # type: ignore[return-value]
 
-    def _features(self, probe: Probe, batch: Batch) -> Tensor:
+    def _features(self, probe: Probe, batch: ProbeInputs) -> Tensor:
         features = batch[probe.column]
         if self.design.reads_logits and probe.column != "logits":
             features = (probe.own_head or self.lm_head)(features)  # type: ignore[misc]

@@ -1,11 +1,12 @@
 """The rows that the loaders serve."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 
+from lightning_lm.workflows.distance_head.batches import TokenBatch
 from lightning_lm.workflows.distance_head.store import TokenTable
 
 
@@ -28,7 +29,7 @@ class TokenRows:
     def take(self, places: np.ndarray, *columns: str) -> dict[str, np.ndarray]:
         return self.table.take(self.rows[places], *columns)
 
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+    def batch(self, rows: np.ndarray) -> TokenBatch:
         places = rows if len(rows) else np.zeros(1, int)
         arrays = self.take(places, *self.columns) | {name: values[places] for name, values in self.extras.items()}
         if "shuffled_place" in arrays:  # The control learns each row's target from another row.
@@ -37,4 +38,4 @@ class TokenRows:
             borrowed = {"label": self.extras["label"][others], **(self.take(others, *tops) if tops else {})}
             arrays |= {f"shuffled_{name}": values for name, values in borrowed.items()}
         arrays |= {"place": places, "real": np.full(len(places), len(rows) > 0)}
-        return {name: torch.from_numpy(values) for name, values in arrays.items()}
+        return cast(TokenBatch, {name: torch.from_numpy(values) for name, values in arrays.items()})

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
+from torch import Tensor
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.choosing import first_of_each, text_hashes, text_ranks
@@ -46,6 +47,13 @@ class Groups:
 
     def __init__(self, cases: list[list[Case]]) -> None:
         self.cases = cases
+
+
+class EditBatch(TypedDict):
+    """A batch has a group of edits for each row. A rank with no rows gets no groups."""
+
+    groups: Groups
+    run_positions: NotRequired[Tensor]  # [rows]. The loader adds them.
 
 
 @dataclass(frozen=True)
@@ -141,10 +149,10 @@ class EditRows:
     def __len__(self) -> int:
         return -(-len(self.edited) // self.together)
 
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+    def batch(self, rows: np.ndarray) -> EditBatch:
         return self.batch_at(rows, rows)
 
-    def batch_at(self, rows: np.ndarray, run_positions: np.ndarray) -> dict[str, Any]:
+    def batch_at(self, rows: np.ndarray, run_positions: np.ndarray) -> EditBatch:
         groups = []
         for row, position in zip(rows.tolist(), run_positions.tolist(), strict=True):
             order = self._epoch_order(position // len(self))

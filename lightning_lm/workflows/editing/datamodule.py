@@ -16,7 +16,7 @@ from lightning_lm.data.sampler import Rows
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.workflows.editing.cases import EditRows, Encoder, Groups
+from lightning_lm.workflows.editing.cases import EditBatch, EditRows, Encoder, Groups
 from lightning_lm.workflows.editing.overlap import TrainedPrompts
 from lightning_lm.workflows.editing.records import Record, read_records
 
@@ -31,7 +31,7 @@ class _SingleEdits:
     def __len__(self) -> int:
         return len(self.records)
 
-    def batch(self, rows: np.ndarray) -> dict[str, Any]:
+    def batch(self, rows: np.ndarray) -> EditBatch:
         return {"groups": Groups([[self.encoder.case(self.records[row])] for row in rows])}
 
 

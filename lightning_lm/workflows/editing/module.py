@@ -30,7 +30,7 @@ from lightning_lm.training.part_export import PartExport
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.workflows.editing import evaluation, report
 from lightning_lm.workflows.editing.application import Application
-from lightning_lm.workflows.editing.cases import Encoder
+from lightning_lm.workflows.editing.cases import EditBatch, Encoder
 from lightning_lm.workflows.editing.evaluation import Assessment, Method, Scores
 from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers, is_sound_edit
 from lightning_lm.workflows.editing.methods.finetune import FineTuning
@@ -198,7 +198,7 @@ class EditingModule(Application, BaseModule):
         if not self.trainer.strategy.reduce_boolean_decision(is_sound):
             raise diverged("The editor's edits have blown up", self.global_step, self.loss_watch.sound_step)
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summed_loss(self, batch: EditBatch) -> tuple[Tensor, Tensor]:
         groups = batch["groups"].cases
         count = torch.full((), sum(map(len, groups)), device=self.device)  # Copying it there would wait.
         if not groups:  # DDP waits for a gradient of every parameter from every rank.
@@ -209,10 +209,10 @@ class EditingModule(Application, BaseModule):
             self.editor.observe(factors)
         return editor_loss(self.editable, groups, self.editor(factors, len(groups)), self.hparams["edit_weight"]), count
 
-    def tokens_in_loss(self, batch: dict[str, Any], count: Tensor) -> int:
+    def tokens_in_loss(self, batch: EditBatch, count: Tensor) -> int:
         return sum(Items.of(batch["groups"].cases, *CHANGED, *KEPT).sizes)
 
-    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> int:
+    def training_flops(self, batch: EditBatch, tokens: Tensor | int) -> int:
         return loss_flops(self.editable, self.editor, batch["groups"].cases)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -258,7 +258,7 @@ class EditingModule(Application, BaseModule):
                 for name, method in methods.items()
             }
 
-    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+    def validation_step(self, batch: EditBatch, batch_idx: int) -> None:
         if not (groups := batch["groups"].cases):
             return
         key, methods = (self.trainer.testing, batch_idx), self._methods(1)
@@ -303,7 +303,7 @@ class EditingModule(Application, BaseModule):
 
     # Output.
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+    def predict_step(self, batch: EditBatch, batch_idx: int) -> list[dict[str, Any]]:
         """Each edit by itself: the continuation and the target's probability, before and after."""
         rows = []
         for number, (case,) in zip(batch["run_positions"].tolist(), batch["groups"].cases, strict=True):
