@@ -15,7 +15,7 @@ from lightning_lm.training.run_end import is_at_end, stopped_early
 
 
 def data_position(trainer: L.Trainer, data: BaseDataModule) -> dict[str, int]:
-    """The position in rows, which keeps its meaning when the batch size or the number of ranks changes."""
+    """Return the position in rows, which keeps its meaning when the batch size or the number of ranks changes."""
     if "train" not in data.rows or trainer.train_dataloader is None:
         return {}
     epoch, batches = last_stepped_position(trainer)

@@ -13,7 +13,10 @@ _CONVERGED = (EarlyStoppingReason.PATIENCE_EXHAUSTED, EarlyStoppingReason.STOPPI
 
 
 def has_finished(trainer: L.Trainer) -> bool:
-    """An exception or a signal never reaches the end of `fit`. A time limit or any other `should_stop` does."""
+    """Return whether the run has ended by its limits or by early stopping.
+
+    An exception or a signal never reaches the end of `fit`. A time limit or any other `should_stop` does, unfinished.
+    """
     if not trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step:
         return True
     return any(stopper.stopping_reason in _CONVERGED for stopper in trainer.early_stopping_callbacks)

@@ -20,7 +20,7 @@ class StepLoss:
         return self.totals[0] / self.totals[1].clamp(min=1)
 
     def add(self, trainer: L.Trainer, loss_sum: Tensor, count: Tensor, batch_idx: int) -> Tensor:
-        """Return what to call `backward` on. After it, the gradients are those of the mean over the step so far."""
+        """Return the loss to call `backward` on. The gradients are then those of the mean over the step so far."""
         totals = summed_over_ranks(torch.stack([loss_sum.detach().float(), count.float()]))
         if batch_idx % trainer.accumulate_grad_batches:
             totals += self.totals

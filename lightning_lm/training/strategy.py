@@ -103,6 +103,6 @@ def _like(value: Any, reference: Any) -> Any:
 
 
 def require_shardable(strategy: Strategy | None, quantization: str | None) -> None:
-    """Before the weights are loaded, which takes long for a model that needs either."""
+    """Refuse FSDP2 with quantization. Call it before loading the weights, which takes long for such a model."""
     if quantization and isinstance(strategy, FSDP2Strategy):
         raise UserError("FSDP2 cannot shard quantized weights. Use DDP, or set quantization to null.")

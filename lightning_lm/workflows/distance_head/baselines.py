@@ -14,7 +14,7 @@ _CURVE_STEPS = 20
 
 
 class Prediction(NamedTuple):
-    """[rows, 1] values, or [rows, classes] scores. `choice` is the class, where that is not the highest score's."""
+    """A prediction is [rows, 1] values or [rows, classes] scores. `choice` is the class, if not the top score's."""
 
     scores: np.ndarray
     choice: np.ndarray | None = None
@@ -48,7 +48,7 @@ def fit_baselines(training: Columns, labels: np.ndarray, classes: int | None) ->
 
 
 def best_threshold(values: np.ndarray, positive: np.ndarray) -> tuple[float, bool]:
-    """The cut with the highest accuracy, which never parts equal values, and whether the positives lie above it."""
+    """Return the most accurate cut, which never parts equal values, and whether the positives lie above it."""
     distinct, group = np.unique(values, return_inverse=True)
     surplus = np.r_[0, np.bincount(group, np.where(positive, -1, 1)).cumsum()]  # Of negatives, below each cut.
     right_if_above = positive.sum() + surplus
@@ -75,7 +75,7 @@ def _line(entropy: np.ndarray, labels: np.ndarray) -> Baseline:
 
 
 def _means_by_key(keys: np.ndarray, wanted: np.ndarray) -> Callable[[np.ndarray], Prediction]:
-    """Each key also counts one row of the overall mean, which is all that an unseen key has."""
+    """Return a predictor of each key's mean, smoothed by one row of the overall mean. An unseen key gets that mean."""
     known, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     prior = wanted.mean(0)
     totals = np.stack([np.bincount(group, column) for column in wanted.T], axis=1)

@@ -203,7 +203,7 @@ class DistanceHeadDataModule(BaseDataModule):
         return plan
 
     def _held_out(self, documents: np.ndarray | None) -> np.ndarray | None:
-        """The documents of `train` that validate."""
+        """Return the documents of `train` that are held out for validation."""
         if not self.holds_out_share:
             return None
         if documents is None:
@@ -252,7 +252,7 @@ class DistanceHeadDataModule(BaseDataModule):
     # The selection.
 
     def select(self, target: Target, columns: tuple[str, ...], unlabelled: bool = True) -> Target:
-        """Label the tokens, and serve these `columns` of the selected ones. Returns the target with its bins' edges.
+        """Label the tokens, serve these `columns` of the selected ones, and return the target with its bins' edges.
 
         With `unlabelled`, evaluation also sees tokens outside the selection, as the set `<split>/all`.
         """

@@ -25,7 +25,10 @@ def measure(
     labels: np.ndarray,
     columns: Columns,
 ) -> dict[str, float]:
-    """`others` are reported beside the probe, but are no baseline. What is undefined on these rows is left out."""
+    """Return the metrics of the probe and the baselines, without those that are undefined on these rows.
+
+    `others` are reported beside the probe, but are no baseline.
+    """
     classifies = probe.scores.shape[1] > 1
     headline = "auroc" if classifies else "r2"
     statistics = _statistics(probe, labels)
@@ -55,7 +58,10 @@ def measure(
 
 
 def calibration(probe: Prediction, labels: np.ndarray) -> Reliability:
-    """Return the calibration of the second of two classes, of the chosen one of more, or of values by tenths."""
+    """Return the reliability curve.
+
+    It is of the second class if there are two, of the chosen class if there are more, and of values by their deciles.
+    """
     scores = probe.scores
     if scores.shape[1] == 1:
         edges = np.quantile(scores[:, 0], np.linspace(0, 1, 11)[1:-1])
@@ -66,7 +72,9 @@ def calibration(probe: Prediction, labels: np.ndarray) -> Reliability:
 
 
 def deferral(priority: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    """The nats a token that are saved when each of `DEFERRED_SHARES` goes to the large model, highest priority first.
+    """Return the nats per token that are saved when each of `DEFERRED_SHARES` goes to the large model.
+
+    The tokens with the highest priority go first.
 
     Tokens of equal priority go in random order, on average.
     """

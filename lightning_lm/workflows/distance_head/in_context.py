@@ -38,7 +38,7 @@ def in_context_test(
     continuation_length: int = 100,
     separator: str | None = None,
 ) -> list[InContextScores]:
-    """The scores of the token that follows each prefix, for a Hugging Face causal model.
+    """Return the scores of the token that follows each prefix, for a Hugging Face causal model.
 
     Args:
         model: The model.
@@ -79,7 +79,7 @@ class InContextTest:
             )
 
     def scores(self, prefix: Sequence[int]) -> InContextScores:
-        """`prefix` has no start token."""
+        """Return the scores of the token after `prefix`, which has no start token."""
         from lightning_lm.models.key_value_cache import cache_argument, copied_for
 
         prefix = list(prefix[-self.longest_prefix :])
@@ -108,7 +108,7 @@ class InContextTest:
         return log_probabilities(self.model.logits(states)[:, : len(self.tokenizer)])
 
     def _continuations(self, again: list[int], hints: Tensor, cache: dict[str, Any]) -> list[list[int]]:
-        """Each ends with its first token that has a period, or before the end token."""
+        """Return each hint's continuation. It ends with its first token that has a period, or before the end token."""
         continuations: list[list[int]] = [[] for _ in hints]
         growing = set(range(len(hints)))
         tokens = torch.cat([hints.new_tensor([again] * len(hints)), hints[:, None]], dim=1)

@@ -22,7 +22,7 @@ from lightning_lm.workflows.distance_head.rows import TokenRows
 
 
 class InContextTestModule(BaseModule):
-    """For `validate` and `test`: nothing is trained. `auroc` is that of the least entropy over the hints.
+    """Runs the in-context test in `validate` and `test`. `auroc` is that of the least entropy over the hints.
 
     Args:
         target: As in `DistanceHeadModule`.
@@ -85,7 +85,7 @@ class InContextTestModule(BaseModule):
         self._collected.add(batch, {"scores": torch.tensor(scores, device=self.device)})
 
     def _prefix(self, rows: TokenRows, place: int, context: int) -> list[int]:
-        """Return what the small model had read when the token was labelled."""
+        """Return the tokens that the small model had read when the token was labelled."""
         if context < 1:
             raise UserError("An imported store does not hold whole prefixes. Give the in-context test the text itself.")
         tokens = rows.table.take(rows.rows[place] + np.arange(1 - context, 1), "token")["token"].tolist()

@@ -33,7 +33,7 @@ def training_baselines(training: TokenRows, target: Target) -> dict[str, Baselin
 
 
 class Collected:
-    """Per-row results of an evaluation's batches."""
+    """Collects the per-row results of an evaluation's batches."""
 
     def __init__(self) -> None:
         self._batches: list[dict[str, np.ndarray]] = []
@@ -43,7 +43,7 @@ class Collected:
         self._batches.append({k: v[real].cpu().numpy() for k, v in {"place": batch["place"], **results}.items()})
 
     def take(self) -> dict[str, np.ndarray]:
-        """Return the rows of all ranks, in the order of their places."""
+        """Return the results of all ranks in the order of their places, and forget them."""
         batches = [batch for batches in gathered(self._batches) for batch in batches]
         self._batches = []
         joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
@@ -52,7 +52,7 @@ class Collected:
 
 
 def results_by_set(rows: TokenRows, results: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
-    """Without the sets that a Trainer's limit on batches left unseen."""
+    """Return each set's results, without the sets that a Trainer's limit on batches left unseen."""
     inside = {name: np.isin(results["place"], places) for name, places in rows.sets.items()}
     return {name: {k: v[mask] for k, v in results.items()} for name, mask in inside.items() if mask.any()}
 

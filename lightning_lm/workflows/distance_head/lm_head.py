@@ -40,7 +40,7 @@ def require_separable(model: SplitModel) -> SplitModel:
 
 
 class CachedHead:
-    """Over the first `vocabulary` ids: models of one family pad their vocabularies differently."""
+    """A model's LM head and embeddings, cut to `vocabulary` ids, since models of one family pad them differently."""
 
     def __init__(self, model: Pretrained, vocabulary: int, loaded: Callable[[], SplitModel] | None = None) -> None:
         def build(folder: Path) -> None:
@@ -71,7 +71,10 @@ def compare_rows(
     vocabulary: int,
     top_k: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """The store's columns that need both models. Each is given as its [rows, width] states and their way to logits."""
+    """Return the store's columns that need both models.
+
+    Each model is given as its [rows, width] states, and the function from those to logits.
+    """
     device = small[0].device
     targets = torch.tensor(next_tokens, dtype=torch.long, device=device)[:, None]
     chunk = chunk_positions(vocabulary, device)

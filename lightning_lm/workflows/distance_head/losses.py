@@ -35,7 +35,10 @@ def row_losses(name: LossName, outputs: Tensor, labels: Tensor) -> Tensor:
 
 
 def top_k_divergence(logits: Tensor, top_tokens: Tensor, top_log_p: Tensor) -> Tensor:
-    """KL(large ‖ predicted) over the large model's top tokens, with all others as one: a lower bound of the full KL."""
+    """Return KL(large ‖ predicted) over the large model's top tokens, with all other tokens as one.
+
+    This is a lower bound of the full KL.
+    """
     log_p, tokens, q = logits.log_softmax(-1), top_tokens.long(), top_log_p.float().exp()
     rest_log_p = log_p.scatter(1, tokens, -torch.inf).logsumexp(-1)
     rest_q = (1 - q.sum(-1)).clamp(min=0)

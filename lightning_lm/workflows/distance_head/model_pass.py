@@ -30,7 +30,7 @@ _MOST_SHARDS = 256
 
 
 class PassPlan:
-    """Which windows of a corpus go into which shard. No seed or device has a say, so that all runs share the store."""
+    """Says which windows of a corpus go into which shard. No seed or device changes it, so all runs share the store."""
 
     def __init__(self, corpus: Corpus, block_size: int, max_tokens: int | None, per_document: int | None) -> None:
         self.corpus, self.windowing = corpus, Windowing(corpus.start, block_size)
@@ -120,7 +120,7 @@ class ModelPass:
     def _work(
         self, role: str, parts: Sequence[str], jobs: Sequence[tuple[Store, PassPlan]]
     ) -> Iterator[tuple[Store, list[Window], int, Callable[[int], Any]]]:
-        """The shards that this process is to write. When it ends, no process is writing one."""
+        """Yield the shards that this process is to write. When it ends, no process is writing one."""
 
         def is_done(store: Store, shard: int) -> bool:
             return all(store.file(part, shard).exists() for part in parts if part in store.parts)

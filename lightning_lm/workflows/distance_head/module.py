@@ -50,7 +50,7 @@ _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of 
 
 
 class DistanceHeadModule(BaseModule):
-    """Hs and Hl are the small and the large model's entropies, in nats.
+    """Trains a probe on a small model's hidden states. Hs and Hl are the small and large model's entropies, in nats.
 
     Args:
         target: What to predict. "gap" and "gapless" tell epistemic tokens from aleatoric ones.
@@ -122,13 +122,13 @@ class DistanceHeadModule(BaseModule):
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        """`small_model` and `third_model` are the data module's, and here name the folders of moved models."""
+        """Return the module. `small_model` and `third_model` are the data module's, and here name moved models."""
         module = cls(**{name: value for name, value in arguments.items() if name not in _MOVABLE})
         module._moved = {role: arguments[name] for name, role in _MOVABLE.items() if name in arguments}
         return module
 
     def require_fits(self, data: DistanceHeadDataModule) -> None:
-        """Called by the data module before it runs the models."""
+        """Refuse a data module that will not store what the probe needs. It asks before it runs the models."""
         data.selection.require_fits(self.target)
         if self.design.inputs == "third" and "third" not in data.models:
             raise UserError("inputs='third' needs a third model's states. Set the data module's third_model.")
@@ -246,7 +246,7 @@ class DistanceHeadModule(BaseModule):
         return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
 
     def reported_parameters(self) -> list[nn.Parameter]:
-        """The headline probe's and what it reads through, without the control and the other layers' probes."""
+        """Return the parameters of the headline probe and of what it reads through, without the other probes'."""
         own = f"probes.{self.model.headline}."
         named = self.model.named_parameters()
         return [parameter for name, parameter in named if name.startswith(own) or not name.startswith("probes.")]
@@ -272,7 +272,7 @@ class DistanceHeadModule(BaseModule):
 
     @property
     def _roles(self) -> tuple[str, ...]:
-        """The models whose states the probe needs."""
+        """Return the roles of the models whose states the probe needs."""
         return ("small", "third") if self.design.inputs == "third" else ("small",)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -311,13 +311,13 @@ class DistanceHeadModule(BaseModule):
         return self._results.training_fingerprint, digest(earlier, rows, target)
 
     def forward(self, batch: ProbeInputs) -> Tensor:
-        """The headline probe's score for each row of a batch."""
+        """Return the headline probe's score for each row of a batch."""
         outputs = self.model(batch, self.model.headline)[self.model.headline]
         scores = self._predictions(outputs)
         return scores @ scores.new_tensor(self.target.class_scores) if self.target.classes else scores[:, 0]
 
     def _predictions(self, outputs: Tensor) -> Tensor:
-        """[rows, classes] probabilities, or [rows, 1] values. A predicted distribution is measured by its entropy."""
+        """Return [rows, classes] probabilities or [rows, 1] values. A predicted distribution gives its entropy."""
         if self.loss_name == "kl":
             return entropy(log_probabilities(outputs))[:, None]
         return outputs.softmax(-1) if self.target.classes else outputs
@@ -392,14 +392,17 @@ class DistanceHeadModule(BaseModule):
 
     @property
     def score_range(self) -> tuple[float, float]:
-        """Where most scores lie, for colouring them."""
+        """Return the range in which most scores lie, for colouring them."""
         if self.target.classes or self.loss_name == "kl":
             return 0.0, 1.0 if self.target.classes else 8.0
         mean, deviation = float(self.model.offset), float(self.model.scale)
         return mean - deviation, mean + 1.5 * deviation
 
     def score(self, documents: str | Iterable[str]) -> list[dict[str, Any]]:
-        """A row for each predicted token: `document`, `position`, `token`, the small model's `entropy`, and `score`."""
+        """Return a row for each predicted token.
+
+        It has `document`, `position`, `token`, the small model's `entropy`, and the probe's `score`.
+        """
         return list(self.stream_scores(enumerate([documents] if isinstance(documents, str) else documents)))
 
     def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:

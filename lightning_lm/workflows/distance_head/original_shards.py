@@ -179,7 +179,7 @@ class _ShardFolder:
         return [name for name in self._file_of if name not in self._taken]
 
     def _index_next(self) -> list[Any] | None:
-        """The ids in the next shard, or None after the last."""
+        """Index the next shard and return its ids, or None after the last shard."""
         if (file := next(self._unread, None)) is None:
             return None
         names = list(self._shard(file))
@@ -219,7 +219,7 @@ def _read_prompts(file: Path) -> dict[str, Any]:
 
 
 def _tokens(texts: dict[str, Any] | None, name: Any, length: int, tokenizer: Any) -> np.ndarray:
-    """One more than the document has rows: what follows the last is unknown, unless the text was cut there."""
+    """Return a document's tokens, one more than its rows. The last is unknown, unless the text was cut there."""
     tokens = np.full(length + 1, UNKNOWN_TOKEN)
     if texts is not None:
         text = texts.get(str(name))

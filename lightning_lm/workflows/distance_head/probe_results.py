@@ -28,13 +28,13 @@ class ProbeResults:
 
     @cached_property
     def training_fingerprint(self) -> str:
-        """Of the rows and labels that the baselines are fitted on."""
+        """Return a hash of the rows and labels that the baselines are fitted on."""
         training = self.rows["train"]
         identity = {**training.table.stores[0].manifest["identity"], "layers": None, "top_k": None}  # They move no row.
         return digest(identity, zlib.crc32(training.rows.tobytes()), asdict(self.target))
 
     def summarize(self, split: str, results: Mapping[str, np.ndarray]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """The plots are of the split's first set."""
+        """Return the split's metrics, and the series to plot for its first set."""
         rows, metrics = self.rows[split], {}
         series: list[dict[str, Any]] = []
         first = next(iter(rows.sets))
@@ -69,7 +69,7 @@ class ProbeResults:
         return metrics, series
 
     def passage(self, split: str) -> tuple[TokenRows, np.ndarray]:
-        """Unbroken text from the start of one of the split's documents: the longest of its first few."""
+        """Return unbroken text from the start of the longest of the split's first few documents."""
         rows = self.rows[split]
         first = rows.rows[rows.sets[next(iter(rows.sets))]]
         documents, starts = np.unique(rows.table.take(first[:2000], "document")["document"], return_index=True)

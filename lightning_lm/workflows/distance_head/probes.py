@@ -21,7 +21,7 @@ CONTROL = "shuffled_labels"
 
 @dataclass(frozen=True)
 class Design:
-    """The module's arguments of the same names."""
+    """A probe's architecture. The fields are the module's arguments of the same names."""
 
     head: HeadName
     hidden_layers: int
@@ -125,7 +125,7 @@ class Probes(nn.Module):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """What `forward` reads of a batch."""
+        """Return the columns that `forward` reads from a batch."""
         optional = {"small_entropy": self.design.append_entropy, "small_top": self.design.append_top_token}
         wanted = {FINAL: self.corrects_logits, **optional, **{name: name != CONTROL for name in self.probes}}
         return tuple(name for name, needed in wanted.items() if needed)
@@ -140,7 +140,7 @@ class Probes(nn.Module):
         return outputs
 
     def training_flops(self) -> int:
-        """For one row. Stored inputs need no gradient, so a probe's first layer makes none for them."""
+        """Return the FLOPs of training on one row. A probe's first layer computes no gradient for stored inputs."""
         total = 2 * self.lm_head.weight.numel() if self.corrects_logits and self.lm_head else 0
         for probe in map(self._probe, self.probes):
             layers = [layer for layer in probe.network.modules() if isinstance(layer, nn.Linear)]

@@ -52,7 +52,7 @@ SECTIONS = (probe_section, tokens_section)
 
 
 def _measured_sets(runs: Sequence[LoadedRun]) -> list[tuple[str, str]]:
-    """Each set with its headline metric, validation first."""
+    """Return each set with its headline metric, validation first."""
     names = {tuple(name.rsplit("/", 1)) for run in runs for name in run.final if name.endswith("_margin")}
     pairs = [(group, metric.removesuffix("_margin")) for group, metric in names]
     return sorted(

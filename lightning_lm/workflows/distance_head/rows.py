@@ -12,7 +12,7 @@ from lightning_lm.workflows.distance_head.store import TokenTable
 
 @dataclass(frozen=True)
 class TokenRows:
-    """`rows` of `table`, sorted. A batch has their `columns`, their entries of `extras`, and their `place` in `rows`.
+    """Serves the sorted `rows` of `table`. A batch has their `columns`, their `extras`, and their `place` in `rows`.
 
     `sets` names the places that are measured together, such as "val" and "val_natural".
     """

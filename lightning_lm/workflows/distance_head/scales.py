@@ -15,7 +15,7 @@ _STANDARDIZED_ON = 2**24  # Input numbers, of a seeded sample of the training ro
 
 
 def class_weights(asked: Literal["balanced"] | list[float], training: TokenRows, target: Target) -> Tensor:
-    """Scaled to a mean of 1 over the rows."""
+    """Return each class's weight, scaled to a mean of 1 over the rows."""
     shares = _class_shares(training, target)
     weights = 1 / shares if asked == "balanced" else torch.tensor(asked)
     return weights / (weights * shares).sum()

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 4096
 def scored_tokens(
     module: Any, models: Mapping[str, SplitModel], documents: Iterable[tuple[int, str]], block_size: int
 ) -> Iterator[dict[str, Any]]:
-    """A row for each predicted token of the numbered texts, with the score that a `DistanceHeadModule` gives it."""
+    """Yield a row for each predicted token of the numbered texts, with a `DistanceHeadModule`'s score."""
     for group in window_groups(documents, module.tokenizer, block_size):
         windows = [window for window, _ in group]
         found = np.empty((sum(map(len, windows)), 2))
@@ -40,7 +40,7 @@ def scored_tokens(
 def window_groups(
     documents: Iterable[tuple[int, str]], tokenizer: Any, block_size: int
 ) -> Iterator[list[tuple[Window, list[str]]]]:
-    """The numbered texts' windows in order, with their predicted tokens as text, a few thousand rows at a time."""
+    """Yield the texts' windows in order, with their predicted tokens as text, a few thousand rows at a time."""
     windowing = Windowing(tokenizers.start_tokens(tokenizer), block_size)
     group: list[tuple[Window, list[str]]] = []
     for number, text in documents:
@@ -61,7 +61,7 @@ def window_groups(
 def probe_inputs(
     models: Mapping[str, SplitModel], windows: Sequence[Window], columns: Sequence[str], vocabulary: int
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
-    """A few rows at a time: their places among the windows' rows, and a batch that a probe can read."""
+    """Yield a few rows at a time: their places among the windows' rows, and a batch that a probe can read."""
     layers = [FINAL, *(column for column in columns if column.startswith("layer_"))]
     third = window_states(models["third"], windows, [FINAL]) if "third" in columns else None
     # In float32 as for the store, whatever type the model runs in.

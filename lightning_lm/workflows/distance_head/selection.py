@@ -92,7 +92,7 @@ class Selection:
 def _balanced(
     shuffled: np.ndarray, labels: np.ndarray, strata: np.ndarray, classes: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return equally many rows of each class in each stratum, in an order of which any start is balanced too."""
+    """Return equally many rows of each class in each stratum. Each successive `classes` rows hold every class once."""
     if not len(shuffled):
         return shuffled
     cell = strata * classes + labels[shuffled].astype(int)

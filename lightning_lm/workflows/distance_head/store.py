@@ -57,7 +57,7 @@ class Store:
 
     @classmethod
     def create(cls, folder: Path, **manifest: Any) -> Self:
-        """A store with no shards yet, or the one that `folder` has if that was made from the same."""
+        """Return a store with no shards yet, or the one in `folder` if that was made from the same inputs."""
         folder.mkdir(parents=True, exist_ok=True)
         damages = []
         with FileLock(folder / "store.lock"):
@@ -83,7 +83,10 @@ class Store:
 
     @staticmethod
     def write_manifest(folder: Path, **manifest: Any) -> None:
-        """It has `identity`, `models` (pinned, by role), `widths` (by column), `top_k`, `block_size`, `shard_rows`."""
+        """Write the manifest.
+
+        It has `identity`, `models` (pinned, by role), `widths` (by column), `top_k`, `block_size` and `shard_rows`.
+        """
         content = {"format_version": STORE_FORMAT_VERSION, **manifest}
         with _written_with_checksum(folder / MANIFEST) as partial:
             partial.write_text(json.dumps(content, indent=2) + "\n")
@@ -123,7 +126,7 @@ class Store:
         return self.folder / self.file_name(part, shard)
 
     def shard_lock(self, shard: int, timeout: float = -1) -> FileLock:
-        """The lock that a process holds while it writes or removes a shard's files."""
+        """Return the lock that a process holds while it writes or removes a shard's files."""
         return FileLock(self.folder / f"shard-{shard:05d}.lock", timeout)
 
     def missing(self, part: str) -> list[int]:
@@ -141,7 +144,7 @@ class Store:
                 raise _damaged(self.file(part, shard), damage)
 
     def _remove_damaged_files(self) -> list[str]:
-        """Leave them for the pass to write again, and return what was wrong with each."""
+        """Remove damaged files, so that the pass writes them again, and return what was wrong with each."""
         damages = []
         for part, shard in self._parts_and_shards():
             file = self.file(part, shard)
@@ -162,7 +165,7 @@ class Store:
         return file.exists() or checksums_file(file).exists()
 
     def _damage(self, part: str, shard: int) -> str | None:
-        """Return what is wrong with a file. One that is whole is read only once, since stores are large."""
+        """Return what is wrong with a file, or None. One that is whole is read only once, since stores are large."""
         file = self.file(part, shard)
         if file in self._found_whole:
             return None
@@ -178,14 +181,17 @@ class Store:
         return None
 
     def read(self, part: str, shard: int) -> np.ndarray:
-        """Mapped anew each time, so that neither pages nor open files pile up in the process."""
+        """Return a shard's records. They are mapped anew each time, so that neither pages nor open files pile up."""
         kind, rows = self.parts[part], self.shard_rows[shard]
         with self.file(part, shard).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, kind, rows, len(mapped) - rows * kind.itemsize)
 
     def gather(self, part: str, shard: int, rows: np.ndarray, columns: Sequence[str]) -> dict[str, np.ndarray]:
-        """A shuffled batch has a row or two in each of many shards, and would spend its time mapping them."""
+        """Return columns of some of a shard's rows.
+
+        A few rows are read directly: a shuffled batch has a row or two in each of many shards, and mapping all is slow.
+        """
         if len(rows) >= _ROWS_WORTH_A_MAP:
             records = self.read(part, shard)
             return {column: records[column][rows] for column in columns}
@@ -209,7 +215,7 @@ def record_types(widths: Mapping[str, int], top_k: int | None) -> dict[str, np.d
 
 @contextmanager
 def written_records(file: Path, kind: np.dtype, rows: int) -> Iterator[np.ndarray]:
-    """Records to fill, which get the file's name once they are whole."""
+    """Yield records to fill, which get the file's name once they are whole."""
     with _written_with_checksum(file) as partial:
         records = np.lib.format.open_memmap(partial, "w+", kind, (rows,))
         with partial.open("r+b") as stream:
@@ -230,7 +236,10 @@ def _is_in_cache(folder: Path) -> bool:
 
 
 def _changed_bytes(file: Path) -> str | None:
-    """Release 0.1.0 wrote no checksums, and a user's store that lacks them is taken as it is."""
+    """Return how a file differs from its checksums, or None.
+
+    Release 0.1.0 wrote no checksums, and a user's store that lacks them is taken as it is.
+    """
     if checksums_file(file).exists() or _is_in_cache(file.parent):
         return find_damage(file)
     return None

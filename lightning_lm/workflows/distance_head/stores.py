@@ -71,7 +71,7 @@ def window_size(models: Mapping[str, Pretrained], block_size: int | None) -> int
 
 
 def state_widths(model: Pretrained, layers: Sequence[int | str]) -> dict[str, int]:
-    """Return each column's width, from a model with no weights."""
+    """Return the width of each column of states, without loading the model's weights."""
     with torch.device("meta"):
         outline = model_from_config(model.config, trust_remote_code=model.trust_remote_code)
     depth, width = len(transformer_blocks(outline)), model.config.get_text_config().hidden_size
@@ -95,7 +95,7 @@ class StoreMaker:
         return self.folder or cache_root() / "distance_head"
 
     def create(self, name: str, plan: PassPlan, data: dict[str, Any]) -> Store:
-        """`data` is what decides the source's tokens."""
+        """Return the store for a source. `data` is what decides the source's tokens."""
         identity = models_identity(self.models, self.tokenizer) | data
         identity |= {"layers": list(self.widths), "top_k": self.top_k, "block_size": self.block_size}
         identity["precision"] = [model.quantization or model.dtype for model in self.models.values()]
@@ -114,7 +114,7 @@ class StoreMaker:
         )
 
     def open(self, folder: str) -> Store:
-        """A finished store that is given as a source."""
+        """Open a finished store that is given as a source."""
         store = Store(Path(folder))
         store.require_made_from(_as_recorded(models_identity(self.models, self.tokenizer), store.folder))
         held = store.manifest["widths"]

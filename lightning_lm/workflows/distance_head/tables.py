@@ -33,7 +33,7 @@ def entropy_series(columns: Columns, target: Target) -> dict[str, Any]:
 
 
 def roc_series(predictions: Mapping[str, Prediction], labels: np.ndarray) -> Iterator[dict[str, Any]]:
-    """Return the ROC curves of the last class against the rest."""
+    """Yield each prediction's ROC curve, for the last class against the rest."""
     from sklearn.metrics import roc_curve
 
     for name, prediction in predictions.items():

@@ -28,7 +28,7 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Target:
-    """The module's arguments of the same names. `edges` lie between the bins, once `fitted` has found them."""
+    """What a probe predicts. The fields are the module's arguments, but for the bins' `edges`, which `fitted` finds."""
 
     target: TargetName
     bins: int | None = None
@@ -78,7 +78,10 @@ class Target:
 
     @property
     def class_scores(self) -> np.ndarray:
-        """A row's score is the mean of these under its prediction: with two classes, the second one's probability."""
+        """Return each class's score. A row's score is their mean under its prediction.
+
+        With two classes, that is the second one's probability.
+        """
         return np.linspace(0, 1, self.classes or 0)
 
     def in_band(self, columns: Columns) -> np.ndarray:
@@ -96,7 +99,7 @@ class Target:
         return replace(self, edges=tuple(edges[1:-1].tolist()))
 
     def labels(self, columns: Columns) -> np.ndarray:
-        """Each row's value or class, and NaN for a row that has none."""
+        """Return each row's value or class, and NaN for a row that has none."""
         small, large, values = columns["small_entropy"], columns["large_entropy"], self._values(columns)
         if self.target == "gap":
             aleatoric = np.where(np.abs(large - small) <= self.aleatoric_within, 0, np.nan)
@@ -108,7 +111,7 @@ class Target:
         return np.where(self.in_band(columns), values, np.nan).astype(np.float32)
 
     def worth_deferring(self, scores: np.ndarray, small_entropy: np.ndarray) -> np.ndarray:
-        """Highest where the probe expects the large model to know better."""
+        """Return each token's priority for deferral, which is highest where the large model should know better."""
         if self.target not in ("large_entropy", "log_large_entropy", "large_distribution"):
             return scores
         if self.bins:

@@ -48,7 +48,7 @@ class Windowing:
     block_size: int
 
     def plan(self, lengths: np.ndarray) -> np.ndarray:
-        """[windows, 3]: each window's document, first row in it, and number of rows."""
+        """Return [windows, 3]: each window's document, its first row in that, and its number of rows."""
         room, rows = self.block_size - len(self.start), np.maximum(lengths + len(self.start) - 1, 0)
         pieces = -(-rows // room)
         document = np.repeat(np.arange(len(rows)), pieces)
@@ -65,7 +65,7 @@ class Windowing:
 def window_states(
     model: SplitModel, windows: Sequence[Window], columns: Sequence[str]
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
-    """Batch by batch: which of the windows' rows it holds, and their [rows, width] states in each column."""
+    """Yield for each batch which of the windows' rows it holds, and their [rows, width] states in each column."""
     offsets = np.cumsum([0, *map(len, windows)])
     for members in length_batches([len(window) for window in windows], rows_per_pass(model.model, 1)):
         batch = [windows[index] for index in members]

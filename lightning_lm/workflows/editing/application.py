@@ -42,7 +42,7 @@ class Application:
 
     @contextmanager
     def edit(self, prompt: str | Edits, target: str | None = None, sequential: bool = False) -> Iterator[Any]:
-        """Yields the Hugging Face model with the edit in force, and undoes it afterwards. Edits may be nested.
+        """Yield the Hugging Face model with the edit in force, and undo it afterwards. Edits may be nested.
 
         Give a prompt and its target, or a list of such pairs. Those are made at once, or `sequential`ly.
         """
@@ -60,7 +60,7 @@ class Application:
             self._open_edits = self._open_edits[:-1]
 
     def save_edited(self, folder: str | Path) -> None:
-        """Inside `edit`: write the edited model for `from_pretrained`, to a new or empty folder."""
+        """Write the edited model for `from_pretrained`, to a new or empty folder. Call it inside `edit`."""
         model = self.editable.model
         require_free_folder(Path(folder))
         if not self._open_edits or getattr(model, "is_quantized", False):
@@ -72,7 +72,7 @@ class Application:
             self.tokenizer.save_pretrained(target)
 
     def ask(self, prompt: str, target: str, length: int = 12) -> dict[str, Any]:
-        """Return the model's greedy `continuation`, the target's `probability`, and whether it `holds`."""
+        """Return the model's greedy `continuation` as it is now, the target's `probability`, and whether it `holds`."""
         require_at_least(1, length=length)
         case, model = self._cases([(prompt, target)])[0], self.editable
         items, context = Items.of([[case]], "edit"), self.encoder.context or 2**31

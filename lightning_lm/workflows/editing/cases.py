@@ -67,7 +67,7 @@ class Encoder:
         return tokenizers.start_tokens(self.tokenizer)
 
     def item(self, prompt: str, answer: str, place: str) -> Item:
-        """With no answer, the next token alone is compared."""
+        """Return the tokens of a prompt and its answer. With no answer, the next token alone is compared."""
         joined = _space_between(prompt, answer) + answer
         read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, prompt + joined])
         if self.encoder_decoder:
@@ -98,7 +98,7 @@ class Encoder:
         )
 
     def statement(self, record: Record) -> tuple[Item, Item]:
-        """A record as it was: its prompt with the true answer, and the same with all its tokens scored."""
+        """Return a record's prompt with its true answer, and the same text with all its tokens scored."""
         item = self.item(record.prompt, record.truth or record.target, record.place)
         return item, item if self.encoder_decoder else Item(item.prompt[:1], item.prompt[1:] + item.answer)
 
@@ -117,7 +117,7 @@ def _space_between(prompt: str, answer: str) -> str:
 
 
 def _with_unjudged_spares(cases: list[Case]) -> list[Case]:
-    """One case's spare prompt may be what judges another. It then gives way to a spare that judges none."""
+    """Return the cases, with each spare prompt that judges another case replaced by one that judges none."""
     judged = {tuple(item.prompt) for case in cases for item in (*case.neighbours, *case.unrelated)}
     free = [[item for item in case.spare if tuple(item.prompt) not in judged] for case in cases]
     others = cycle(filter(None, free))
@@ -161,7 +161,7 @@ class EditRows:
 
     @cached_property
     def compatible(self) -> np.ndarray:
-        """The first edit of each fact. Two edits of one fact cannot both hold."""
+        """Return the first edit of each fact. Two edits of one fact cannot both hold."""
         facts = text_hashes(f"{self._topic[index]} {self.records[index].truth}" for index in self.edited)
         return self.edited[first_of_each(facts)]
 
@@ -192,7 +192,7 @@ class EditRows:
         return self._order[1]
 
     def _unrelated(self, members: np.ndarray, rng: np.random.Generator, otherwise: int = -1) -> int:
-        """A record of another topic than the members', in one draw: it skips their stretches of the sorted records."""
+        """Return a record of another topic than the members'. One draw suffices, by skipping their sorted records."""
         topics = np.unique(self._topic[members])
         if not (free := len(self.records) - self._sizes[topics].sum()):
             return otherwise

@@ -23,7 +23,7 @@ from lightning_lm.workflows.editing.records import Record, read_records
 
 @dataclass(frozen=True)
 class _SingleEdits:
-    """For `predict`, which needs no unrelated rows."""
+    """Serves the rows of `predict`, which needs no unrelated records."""
 
     records: Sequence[Record]
     encoder: Encoder
@@ -86,7 +86,7 @@ class EditingDataModule(BaseDataModule):
         super().setup(stage)
 
     def fingerprint(self) -> dict[str, Any]:
-        """With a `test` source, the subjects of `test_share` are trained on."""
+        """Return the data's fingerprint. With a `test` source, the subjects of `test_share` are trained on."""
         return super().fingerprint() | ({"test_share": 0.0} if "test" in self.sources else {})
 
     def prepare(self) -> dict[str, Rows]:

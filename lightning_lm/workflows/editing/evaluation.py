@@ -22,7 +22,10 @@ _OPTIONAL = {"rephrase_success": "rephrase_success", "locality": "locality", "lo
 
 
 def in_sequence(method: Method, groups: Grouped) -> Edit:
-    """Each edit is made on the model as the earlier ones of its group left it. Groups are of one size."""
+    """Return each group's edit, made one case at a time on the model as the earlier ones left it.
+
+    All groups are of one size.
+    """
     edit: Edit = {}
     for cases in zip(*groups, strict=True):
         edit = method([[case] for case in cases], edit)
@@ -30,7 +33,7 @@ def in_sequence(method: Method, groups: Grouped) -> Edit:
 
 
 class Assessment:
-    """The unedited model's states are computed once, for all methods."""
+    """Scores edits of some groups. The unedited model's states are computed once, for all methods."""
 
     def __init__(self, model: EditableModel, groups: Grouped, edit_weight: float) -> None:
         self.model, self.edit_weight, self.cases = model, edit_weight, sum(map(len, groups))
@@ -103,7 +106,7 @@ class Assessment:
 
 
 def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, float]:
-    """The editor's metrics have no suffix. Text is weighted by its tokens, and all else by cases."""
+    """Return each method's metrics. The editor's have no suffix. Text is weighted by tokens, and all else by cases."""
 
     def text_loss(scores: Sequence[Scores]) -> float:
         return math.fsum(one["text_nll"] for one in scores) / sum(one["text_tokens"] for one in scores)

@@ -27,13 +27,13 @@ _LARGEST_SOUND_CHANGE = 1e3
 
 
 class Term(NamedTuple):
-    """For each group, the change Σₖ dₖuₖᵀ to one weight."""
+    """A low-rank change Σₖ dₖuₖᵀ to one weight, for each group."""
 
     u: Tensor  # [G, K, I]
     d: Tensor  # [G, K, O]
 
     def change(self) -> Tensor:
-        """[G, O, I]"""
+        """Return the change to the weight as a [G, O, I] matrix."""
         return self.d.mT @ self.u
 
     def outputs(self, inputs: Tensor, owners: Tensor | None) -> Tensor:
@@ -48,7 +48,7 @@ class Term(NamedTuple):
         return torch.cat(by_group)[owners.argsort(stable=True).argsort()]
 
     def compact(self) -> "Term":
-        """The same change in fewer terms, if it has far more than its rank can be."""
+        """Return the same change in fewer terms, if it has far more than its rank can be."""
         (groups, terms, inputs), outputs = self.u.shape, self.d.shape[2]
         if terms <= 1.5 * min(inputs, outputs):
             return self
@@ -90,7 +90,10 @@ def is_sound_edit(edit: Edit) -> bool:
 
 
 def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
-    """Return the matrices to edit: by default the last three blocks' feed-forward ones, or two of each stack's."""
+    """Return the layers to edit, by name.
+
+    By default these are the feed-forward matrices of the last three blocks, or of the last two of encoder and decoder.
+    """
     modules = dict(model.named_modules())
     if patterns:
         names = matching(modules, [pattern.removesuffix(".weight") for pattern in patterns], "target_modules")
@@ -129,7 +132,7 @@ class EditableModel:
     def applied(
         self, edit: Edit, owners: Tensor | None = None, seen: dict[str, list[Any]] | None = None
     ) -> Iterator[None]:
-        """Row r gets the edit of group `owners[r]`. `seen` collects each layer's input and output, for a gradient."""
+        """Apply group `owners[r]`'s edit to row r. `seen` collects each layer's input and output, for a gradient."""
 
         def change(name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             if name in edit:
@@ -146,7 +149,7 @@ class EditableModel:
     def states(
         self, items: Sequence[Item], owners: Sequence[int], edit: Edit, seen: dict[str, list[Any]] | None = None
     ) -> Tensor:
-        """Return what the head reads for each token of each item's answer, in order."""
+        """Return the states that the head reads for each token of each item's answer, in order."""
         self.model.eval()
         device = device_of(self.model)
         found: dict[int, Tensor] = {}
@@ -166,7 +169,10 @@ class EditableModel:
     def factors(
         self, items: Sequence[Item], owners: Sequence[int], edit: Edit, loss: Callable[[Tensor], Tensor]
     ) -> dict[str, Factors]:
-        """Return the factors of the gradient of `loss`, a function of the answers' logits, without zero terms."""
+        """Return the factors of the gradient of `loss`, which is a function of the answers' logits.
+
+        Tokens that add nothing to the gradient are left out.
+        """
         seen: dict[str, list[Any]] = {name: [] for name in self.layers}
         # Lightning validates in inference mode.
         with torch.inference_mode(False), torch.enable_grad():
@@ -184,7 +190,7 @@ class EditableModel:
         return factors
 
     def edited_weights(self, edit: Edit) -> dict[str, Tensor]:
-        """Copies, by their names in the model's state, with the first group's edit in them."""
+        """Return copies of the edited weights with the first group's edit, by their names in the model's state."""
         weights = {}
         for name, term in edit.items():
             weight: Any = self.layers[name].weight
@@ -195,7 +201,7 @@ class EditableModel:
         return weights
 
     def _inputs(self, items: Sequence[Item]) -> tuple[dict[str, Tensor], list[int]]:
-        """And for each item, the position that predicts its answer's first token."""
+        """Return the model's inputs, and for each item the position that predicts its answer's first token."""
         if not self.model.config.is_encoder_decoder:  # Padding on the right is out of a causal model's sight.
             return {"input_ids": right_padded([one.prompt + one.answer[:-1] for one in items])[0]}, [
                 len(one.prompt) - 1 for one in items

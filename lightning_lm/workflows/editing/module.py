@@ -50,11 +50,14 @@ if TYPE_CHECKING:
 
 EXPORT = PartExport("editor", attribute="editor", workflow="EditingModule", format_version=2)
 _FIRST_STATISTICS_FROM = 32  # Training rows.
+_EDITS_SCORED_TOGETHER = 64
 _TRIED_ON = 2  # Training rows, before each save.
 
 
 class EditingModule(Application, BaseModule):
-    """The loss is `edit_weight` × the NLL of the target after the edit, plus KL(unedited ‖ edited) on other prompts.
+    """Trains a MEND editor for a frozen model.
+
+    The loss is `edit_weight` × the NLL of the target after the edit, plus KL(unedited ‖ edited) on other prompts.
 
     Args:
         pretrained: A Hugging Face name or folder of a causal or encoder-decoder model.
@@ -219,7 +222,10 @@ class EditingModule(Application, BaseModule):
         # By now all ranks have the same gradients and loss, so they decide alike.
         gradients = [parameter.grad for parameter in self.editor.parameters() if parameter.grad is not None]
         skips = not (torch.nn.utils.get_total_norm(gradients).isfinite() and self.step_loss.all_finite)
-        self.skipped.copy_(self.skipped + 1 if skips else self.skipped * self.skipped.new_tensor([1, 0]))
+        if skips:
+            self.skipped += 1
+        else:
+            self.skipped[1].zero_()
         self.editor.update_statistics(discard=skips)
         self.log("train/skipped_steps", self.skipped[0].float(), batch_size=1)
         if not skips:
@@ -286,15 +292,16 @@ class EditingModule(Application, BaseModule):
             return metrics if self.trainer.state.fn == "fit" else metrics | self._many_edits(split)
 
     def _many_edits(self, split: str) -> dict[str, float]:
-        """Every size is scored on the same edits: as many as the largest takes."""
+        """Return the metrics of `many_edits`. Every size is scored on the same edits: as many as the largest takes."""
         rows = self.data.rows[split]
         metrics: dict[str, float] = {}
         sizes = sorted({size for size in self.hparams["many_edits"] if rows.can_group(size)})
         for size in sizes:
             groups = [rows.group(rows.compatible[at : at + size], at) for at in range(0, sizes[-1] - size + 1, size)]
+            groups_in_a_part = math.ceil(_EDITS_SCORED_TOGETHER / size)
             for manner in ("at_once", "in_sequence"):
                 score = partial(self._scored, methods=self._methods(size), sequential=manner == "in_sequence")
-                parts = [groups[at : at + -(-64 // size)] for at in range(0, len(groups), -(-64 // size))]
+                parts = [groups[at : at + groups_in_a_part] for at in range(0, len(groups), groups_in_a_part)]
                 found = map_in_batches(lambda own, score=score: [score(own[0])], parts, 1)  # type: ignore[misc]
                 by_method = {name: [scores for part in found for scores in part[name]] for name in found[0]}
                 metrics |= evaluation.summary(f"{split}_{manner}_{size}", by_method)
@@ -304,13 +311,13 @@ class EditingModule(Application, BaseModule):
     # Output.
 
     def predict_step(self, batch: EditBatch, batch_idx: int) -> list[dict[str, Any]]:
-        """Each edit by itself: the continuation and the target's probability, before and after."""
+        """Make each edit by itself, and return the continuation and the target's probability before and after."""
         rows = []
         for number, (case,) in zip(batch["run_positions"].tolist(), batch["groups"].cases, strict=True):
-            asked = {"prompt": case.record.prompt, "target": case.record.target}
-            before = {f"{name}_before": value for name, value in self.ask(**asked).items()}
-            with self.edit(**asked):
-                rows.append({"row": number, **asked, **before, **self.ask(**asked)})
+            prompt, target = case.record.prompt, case.record.target
+            before = {f"{name}_before": value for name, value in self.ask(prompt, target).items()}
+            with self.edit(prompt, target):
+                rows.append({"row": number, "prompt": prompt, "target": target, **before, **self.ask(prompt, target)})
         return rows
 
     def export(self, folder: str | Path) -> None:

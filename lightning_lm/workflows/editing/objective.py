@@ -25,11 +25,9 @@ class Items(NamedTuple):
 
     @classmethod
     def of(cls, groups: Grouped, *fields: str) -> "Items":
-        found, numbered = (
-            cls([], [], []),
-            enumerate((owner, case) for owner, group in enumerate(groups) for case in group),
-        )
-        for number, (owner, case) in numbered:
+        found = cls([], [], [])
+        owned_cases = [(owner, case) for owner, group in enumerate(groups) for case in group]
+        for number, (owner, case) in enumerate(owned_cases):
             own = [item for field in fields for item in ([case.edit] if field == "edit" else getattr(case, field))]
             found.items.extend(own)
             found.owners.extend([owner] * len(own))
@@ -44,7 +42,7 @@ class Items(NamedTuple):
         return torch.tensor([token for item in self.items for token in item.answer], dtype=torch.long, device=device)
 
     def summed_means(self, by_token: Tensor) -> Tensor:
-        """Σ over cases of the mean over the case's items of the mean over the item's tokens."""
+        """Return the sum over cases of the mean over the case's items of the mean over the item's tokens."""
         cases, sizes = torch.tensor(self.cases), torch.tensor(self.sizes)
         return by_token @ (1 / (cases.bincount()[cases] * sizes)).repeat_interleave(sizes).to(by_token)
 
@@ -53,7 +51,7 @@ class Items(NamedTuple):
 
 
 def divergence(before: Tensor, after: Tensor) -> Tensor:
-    """KL(before ‖ after) for each row of logits."""
+    """Return KL(before ‖ after) for each row of logits."""
     return F.kl_div(after.log_softmax(-1), before.log_softmax(-1), reduction="none", log_target=True).sum(-1)
 
 
@@ -63,7 +61,10 @@ def edit_factors(model: EditableModel, groups: Grouped, earlier: Edit) -> dict[s
 
 
 def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: float) -> Tensor:
-    """Summed over cases. With rephrasings alone in the loss, success on the prompt itself decays."""
+    """Return the editor's loss, summed over cases.
+
+    It includes the edit's own prompt: with rephrasings alone, success on that prompt decays.
+    """
     changed, kept = Items.of(groups, *CHANGED), Items.of(groups, *KEPT)
     with torch.no_grad():
         before = model.split.logits(model.states(kept.items, kept.owners, {}))
@@ -80,9 +81,14 @@ def loss_flops(model: EditableModel, editor: Editor, groups: Grouped) -> int:
 
     def one_pass(items: Items, start: int = 0) -> int:
         answers, prompts = sum(items.sizes), sum(len(item.prompt) for item in items.items)
-        causal, total = not model.model.config.is_encoder_decoder, forward_flops([model.split.linear]) * answers
+        total = forward_flops([model.split.linear]) * answers
         for name, layer in body[start:]:
-            positions = prompts + answers - len(items.items) if causal else answers if "decoder" in name else prompts
+            if not model.model.config.is_encoder_decoder:
+                positions = prompts + answers - len(items.items)
+            elif "decoder" in name:
+                positions = answers
+            else:
+                positions = prompts
             total += forward_flops([layer]) * positions
         return total
 

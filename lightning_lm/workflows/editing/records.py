@@ -48,7 +48,7 @@ class Record:
 
     @property
     def topic(self) -> str:
-        """Records with one topic are not unrelated, and stay on one side of a split."""
+        """Return the record's topic. Records with one topic are not unrelated, and stay on one side of a split."""
         return unicodedata.normalize("NFC", self.subject or self.prompt).casefold()
 
 
@@ -77,7 +77,10 @@ def stored(records: Iterable[Record]) -> DiskList[Record]:
 
 
 def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
-    """Most columns are optional, so a header typed as "Ground truth" must not pass for an unknown one."""
+    """Return a row's cells by their normalized names.
+
+    Most columns are optional, so a header typed as "Ground truth" must not pass for an unknown one.
+    """
     named = {re.sub(r"[\s-]+", "_", str(name).strip().casefold()): value for name, value in cells.items()}
     if len(named) < len(cells):
         raise UserError(f"{place} has two columns of one name, in {list(cells)}. Rename one.")
@@ -109,7 +112,9 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
 
     own = unpacked_object(row.get("requested_rewrite", row))
     if not isinstance(own, Mapping):
-        raise UserError(f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Fix this row.")
+        raise UserError(
+            f"{place} has {reprlib.repr(own)} as requested_rewrite: expected one object. Fix this row, or remove it."
+        )
     own = own if own is row else _fields(own, place)
     prompt, subject = first("prompt", "src", "input", within=own), first("subject", within=own)
     target = first("target_new", "target", "alt", "alternatives", within=own)
@@ -119,7 +124,7 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
         ("target", target, "target_new, target, alt or alternatives"),
     ):
         if not value:
-            raise UserError(f"{place} has no {what}: expected text in {names}. Fix this row, or delete it.")
+            raise UserError(f"{place} has no {what}: expected text in {names}. Fix this row, or remove it.")
     neighbours = [*_paired(row, _LOCALITY, place), *_nested_locality(row.get("locality"), place)]
     # The original CounterFact's neighbours are subjects with the same true answer.
     neighbours += [(text, truth) for text in texts("neighborhood_prompts") if text]
@@ -150,7 +155,7 @@ def _paired(row: Mapping[str, Any], columns: Mapping[str, tuple[str, ...]], plac
 
 
 def _nested_locality(value: Any, place: str) -> Iterator[tuple[str, str]]:
-    """KnowEdit keeps lists of prompts under the names of their kinds, and QAEdit one list."""
+    """Yield locality prompts with their answers. KnowEdit keeps a list for each kind, and QAEdit one list."""
     value = unpacked_object(value)
     if isinstance(value, Mapping) and (row := _fields(value, place)).keys() & _NESTED_LOCALITY.keys():
         yield from _paired(row, _NESTED_LOCALITY, place)

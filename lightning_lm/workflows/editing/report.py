@@ -43,7 +43,7 @@ _EXAMPLES = 6
 
 
 def example_row(result: Mapping[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    """An edit's row of the run's table. `said` is the likeliest first token of each prompt, before and after."""
+    """Return an edit's row of the run's table. `said` is each prompt's likeliest first token, before and after."""
     record, before, after = result["record"], result["no_edit"], result["editor"]
     prompts = {"edit": record.prompt, "rephrasings": "".join(record.rephrasings[:1])}
     prompts["neighbours"] = record.neighbours[0][0] if record.neighbours else ""
@@ -130,13 +130,13 @@ SECTIONS = (editing_section, many_edits_section, examples_section)
 
 
 def _kept_share(conditions: Sequence[Condition], split: str) -> str:
-    """The share that says what an edit left alone: `locality`, unless some run's data has no locality prompts."""
+    """Return the metric for what an edit left alone: `locality`, unless some run's data has no locality prompts."""
     measured = [run for one in conditions for run in one.runs if f"{split}/edit_success" in run.final]
     return "locality" if all(f"{split}/locality" in run.final for run in measured) else "unrelated_unchanged"
 
 
 def _trials(condition: Condition, split: str, name: str) -> str:
-    """The metric that counts the edits which a share is over."""
+    """Return the metric that counts the edits behind a share."""
     own = f"{split}/{_EDITS_WITH.get(name, 'edits')}"
     return own if condition.values(own) else f"{split}/edits"
 
@@ -161,7 +161,7 @@ def _claim(condition: Condition, split: str) -> str:
 
 
 def _rows(conditions: Sequence[Condition]) -> list[tuple[str, Condition, str]]:
-    """Each method's label, condition and suffix."""
+    """Return each method's label, condition and suffix."""
     named = len(conditions) > 1
     return [
         (f"{one.label}: {name}" if named else name, one, suffix)

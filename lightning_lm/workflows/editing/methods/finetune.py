@@ -22,7 +22,7 @@ class FineTuning:
     kl_weight: float
 
     def __call__(self, groups: Grouped, edit: Edit) -> Edit:
-        """`edit`, and on top of it each group's own. A group stops as soon as all its edits hold."""
+        """Return `edit` with each group's own on top of it. A group stops as soon as all its edits hold."""
         spares = Items.of(groups, "spare")
         with torch.no_grad():
             penalized = self.kl_weight and spares.items
@@ -39,7 +39,7 @@ class FineTuning:
         return edit
 
     def _step(self, groups: Grouped, edit: Edit, before: list[Tensor]) -> tuple[Edit, Tensor]:
-        """And the fall in loss that it aims at for each group, which is 0 where all edits hold."""
+        """Return one gradient step, and the fall in loss that it aims at for each group: 0 where all edits hold."""
         edits, spares = Items.of(groups, "edit"), Items.of(groups, *["spare"] * bool(before))
         wanted = torch.zeros(len(groups))
 

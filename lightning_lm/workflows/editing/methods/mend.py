@@ -18,7 +18,7 @@ _FIRST_STEP = 1e-4
 
 
 class _SharedBlock(nn.Module):
-    """UVz + b, for all layers of one shape."""
+    """Computes UVz + b, for all layers of one shape."""
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class _SharedBlock(nn.Module):
 
 
 class _Layer(nn.Module):
-    """What belongs to one edited layer. Before any statistics, they are those of a standard variable."""
+    """Holds one edited layer's parameters and running statistics, which start as a standard variable's."""
 
     mean: Tensor
     variance: Tensor
@@ -82,7 +82,7 @@ class Editor(nn.Module):
         return any(self._layer(name).count > 0 for name in self.shapes)
 
     def forward(self, factors: Mapping[str, Factors], groups: int) -> Edit:
-        """W ← W − a Σ d̃ũᵀ for each layer and group."""
+        """Return the edit W ← W − a Σ d̃ũᵀ for each layer and group."""
         edit = {}
         for name, (u, d, group) in factors.items():
             layer, shape = self._layer(name), self.shapes[name]
@@ -96,7 +96,7 @@ class Editor(nn.Module):
         return edit
 
     def training_flops(self) -> int:
-        """For one token's factors in every edited layer."""
+        """Return the FLOPs of training on one token's factors in every edited layer."""
         return sum(step_flops(self.shared["{}x{}".format(*shape)].modules()) for shape in self.shapes.values())
 
     def observe(self, factors: Mapping[str, Factors]) -> None:
