@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.loggers import WandbLogger
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.capabilities import Reports
 from lightning_lm.console import say
 from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.listed import is_filler
 from lightning_lm.errors import UserError
 from lightning_lm.files import naming_full_disk, sync
 from lightning_lm.lightning_internals import validate_now
@@ -135,13 +139,21 @@ class RunRecorder(L.Callback):
         if self._validated_step != trainer.global_step and validates_during_fit(trainer):
             validate_now(trainer)
 
-    def on_predict_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, *_: Any) -> None:
+    def on_predict_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
         if isinstance(outputs, list) and all(isinstance(row, dict) for row in outputs):
-            self._predictions += [row for rows in gathered(outputs) for row in rows]
+            rows = [] if is_filler(batch) else apply_to_collection(outputs, (Tensor, np.ndarray, np.generic), plain)
+            self._predictions += [row for own in gathered(rows) for row in own]
+        elif isinstance(pl_module, BaseModule):
+            raise UserError(f"predict_step gave a {type(outputs).__name__}: expected a list with a dict for each row.")
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         log_table(trainer, "predictions", self._predictions, large=True)
-        say(f"Wrote {len(self._predictions):,} rows to {self.folder.path / 'tables' / 'predictions.jsonl'}")
+        if self._predictions:
+            say(f"Wrote {len(self._predictions):,} rows to {self.folder.path / 'tables' / 'predictions.jsonl'}")
+        else:
+            say("No predictions are written, since predict_step gave no list of dicts.")
         self._predictions = []
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:

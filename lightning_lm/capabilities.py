@@ -65,8 +65,8 @@ class OpensExports(Protocol):
         """Return whether the folder is one that this class opens."""
 
     @classmethod
-    def from_export(cls, folder: str | Path, trust_remote_code: bool = False) -> Self:
-        """Return the export's module: on the CPU, ready to evaluate."""
+    def from_export(cls, folder: str | Path, trust_remote_code: bool = False, **changes: Any) -> Self:
+        """Return the export's module: on the CPU, ready to evaluate. `changes` are constructor arguments."""
 
 
 @runtime_checkable

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from lightning_lm.arguments import is_ours
 from lightning_lm.capabilities import OpensExports
 from lightning_lm.errors import UserError
 from lightning_lm.runs import registry
+from lightning_lm.runs.exported_class import recorded_class
 from lightning_lm.runs.lookup import names_a_run
 from lightning_lm.training.module import BaseModule
 
@@ -21,13 +23,18 @@ def load(path: str | Path, ema: bool = True, trust_remote_code: bool = False, **
     """
     if names_a_run(str(path)) or not Path(path).is_dir():
         return BaseModule.from_run(path, ema, trust_remote_code, **changes)
-    kind = class_of_export(path)
+    kind, arguments = recorded_class(Path(path)) or (class_of_export(path), {})
     if kind is None:
         raise UserError(
             f"{str(path)!r} is neither a run nor an export that a known workflow opens. Name a folder that `fit` or "
             "`export` wrote, and import the workflow first if it is your own."
         )
-    return kind.from_export(path, trust_remote_code=trust_remote_code, **changes)
+    if not issubclass(kind, OpensExports):
+        raise UserError(
+            f"{path} is an export of {kind.__name__}, which has no is_export and from_export. Load its run, or load "
+            "the folder with transformers."
+        )
+    return kind.from_export(path, trust_remote_code=trust_remote_code, **{**arguments, **changes})
 
 
 def class_of_export(folder: str | Path) -> Any:
@@ -37,10 +44,6 @@ def class_of_export(folder: str | Path) -> Any:
     asked = [
         kind
         for kind in registry.imported_classes()
-        if issubclass(kind, OpensExports) and ("is_export" in vars(kind) or _is_ours(kind))
+        if issubclass(kind, OpensExports) and ("is_export" in vars(kind) or is_ours(kind))
     ]
-    return next((kind for kind in sorted(asked, key=_is_ours) if kind.is_export(folder)), None)
-
-
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("lightning_lm.")
+    return next((kind for kind in sorted(asked, key=is_ours) if kind.is_export(folder)), None)

@@ -3,7 +3,6 @@
 Each docstring says what the public interface lacks. `tests/cli/test_internals.py` fails when one of the names goes.
 """
 
-import inspect
 import pkgutil
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from jsonargparse._typehints import ActionTypeHint
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_lm.arguments import constructor_arguments
 from lightning_lm.errors import UserError
 
 CALLBACKS = "trainer.callbacks"
@@ -87,14 +87,3 @@ def option_names(parser: LightningArgumentParser) -> set[str]:
     """Return the options of every command. A parser has no public list of them."""
     subparsers = parser._subcommands_action._name_parser_map.values() if parser._subcommands_action else [parser]
     return {action.dest for subparser in subparsers for action in subparser._actions}
-
-
-def constructor_arguments(kind: type) -> dict[str, Any]:
-    """Return the default of each argument of the constructor, and of those of its bases that it passes on."""
-    defaults: dict[str, Any] = {}
-    for base in kind.__mro__[:-1]:
-        parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        defaults = {name: parameter.default for name, parameter in parameters.items()} | defaults
-        if "kwargs" not in parameters:
-            break
-    return {name: value for name, value in defaults.items() if name not in ("self", "args", "kwargs")}

@@ -15,9 +15,10 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_lm.arguments import constructor_arguments
 from lightning_lm.callbacks import RunRecorder
 from lightning_lm.capabilities import NamesRuns
-from lightning_lm.cli.internals import StepProgressBar, constructor_arguments
+from lightning_lm.cli.internals import StepProgressBar
 from lightning_lm.cli.recipe_cli import RecipeCLI
 from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
 from lightning_lm.console import say

@@ -61,7 +61,6 @@ def main(command: str, arguments: list[str]) -> None:
 def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
     import torch
 
-    from lightning_lm.api.load import load
     from lightning_lm.models.tuning import exports
     from lightning_lm.runs.lookup import names_a_run
     from lightning_lm.runs.pretrained import Pretrained
@@ -74,9 +73,5 @@ def _model_and_tokenizer(options: argparse.Namespace) -> tuple[Any, Any]:
         return named.load(device_map="auto" if torch.cuda.is_available() else None), tokenizer
     if options.revision or options.dtype or options.quantization:
         raise UserError("--revision, --dtype and --quantization are for a Hugging Face model. A run has its own.")
-    if is_export:
-        module = load(options.run, trust_remote_code=options.trust_remote_code, pretrained=options.pretrained)
-        module = module.cuda() if torch.cuda.is_available() else module
-    else:
-        module = load_module(options, HasLanguageModel)
+    module = load_module(options, HasLanguageModel)
     return module.language_model(), module.tokenizer

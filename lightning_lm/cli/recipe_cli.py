@@ -9,13 +9,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_lm
 from lightning_lm import callbacks
+from lightning_lm.arguments import constructor_arguments
 from lightning_lm.callbacks import Checkpointer, RunRecorder
 from lightning_lm.cli.internals import (
     CALLBACKS,
     ExtensibleCLI,
     Parser,
     ParserError,
-    constructor_arguments,
     option_names,
     route_callback_options,
 )
@@ -60,15 +60,16 @@ class RecipeCLI(ExtensibleCLI):
 
     def instantiate_classes(self) -> None:
         try:
-            super().instantiate_classes()
+            return super().instantiate_classes()
         except (ValueError, TypeError) as error:
             # jsonargparse wraps what a constructor raises in layers of its own.
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, UserError):
                 cause = cause.__cause__ or cause.__context__
-            if cause is None and not _is_from_lightning(error):
-                raise
-            raise UserError(str(cause or error)) from error
+            raised = _first_cause(error)
+            if cause is not None or _is_from_lightning(raised):
+                raise UserError(str(cause or error)) from error
+        raise raised  # Out here, without those layers.
 
 
 class PartsCLI(RecipeCLI):
@@ -78,10 +79,12 @@ class PartsCLI(RecipeCLI):
         return None
 
 
+def _first_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
+
+
 def _is_from_lightning(error: BaseException) -> bool:
     """Return whether one of Lightning's own constructors refused its options. A bug in others keeps its traceback."""
-    while error.__cause__ is not None:
-        error = error.__cause__
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
     return all(
         name.startswith(("lightning.", "lightning_utilities.", "jsonargparse.", __package__)) for name in modules

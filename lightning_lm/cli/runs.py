@@ -1,6 +1,7 @@
 """From a run that a user names to its workflow's module."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from lightning_lm.errors import UserError
@@ -35,20 +36,25 @@ def load_module(options: argparse.Namespace, capability: type) -> Any:
     """Return the trained module of `options.run`, which must have the capability, on a GPU if there is one."""
     import torch
 
+    from lightning_lm.api.load import load
     from lightning_lm.runs.checkpoints.files import read_outline
     from lightning_lm.runs.checkpoints.record import CheckpointRecord
-    from lightning_lm.runs.lookup import find_checkpoint
+    from lightning_lm.runs.lookup import find_checkpoint, names_a_run
 
+    moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
+    quiet_libraries()
+    if Path(options.run).is_dir() and not names_a_run(options.run):  # An export.
+        module = load(options.run, trust_remote_code=options.trust_remote_code, **moved)
+        require_capability(type(module), capability, repr(options.run))
+        return module.cuda() if torch.cuda.is_available() else module
     checkpoint = find_checkpoint(options.run)
     outline = read_outline(checkpoint)
     record = CheckpointRecord.read(outline)
     kind = registry.required_class(record.module, repr(options.run))
     require_capability(kind, capability, repr(options.run))
-    moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
     for argument, folder in moved.items():
         if not outline["hyper_parameters"].get(argument) and not record.data.get(argument):
             raise UserError(f"--{argument.replace('_', '-')} {folder}: the run has no {argument}. Leave it out.")
-    quiet_libraries()
     module = kind.from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
     return module.cuda() if torch.cuda.is_available() else module
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -10,13 +10,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import lightning as L
 import numpy as np
 
+from lightning_lm.arguments import require_passed_on_unchanged
 from lightning_lm.capabilities import RequiresTokenizer
 from lightning_lm.console import say
 from lightning_lm.data.choosing import held_out, text_hashes
 from lightning_lm.data.listed import Example
 from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
-from lightning_lm.data.tokenizers import LEARNED_TOKENIZERS, load_tokenizer, tokenizer_fingerprint
+from lightning_lm.data.tokenizers import (
+    LEARNED_TOKENIZERS,
+    learn_bpe,
+    learn_characters,
+    load_tokenizer,
+    tokenizer_fingerprint,
+)
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.lightning_internals import progress
 from lightning_lm.randomness import numpy_rng
@@ -106,6 +113,7 @@ class BaseDataModule(L.LightningDataModule):
         require_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
         require_at_least(1, max_rows=max_rows, max_eval_rows=max_eval_rows)
         require_at_least(0, num_workers=num_workers)
+        require_passed_on_unchanged(self)
         self.seed = seed_or_default(seed)
         self.save_hyperparameters(logger=False)
         self.hparams.update(plain({**self.hparams, "seed": self.seed}))
@@ -223,9 +231,16 @@ class BaseDataModule(L.LightningDataModule):
         return next(self.sources[split] for split in ("predict", "test", "train") if split in self.sources)
 
     def choose_tokenizer(
-        self, reader: LearnsTokenizers | None = None, vocab_size: int = 0, default: str = "bpe"
+        self,
+        reader: LearnsTokenizers | None = None,
+        vocab_size: int = 1024,
+        default: str = "bpe",
+        texts: Iterable[str] = (),
     ) -> PreTrainedTokenizerBase:
-        """Return the tokenizer that was named, else that of the model's weights, else one that `reader` learns."""
+        """Return the tokenizer that was named, else that of the model's weights, else one that is learned.
+
+        It is learned from `texts`, or by a `reader` from the source `train`.
+        """
         module = self.trainer.lightning_module if self.trainer else None
         required = module.required_tokenizer() if isinstance(module, RequiresTokenizer) else None
         name = self.hparams["tokenizer"]
@@ -235,12 +250,14 @@ class BaseDataModule(L.LightningDataModule):
             if name is not None:
                 say(f"No {name} tokenizer is learned: the model's weights come with their own.")
             return required
-        if reader is None:
+        if reader is not None:
+            return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
+        if not (texts := list(texts)):
             raise UserError(
-                f"{type(self).__name__} needs a tokenizer, and learns none. Set tokenizer to a Hugging Face name or "
-                "folder, or use a module with a pretrained model."
+                f"{type(self).__name__} has no tokenizer. Give choose_tokenizer the texts to learn one from, set "
+                "tokenizer to a Hugging Face name or folder, or use a module with a pretrained model."
             )
-        return reader.learn_tokenizer(self.sources["train"], name or default, vocab_size)
+        return learn_bpe(texts, vocab_size) if (name or default) == "bpe" else learn_characters(texts)
 
     def row_limit(self, split: str) -> int | None:
         return None if split == "predict" else self.hparams["max_rows" if split == "train" else "max_eval_rows"]

@@ -9,7 +9,11 @@ import numpy as np
 Example = TypeVar("Example")
 
 # In a batch that a rank gets only to keep step with the others. `BaseModule` counts nothing of it.
-IS_FILLER = "is_filler"
+_IS_FILLER = "is_filler"
+
+
+def is_filler(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and _IS_FILLER in batch
 
 
 @dataclass(frozen=True)
@@ -24,5 +28,5 @@ class CollatedRows(Generic[Example]):
 
     def batch(self, rows: np.ndarray) -> Mapping[str, Any]:
         if not len(rows):
-            return {**self.collate([self.examples[0]]), IS_FILLER: True}
+            return {**self.collate([self.examples[0]]), _IS_FILLER: True}
         return self.collate([self.examples[row] for row in rows])

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Many licences ask that a derived model carry them.
 _LICENCE = re.compile(r"(licen[cs]e|notice|use_policy)([._-].*)?", re.IGNORECASE)
@@ -16,6 +18,9 @@ def save_model(model: Any, folder: Path, **options: Any) -> None:
 
     `options` are those of `save_pretrained`.
     """
+    if not hasattr(model, "save_pretrained"):  # A plain module has only its weights.
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+        return
     own = getattr(model, "generation_config", None)
     if own is None:
         model.save_pretrained(folder, **options)

@@ -164,5 +164,5 @@ def moved_model(name: str, argument: str) -> UserError:
     return UserError(
         f"The run's model is no longer in {name}. If it has moved, name its new folder: --{part}.{argument} DIR for "
         f"fit, validate, test and predict, --{argument.replace('_', '-')} DIR for other commands, or "
-        f"from_run(RUN, {argument}=DIR)."
+        f"load(RUN, {argument}=DIR)."
     )

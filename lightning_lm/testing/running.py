@@ -69,6 +69,8 @@ def _as_rank(function: Callable[[], Any], rank: int, ranks: int, scratch: str) -
         dist.init_process_group("gloo", store=dist.FileStore(f"{scratch}/store", ranks), rank=rank, world_size=ranks)
     try:
         function()
+    except SystemExit:  # Its code is the result.
+        raise
     except BaseException:  # pytest's failures are no `Exception`.
         traceback.print_exc()
         sys.stderr.flush()

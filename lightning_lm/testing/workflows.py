@@ -36,8 +36,7 @@ def check_workflow(
 ) -> None:
     """Run all the checks below. Turn dropout off for them, since ranks cannot draw what one process draws."""
     for strategy in reversed(strategies):  # Ranks are forked before this process has trained.
-        if strategy != "single":
-            check_ranks(make_module, make_data, strategy, sgd_rate)
+        check_ranks(make_module, make_data, strategy, sgd_rate)
         check_resume(make_module, make_data, strategy)
     check_learns(make_module, make_data)
     check_checkpoint(make_module, make_data)
@@ -95,6 +94,7 @@ def check_ranks(
 ) -> None:
     """Check that two ranks with half the batch each train and validate as one process does.
 
+    With the strategy "single", two accumulated batches stand for the two ranks.
     It uses SGD at `sgd_rate`: Adam would turn the rounding noise in a gradient that should be 0 into a full step.
     """
     with tempfile.TemporaryDirectory() as scratch:
@@ -108,7 +108,8 @@ def check_ranks(
             if fitting.is_global_zero:
                 torch.save(dict(metrics), Path(scratch, name, "metrics.pt"))
 
-        run_as(strategy, lambda: fit("ranks", 2, **strategy_options(strategy)))
+        accumulation = 2 if strategy == "single" else 1
+        run_as(strategy, lambda: fit("ranks", 2, accumulate_grad_batches=accumulation, **strategy_options(strategy)))
         fit("alone", 4)
         first = _flat(Path(scratch, "alone", "step=1.ckpt"))
         found, expected = (_flat(Path(scratch, name, f"step={_STEPS}.ckpt")) for name in ("ranks", "alone"))
@@ -118,10 +119,12 @@ def check_ranks(
         raise AssertionError(f"SGD at the rate {sgd_rate} moves no weight, so there is nothing to compare.")
     if not apart <= 1e-3 * moved:
         raise AssertionError(
-            f"Under {strategy} the weights end {apart:.3g} from those of one process, which moved by {moved:.3g}. "
+            f"Under {strategy} the weights end {apart:.3g} from those of whole batches, which moved by {moved:.3g}. "
             "summed_loss must return a sum and its count, and not a mean, and dropout must be off."
         )
-    _require_same_metrics(metrics[0], metrics[1], what=f"Validation under {strategy} differs from that of one process")
+    _require_same_metrics(
+        metrics[0], metrics[1], what=f"Validation under {strategy} differs from that of whole batches"
+    )
 
 
 def check_checkpoint(make_module: MakeModule, make_data: MakeData) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -12,6 +13,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
+from lightning_lm.arguments import added_arguments, is_ours, rebuilt
 from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
@@ -30,8 +32,9 @@ from lightning_lm.runs.checkpoints.changes import (
 )
 from lightning_lm.runs.checkpoints.files import read_checkpoint, read_outline, verify
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
+from lightning_lm.runs.exported_class import record_class
 from lightning_lm.runs.lookup import find_checkpoint
-from lightning_lm.settings import plain
+from lightning_lm.settings import differences, plain
 from lightning_lm.training.averaged_weights import choose_weights, weights_notice
 from lightning_lm.training.divergence import LOSS_WATCH_KEY, LossWatch
 from lightning_lm.training.evaluation_checks import check_split
@@ -101,6 +104,9 @@ class CheckpointHooks(L.LightningModule):
         module = cls._class_for(CheckpointRecord.read(checkpoint).module, path).from_arguments(
             {**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code}
         )
+        kept = {name: value for name, value in checkpoint["hyper_parameters"].items() if name not in changes}
+        if not is_ours(type(module)) and (changed := differences("", kept, module.hparams)):
+            raise UserError(f"{type(module).__name__} is not rebuilt as {path} records it: {'; '.join(changed)}.")
         checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
         notice = weights_notice(checkpoint, ema, path)
         module._weights_are_chosen = True
@@ -123,7 +129,7 @@ class CheckpointHooks(L.LightningModule):
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
         """Make the module for `from_run`. A workflow may take changes here that its constructor does not."""
-        return cls(**arguments)
+        return rebuilt(cls, arguments)
 
     def adopt(self, checkpoint: dict[str, Any]) -> None:
         """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
@@ -165,10 +171,17 @@ class CheckpointHooks(L.LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
-        self.require_exportable()
-        with folder_written_aside(Path(folder)) as target:
+        with self.exporting(folder) as target:
             save_model(self.model, target)
             self.tokenizer.save_pretrained(target)
+
+    @contextmanager
+    def exporting(self, folder: str | Path) -> Iterator[Path]:
+        """Yield the folder to write an export to. It gets its name once it is whole, and records a user's class."""
+        self.require_exportable()
+        with folder_written_aside(Path(folder)) as target:
+            yield target
+            record_class(target, type(self), self.hparams)
 
     def require_exportable(self) -> None:
         require_unsharded(self, "be exported")
@@ -227,6 +240,14 @@ class CheckpointHooks(L.LightningModule):
         if resuming:
             fingerprint = self.data.fingerprint() if record.data and self.data else {}
             changed += changed_settings(checkpoint, self.hparams, self.RESUMABLE, fingerprint)
+        elif attached_trainer(self) is not None:
+            # Nothing says which of a user's arguments decide a figure, so all do but those that may change.
+            added = added_arguments(type(self), checkpoint["hyper_parameters"])
+            changed += differences(
+                "model.", {name: added[name] for name in added.keys() - self.RESUMABLE}, self.hparams
+            )
+        if not registry.is_or_extends(type(self), record.module):
+            changed.insert(0, f"it is of {record.module.rpartition('.')[2]}, and not of {type(self).__name__}")
         if not changed and record.tokenizer_fingerprint != tokenizers.tokenizer_fingerprint(self.tokenizer):
             changed.append("the tokenizer differs")
         return changed

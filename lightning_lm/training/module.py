@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,10 +14,11 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 
+from lightning_lm.arguments import require_passed_on_unchanged
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
-from lightning_lm.data.listed import IS_FILLER
+from lightning_lm.data.listed import is_filler
 from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import align_logging_step, attached_trainer, set_logged_hyperparameters
 from lightning_lm.metrics.ratio import Ratio
@@ -25,7 +26,7 @@ from lightning_lm.models.compilation import compile_for_training
 from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
-from lightning_lm.ranks import gathered
+from lightning_lm.ranks import gathered, summed_over_ranks
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
@@ -93,6 +94,7 @@ class BaseModule(CheckpointHooks):
         seed: int | None = None,
     ) -> None:
         super().__init__()
+        require_passed_on_unchanged(self)
         self.seed = seed_or_default(seed)
         self.save_hyperparameters(ignore="trust_remote_code")
         self.hparams.update(plain({**self.hparams, "seed": self.seed}))
@@ -187,6 +189,9 @@ class BaseModule(CheckpointHooks):
             self._build()
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self.model)
+            sharded = set(map(id, self.model.parameters()))
+            if apart := [name for name, p in self.named_parameters() if p.requires_grad and id(p) not in sharded]:
+                raise UserError(f"FSDP2 trains only self.model, and {apart[0]} is outside it. Move it, or freeze it.")
 
     def _agree_on_tokenizer(self) -> None:
         required, of_data = self.required_tokenizer(), getattr(self.data, "tokenizer", None)
@@ -256,9 +261,9 @@ class BaseModule(CheckpointHooks):
             group["lr"] = group["initial_lr"] * multiplier
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss_sum, count = _counted(batch, *self.summed_loss(batch))
+        loss_sum, count = _counted(batch, self.summed_loss(batch))
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
-        self.throughput.tokens += (tokens := 0 if _is_filler(batch) else self.tokens_in_loss(batch, count))
+        self.throughput.tokens += (tokens := 0 if is_filler(batch) else self.tokens_in_loss(batch, count))
         if self.throughput.peak or self.device.type == "cuda":
             self.throughput.flops += self.training_flops(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
@@ -330,15 +335,23 @@ class BaseModule(CheckpointHooks):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         # FSDP2 keeps its buffers, and ones made in inference mode could not be used for training later.
         with torch.inference_mode(False), torch.no_grad():
-            for name, (total, count) in self.summed_metrics(batch).items():
-                self._evaluation_means[name].to(self.device).update(*_counted(batch, total, count))
+            for name, summed in self.summed_metrics(batch).items():
+                self._evaluation_means[name].to(self.device).update(*_counted(batch, summed))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
+    def predict_step(self, batch: Any, batch_idx: int) -> list[dict[str, Any]]:
+        """Return a row of `tables/predictions.jsonl` for each of the batch's examples."""
+        raise UserError(f"{type(self).__name__} has no predict_step. Give it one that returns a list of dicts.")
+
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         """Return the metrics of the evaluation that has just ended, the same on all ranks."""
-        return {f"{split}/{name}": mean.take() for name, mean in self._evaluation_means.items()}
+        metrics = {}
+        for name, mean in self._evaluation_means.items():
+            if name == "loss" or summed_over_ranks(mean.count.clone()):  # A mean of nothing is no figure.
+                metrics[f"{split}/{name}"] = mean.take()
+        return metrics
 
     def on_validation_epoch_end(self) -> None:
         self._log_evaluation("val")
@@ -353,12 +366,11 @@ class BaseModule(CheckpointHooks):
         self.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
 
-def _is_filler(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and IS_FILLER in batch
-
-
-def _counted(batch: Any, total: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+def _counted(batch: Any, summed: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Return a batch's sum and count, which for a filler are zeros that still reach every gradient."""
+    if isinstance(summed, Tensor):
+        raise UserError("summed_loss and each of summed_metrics must be a pair of a sum and its count, and not a mean.")
+    total, count = summed
     if not isinstance(count, Tensor):
         count = torch.tensor(count, device=total.device)
-    return (total * 0, count * 0) if _is_filler(batch) else (total, count)
+    return (total * 0, count * 0) if is_filler(batch) else (total, count)

@@ -64,7 +64,7 @@ def test_the_checks_notice_a_mean_for_a_sum_and_state_outside_the_checkpoint(dpo
     make_data = partial(dpo.PreferenceDataModule, train="pairs.jsonl")
     running.import_for_children()
     with pytest.raises(AssertionError, match="a sum and its count"):
-        testing.check_ranks(partial(Averaging, tiny.folder()), make_data)
+        testing.check_ranks(partial(Averaging, tiny.folder()), make_data, "single")
     with pytest.raises(AssertionError, match="ends with other weights"):
         testing.check_resume(partial(Counting, tiny.folder()), make_data)
 

@@ -61,6 +61,7 @@ def test_a_subclass_is_opened_as_itself_or_not_at_all(config, capsys):
         command("generate", "run", "--import", "shouting", "--length=2")
         assert capsys.readouterr().out.endswith("!!!\n")
         command("export", "run", "--to=out")
+        assert load("out").generate("a", length=2) == load("run").generate("a", length=2)
         assert type(load("run")) is type(MemorizationModule.from_run("run")) is sys.modules["shouting"].Shouting
         with pytest.raises(UserError, match="is of Shouting, which EditingModule cannot open"):
             EditingModule.from_run("run")
@@ -75,9 +76,8 @@ def test_a_subclass_is_opened_as_itself_or_not_at_all(config, capsys):
 
 def test_a_bug_in_the_users_constructor_keeps_its_traceback(config):
     def run():
-        with pytest.raises((TypeError, ValueError), match="can only concatenate") as raised:
+        with pytest.raises(TypeError, match="can only concatenate"):
             fit(config, "run", "--import=shouting", "--model.marks=0")
-        assert not isinstance(raised.value, UserError)
 
     apart(run)
 

@@ -26,7 +26,6 @@ from lightning_lm.data.conversations.tools import function_of
 from lightning_lm.data.conversations.written_calls import CallReader
 from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
-from lightning_lm.files import folder_written_aside
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.answering import answer_tokens, seeded_choice
@@ -434,10 +433,9 @@ class InstructionTuningModule(BaseModule):
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
-        self.require_exportable()
         arguments = {**self.hparams, "init_from": None, "chat_date": self.chat.written_date}
         description = {"arguments": arguments, "base": self.base.pinned(), "ends_to_train": self._ends_to_train}
-        with folder_written_aside(Path(folder)) as target:
+        with self.exporting(folder) as target:
             exports.write_weights(
                 self.model,
                 self.method,
@@ -454,17 +452,17 @@ class InstructionTuningModule(BaseModule):
 
     @classmethod
     def from_export(
-        cls, folder: str | Path, trust_remote_code: bool = False, pretrained: str | Path | None = None
+        cls, folder: str | Path, trust_remote_code: bool = False, pretrained: str | Path | None = None, **changes: Any
     ) -> Self:
-        """The module of an export that is not a whole model: on the CPU, ready to evaluate.
+        """Return the module of an export that is not a whole model: on the CPU, ready to evaluate.
 
         `pretrained` is the base model's new folder, if it has moved.
         """
         description = exports.read_description(Path(folder))
-        arguments = {**description["arguments"], "trust_remote_code": trust_remote_code}
+        arguments = {**description["arguments"], **changes, "trust_remote_code": trust_remote_code}
         if pretrained is not None:
             arguments["pretrained"] = pretrained
-        module = cls(**arguments)
+        module = cls.from_arguments(arguments)
         module.base = module.base.as_in(description["base"])
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._ends_to_train = description.get("ends_to_train", [])

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.sequences import unpadded_rows
-from lightning_lm.files import folder_written_aside
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import call_gathered
@@ -405,8 +404,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write a DiT in MDLM's layout, or a whole masked LM. LoRA is merged into it, with or without `merge`."""
-        self.require_exportable()
-        with folder_written_aside(Path(folder)) as target:
+        with self.exporting(folder) as target:
             save_model(merged_copy(self.model) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
             exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.images)
@@ -428,7 +426,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         if "pretrained" in changes:
             raise UserError(f"{folder} is a whole model, which needs no base. Leave pretrained out.")
         export = exports.read_export(Path(folder))
-        module = cls(**{**export.arguments, **changes, "trust_remote_code": trust_remote_code})
+        module = cls.from_arguments({**export.arguments, **changes, "trust_remote_code": trust_remote_code})
         module.window, module.was_prompted = window or export.window, export.was_prompted
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()

@@ -18,7 +18,6 @@ from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.scoring import Recitation
 from lightning_lm.evaluation.extraction.sequences import sequence_id, unpadded_rows
-from lightning_lm.files import folder_written_aside
 from lightning_lm.metrics.memorization import memorized_bits
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
@@ -348,8 +347,7 @@ class MemorizationModule(BaseModule):
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write a whole Hugging Face model with its tokenizer. LoRA is merged into it, with or without `merge`."""
-        self.require_exportable()
-        with folder_written_aside(Path(folder)) as target:
+        with self.exporting(folder) as target:
             save_model(merged_copy(self.model) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
 
