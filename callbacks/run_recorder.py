@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_lm.arguments import constructor_arguments
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.capabilities import Reports
 from lightning_lm.console import say
@@ -46,6 +47,7 @@ from lightning_lm.training.run_end import has_finished, is_at_end, stopped_early
 
 # Settings that no step of training depends on. The content of `train` and `val` is checked by the module.
 _ARGUMENT = re.compile(r"(model|data)\.\w+")
+_COMMAND_LINE_DEFAULTS = {"seed_everything": 0, "checkpoints.mode": "min", "trainer.enable_model_summary": False}
 _BESIDE_TRAINING = re.compile(
     r"data\.(train|val|test|predict|eval_batch_size|num_workers)$|trainer\.(max_time$|enable_)"
 )
@@ -306,12 +308,15 @@ class RunRecorder(L.Callback):
         if not self._resumed:
             return []
         was, now = self._resumed["settings"], self._settings(trainer)
+        # A script records only a few of the Trainer's settings, and the command line all.
+        defaults = {f"trainer.{name}": value for name, value in constructor_arguments(L.Trainer).items()}
+        defaults |= _COMMAND_LINE_DEFAULTS
         # An argument that only one side has belongs to another release, and was not changed by the user.
         names = [name for name in was | now if (name in was and name in now) or not _ARGUMENT.fullmatch(name)]
         return [
             {"step": trainer.global_step, "setting": name, "was": was.get(name), "now": now.get(name)}
             for name in names
-            if was.get(name) != now.get(name)
+            if was.get(name, defaults.get(name)) != now.get(name, defaults.get(name))
         ]
 
     def _training_changes(self, trainer: L.Trainer) -> list[dict[str, Any]]:

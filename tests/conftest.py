@@ -44,13 +44,6 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
         os.environ.pop(name, None)
 
 
-@pytest.fixture(autouse=True)
-def _plots_only_where_they_are_tested(request, monkeypatch):
-    """Drawing takes longer than a tiny run's training. Each recipe's plots are drawn in test_recipes.py."""
-    if request.path.parent.name != "report" and request.path.name != "test_recipes.py":
-        monkeypatch.setattr("lightning_lm.report.page.render_svg", lambda plot: "<svg/>")
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, _own_cache):
     return TinyModels(tmp_path_factory.mktemp("models"))

@@ -119,7 +119,7 @@ def test_rows_that_were_left_out_are_recorded_and_shown(tiny):
     config = tiny_config("memorization", tiny)
     data = instance(config["data"])
     hook = LambdaCallback(on_train_start=lambda *_: setattr(data, "left_out", {"val": 3, "test": 0}))
-    trainer = running.trainer(max_steps=1, callbacks=[RunRecorder(), hook], default_root_dir="run")
+    trainer = running.trainer(max_steps=1, callbacks=[hook, RunRecorder()], default_root_dir="run")
     trainer.fit(instance(config["model"]), data)
     assert RunFolder("run").record()["left_out"] == {"val": 3, "test": 0}
     assert "leave out 3 rows of val, for overlap" in Path("run/report.html").read_text()

@@ -96,3 +96,11 @@ def test_an_argument_is_passed_on_unchanged_or_under_another_name(tiny):
         Widening()
     loaded = load(fitted(Scaled(scale=2), instance(tiny_config("memorization", tiny)["data"])))
     assert type(loaded) is Scaled and loaded.model.config.hidden_size == 16
+
+
+def test_a_scripts_run_resumes_on_the_command_line_with_only_its_real_changes(data):
+    callbacks = [Checkpointer(), RunRecorder()]
+    running.trainer(max_steps=1, default_root_dir="run", callbacks=callbacks).fit(Regression(), data)
+    running.command("fit", "--ckpt_path=run", "--trainer.max_steps=2", "--trainer.limit_val_batches=1")
+    changed = {change["setting"] for change in RunFolder("run").record()["changes"]}
+    assert changed == {"trainer.max_steps", "trainer.limit_val_batches"}

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 from lightning_lm.data.packing import IGNORED, collate
 from lightning_lm.data.store import TokenStore
@@ -18,13 +19,24 @@ from lightning_lm.models.batching import right_padded
 _WIDTH_OF_EQUAL_COSTS = 3000
 
 
+class ExampleBatch(TypedDict):
+    """For a causal model it is a `CausalBatch`, with unshifted labels. For an encoder-decoder they are the target."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    labels: Tensor
+    position_ids: NotRequired[Tensor]
+    segments: NotRequired[Tensor]
+    needs_mask: NotRequired[bool]
+
+
 def plain_tokens(sequence: np.ndarray) -> np.ndarray:
     return np.where(sequence < 0, ~sequence, sequence)
 
 
 @dataclass(frozen=True)
 class ExampleRows:
-    """A batch has `labels`, which for a causal model are unshifted."""
+    """The examples of a split, whose batches are `ExampleBatch`es."""
 
     store: TokenStore
     order: np.ndarray

@@ -17,9 +17,10 @@ from torch.nn import functional as F
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import digest
+from lightning_lm.data.conversations.batches import ExampleBatch
 from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
 from lightning_lm.data.conversations.examples import ModelNeeds
-from lightning_lm.data.conversations.layouts import checked
+from lightning_lm.data.conversations.layouts import Conversation, checked
 from lightning_lm.data.conversations.messages import Message, split_last_answer
 from lightning_lm.data.conversations.template import add_tokens, load_template
 from lightning_lm.data.conversations.tools import function_of
@@ -295,11 +296,11 @@ class InstructionTuningModule(BaseModule):
     def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=input_ids, **inputs)
 
-    def summed_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def summed_loss(self, batch: ExampleBatch) -> tuple[Tensor, Tensor]:
         if self.base.kind == "seq2seq":
             targets = batch["labels"]
             decoded = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.model.config.decoder_start_token_id)
-            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            inputs: dict[str, Any] = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
             inputs |= {"decoder_input_ids": decoded, "use_cache": False}
         else:
             targets, inputs = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED), causal_inputs(self.model, batch)
@@ -310,7 +311,7 @@ class InstructionTuningModule(BaseModule):
 
         return call_gathered(self.model, loss), learned.sum()
 
-    def training_flops(self, batch: dict[str, Any], tokens: Tensor | int) -> Tensor | int:
+    def training_flops(self, batch: ExampleBatch, tokens: Tensor | int) -> Tensor | int:
         total = super().training_flops(batch, tokens)
         if self.base.kind == "seq2seq":  # The decoder reads the answer, and not the input.
             decoder = step_flops(self.model.get_decoder().modules())
@@ -413,7 +414,7 @@ class InstructionTuningModule(BaseModule):
         """Return the `name` and `arguments` of each call in an answer, or None if the template's calls are no JSON."""
         return CallReader(self.chat.writer.template)(answer)
 
-    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> list[dict[str, Any]]:
+    def predict_step(self, batch: Mapping[str, list[Conversation]], batch_idx: int) -> list[dict[str, Any]]:
         """The greedy answer to each conversation, beside the row's own last answer if it has one."""
         rows = []
         for conversation in batch["conversations"]:
