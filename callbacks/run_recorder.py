@@ -365,9 +365,9 @@ def _config_of(trainer: L.Trainer) -> dict[str, Any]:
     return config
 
 
+@uncaptured()
 def _plain_or_repr(value: Any) -> Any:
     try:
-        with uncaptured():  # An error that is never printed need not end W&B's log of the console.
-            return plain(value)
+        return plain(value)
     except UserError:  # Someone else's module may keep any object among its hyper-parameters.
         return repr(value)

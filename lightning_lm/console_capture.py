@@ -22,13 +22,14 @@ def end_capture() -> bool:
 
 @contextmanager
 def uncaptured() -> Iterator[None]:
-    """Pause the capture, so that the user's own output is still logged before and after."""
+    """Pause the capture, so that the user's own output is still logged before and after.
+
+    A `UserError` that is caught within does not end the capture. An error that gets out does, as it may be printed.
+    """
     was_capturing = end_capture()
-    try:
-        yield
-    finally:
-        if was_capturing:
-            _current_run()._redirect(stdout_slave_fd=None, stderr_slave_fd=None)
+    yield
+    if was_capturing:
+        _current_run()._redirect(stdout_slave_fd=None, stderr_slave_fd=None)
 
 
 def _current_run() -> Any:

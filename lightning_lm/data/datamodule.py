@@ -13,6 +13,7 @@ import numpy as np
 from lightning_lm.arguments import require_passed_on_unchanged
 from lightning_lm.capabilities import RequiresTokenizer
 from lightning_lm.console import say
+from lightning_lm.console_capture import uncaptured
 from lightning_lm.data.choosing import held_out, text_hashes
 from lightning_lm.data.listed import Example
 from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
@@ -138,7 +139,8 @@ class BaseDataModule(L.LightningDataModule):
             self.sources = self.resolve_sources()
             self.left_out, self._nothing_left = {}, {}
             self.holds_out_share = self._keeps_share_from_training(stage)
-            self.rows = self.prepare()
+            with uncaptured():  # A row that is left out raises an error on the way.
+                self.rows = self.prepare()
         if stage != "fit" or self.trainer is None:  # Only `train_dataloader` can tell whether a fit is a resumed one.
             self._require_held_out_rows({"validate": ("val",), "test": ("test",), "predict": ()}.get(stage or ""))
         if stage in ("validate", "test") and {"validate": "val"}.get(stage, stage) not in self.rows:

@@ -98,7 +98,7 @@ def test_two_ranks_give_the_numbers_of_one(tiny):
     arguments = {**tiny_arguments(tiny), "count": 20, "batch_size": 8}
 
     def measured(**options):
-        data = MemorizationDataModule(train=tiny.text, val=tiny.text, tokenizer=tiny.folder(), block_size=16)
+        data = MemorizationDataModule(train=tiny.text, val_share=0.3, tokenizer=tiny.folder(), block_size=16)
         module = MemorizationModule(pretrained=tiny.folder())
         return validated(module, SampleQuality(**arguments), data, limit_val_batches=1, **options)
 

@@ -1,7 +1,6 @@
 """On every workflow's page, an interval stays inside its metric's range, and none or all of n is no certainty."""
 
 import csv
-import importlib
 import random
 import re
 from pathlib import Path
@@ -16,16 +15,11 @@ from lightning_lm.evaluation.mmlu.exam import _mean_with_error
 from lightning_lm.metrics.intervals import binomial_interval, metric_range
 from lightning_lm.report import Plot, Table, group_conditions, page
 from lightning_lm.report.runs import load_runs
+from lightning_lm.runs.registry import registered_classes
 from tests.contracts.discovery import WORKFLOWS
 
 STORED = Path(__file__).parents[1] / "stored_runs" / "0.1.0" / "runs"
-SECTIONS = [
-    build
-    for workflow in WORKFLOWS
-    for file in Path(importlib.import_module(f"lightning_lm.workflows.{workflow}").__path__[0]).glob("*page.py")
-    for name, build in vars(importlib.import_module(f"lightning_lm.workflows.{workflow}.{file.stem}")).items()
-    if name.endswith("_section")
-]
+SECTIONS = list(dict.fromkeys(build for kind in registered_classes() for build in getattr(kind, "report_sections", ())))
 # Written out apart from the product's own table of ranges.
 SHARE = re.compile(
     r"/(\w*exact_match(_first10)?|\w*accuracy\w*|bleu\w+|meteor\w+|auroc\w+|\w+_share|\w+_success\w*|empty\w*"

@@ -53,7 +53,7 @@ def chats(file):
 
 
 def edits(file):
-    return [astuple(record)[1:] for record in read_records(source(file), Counter())]
+    return [astuple(record)[1:-1] for record in read_records(source(file), Counter())]
 
 
 def captions(file, class_names=None):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_lm.console_capture import uncaptured
 from lightning_lm.data import tokenizers
 from lightning_lm.data.conversations.left_out import UnfitRowError
 from lightning_lm.data.conversations.messages import Message, inline_reasoning
@@ -51,7 +52,8 @@ class ChatFormat:
         self.template = template or (
             tokenizer.get_chat_template() if tokenizer.chat_template else marker_template(tokenizer)
         )
-        self.writer = Writer(Template(tokenizer, self.template, date))
+        with uncaptured():  # The template is tried on conversations that it may refuse.
+            self.writer = Writer(Template(tokenizer, self.template, date))
 
     @property
     def written_date(self) -> str | None:
