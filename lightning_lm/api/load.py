@@ -8,7 +8,7 @@ from lightning_lm.capabilities import OpensExports
 from lightning_lm.errors import UserError
 from lightning_lm.runs import registry
 from lightning_lm.runs.exported_class import recorded_class
-from lightning_lm.runs.lookup import names_a_run
+from lightning_lm.runs.lookup import may_be_export
 from lightning_lm.training.module import BaseModule
 
 
@@ -21,7 +21,7 @@ def load(path: str | Path, ema: bool = True, trust_remote_code: bool = False, **
         trust_remote_code: Let a hub model run its own code.
         changes: Arguments that replace the stored ones, such as `pretrained=FOLDER` for a model that has moved.
     """
-    if names_a_run(str(path)) or not Path(path).is_dir():
+    if not may_be_export(path):
         return BaseModule.from_run(path, ema, trust_remote_code, **changes)
     kind, arguments = recorded_class(Path(path)) or (class_of_export(path), {})
     if kind is None:

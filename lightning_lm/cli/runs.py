@@ -1,7 +1,6 @@
 """From a run that a user names to its workflow's module."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from lightning_lm.errors import UserError
@@ -37,16 +36,24 @@ def load_module(options: argparse.Namespace, capability: type) -> Any:
     import torch
 
     from lightning_lm.api.load import load
-    from lightning_lm.runs.checkpoints.files import read_outline
-    from lightning_lm.runs.checkpoints.record import CheckpointRecord
-    from lightning_lm.runs.lookup import find_checkpoint, names_a_run
+    from lightning_lm.runs.lookup import may_be_export
 
     moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
     quiet_libraries()
-    if Path(options.run).is_dir() and not names_a_run(options.run):  # An export.
+    if may_be_export(options.run):
         module = load(options.run, trust_remote_code=options.trust_remote_code, **moved)
         require_capability(type(module), capability, repr(options.run))
-        return module.cuda() if torch.cuda.is_available() else module
+    else:
+        module = _load_run(options, capability, moved)
+    return module.cuda() if torch.cuda.is_available() else module
+
+
+def _load_run(options: argparse.Namespace, capability: type, moved: dict[str, str]) -> Any:
+    """Return a run's module. Its class and arguments are checked first, since its weights may take long to load."""
+    from lightning_lm.runs.checkpoints.files import read_outline
+    from lightning_lm.runs.checkpoints.record import CheckpointRecord
+    from lightning_lm.runs.lookup import find_checkpoint
+
     checkpoint = find_checkpoint(options.run)
     outline = read_outline(checkpoint)
     record = CheckpointRecord.read(outline)
@@ -55,8 +62,7 @@ def load_module(options: argparse.Namespace, capability: type) -> Any:
     for argument, folder in moved.items():
         if not outline["hyper_parameters"].get(argument) and not record.data.get(argument):
             raise UserError(f"--{argument.replace('_', '-')} {folder}: the run has no {argument}. Leave it out.")
-    module = kind.from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
-    return module.cuda() if torch.cuda.is_available() else module
+    return kind.from_run(checkpoint, options.ema, options.trust_remote_code, **moved)
 
 
 def quiet_libraries() -> None:

@@ -23,6 +23,11 @@ def names_a_run(name: str) -> bool:
     return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
 
 
+def may_be_export(name: str | Path) -> bool:
+    """Return whether a name is that of a folder which is no run and no checkpoint."""
+    return Path(name).is_dir() and not names_a_run(str(name))
+
+
 def find_run(run: str | Path) -> RunFolder:
     """The folder that RUN names. Parts of names are looked for under `runs/`."""
     path = Path(run)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_model
 
+from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.files import folder_written_aside, write_json
 from lightning_lm.models.finite import require_sound_weights
@@ -17,6 +18,7 @@ from lightning_lm.runs.checkpoints.record import shape_differences
 from lightning_lm.runs.registry import class_path
 
 if TYPE_CHECKING:
+    from lightning_lm.runs.pretrained import Pretrained
     from lightning_lm.training.module import BaseModule
 
 
@@ -61,7 +63,16 @@ class PartExport:
         require_known_format(file, description["format_version"], self.format_version)
         return {"module": self.workflow, **description}
 
-    def load_weights(self, module: BaseModule, folder: str | Path) -> None:
+    def restore(self, module: BaseModule, folder: str | Path, reader: Pretrained) -> None:
+        """Build the module with the export's tokenizer and weights. Format 1 takes the tokenizer of `reader`."""
+        if self.description(folder)["format_version"] == 1:
+            module.tokenizer = reader.tokenizer()
+        else:
+            module.tokenizer = load_tokenizer(folder, trust_remote_code=module.trust_remote_code)
+        module._build()
+        self._load_weights(module, folder)
+
+    def _load_weights(self, module: BaseModule, folder: str | Path) -> None:
         file = self._weights_file(folder)
         try:
             weights = load_file(file)

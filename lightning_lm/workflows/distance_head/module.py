@@ -449,12 +449,7 @@ class DistanceHeadModule(BaseModule):
             module._repin(role, model)
         # This refuses a model that is gone or has changed, which would otherwise show only at the first score.
         models = {role: module._pretrained(role) for role in module._roles}
-        if is_first_format:
-            module.tokenizer = models["small"].tokenizer()
-        else:
-            module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
-        module._build()
-        EXPORT.load_weights(module, folder)
+        EXPORT.restore(module, folder, models["small"])
         return module.eval()
 
 

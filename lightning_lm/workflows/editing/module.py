@@ -342,12 +342,7 @@ class EditingModule(Application, BaseModule):
         kind = cls._class_for(description["module"], Path(folder))
         module = kind.from_arguments({**arguments, **changes, "trust_remote_code": trust_remote_code})
         module.base = module.base.as_in(description["base"])
-        if is_first_format:
-            module.tokenizer = module.base.tokenizer()
-        else:
-            module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
-        module._build()
-        EXPORT.load_weights(module, folder)
+        EXPORT.restore(module, folder, module.base)
         return module.eval()
 
 
