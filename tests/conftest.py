@@ -47,3 +47,10 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, _own_cache):
     return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.fake_hub import served
+
+    yield from served(tmp_path, monkeypatch)

@@ -8,10 +8,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lightning_lm.data.builtin.catalog import BUILTINS, TABLES
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError, suggest
+from lightning_lm.hub import latest_commit, pinned_commit
+
+if TYPE_CHECKING:
+    from datasets import DatasetBuilder
 
 FORMATS = {
     **dict.fromkeys(["", ".txt", ".text", ".md", ".raw", ".tokens"], "txt"),
@@ -24,7 +29,7 @@ FORMATS = {
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 
 _KNOWN_TYPES = f"{', '.join(filter(None, FORMATS))}, plain or compressed as {', '.join(COMPRESSIONS)}"
-_HUB_FORM = "hf:NAME[:CONFIG][:SPLIT]"
+_HUB_FORM = "hf:NAME[@REVISION][:CONFIG][:SPLIT]"
 _DEFAULT_SPLITS = {"val": "validation", "test": "test"}
 # Files that lie beside data and describe it.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|_success)(\.(txt|md))?", re.IGNORECASE)
@@ -43,7 +48,7 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class HubSplit:
-    """One split of a Hugging Face data set. `revision` is None for a copy of its repository in a local folder."""
+    """One split of a Hugging Face data set. `revision` is its commit, or None for a copy in a local folder."""
 
     name: str
     config: str
@@ -103,38 +108,73 @@ def _builtin_source(spec: str, argument: str) -> Source:
 def _hub_source(spec: str, argument: str) -> Source:
     label = f"{argument}={spec!r}"
     # A slice such as train[:1%] has a colon of its own.
-    name, config, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
+    repository, config, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
     split = split or _DEFAULT_SPLITS.get(argument.partition("_")[0], "train")  # A domain is test_<name>.
-    if not name or name.startswith("//"):
-        raise UserError(f"{label}: expected {_HUB_FORM}, such as hf:Salesforce/wikitext:wikitext-103-raw-v1:train.")
-
-    import datasets
-
-    try:
-        builder = datasets.load_dataset_builder(name, config or None)
-    except Exception as error:  # The hub's client, its HTTP library and datasets share no narrower base class.
-        raise UserError(
-            f"{label}: the data set cannot be opened ({error}). Check the name, your connection and, for a gated data "
-            f"set, your login. The form is {_HUB_FORM}, or hf:NAME::SPLIT for the default configuration."
-        ) from error
+    name, revision = _name_and_revision(repository, label)
+    is_local = Path(name).is_dir()
+    builder = open_data_set(name, config, None, label) if is_local else _open_pinned(name, revision, config, label)
+    commit = None if is_local else builder.hash
 
     splits = [str(known) for known in builder.config.data_files or builder.info.splits or ()]
     for part in re.sub(r"\[.*?\]", "", split).split("+"):
         if part not in splits:
             raise UserError(
                 f"{label}: no split {part!r}; the splits are {', '.join(splits)}.{suggest(part, splits)} "
-                f"Name one as hf:{name}:{config}:SPLIT."
+                f"Name one as hf:{repository}:{config}:SPLIT."
             )
 
-    is_local = Path(name).is_dir()
-    revision = None if is_local else builder.hash
-    hub = HubSplit(name, builder.config.name, split, revision, tuple(builder.info.features or ()))
+    hub = HubSplit(name, builder.config.name, split, commit, tuple(builder.info.features or ()))
     if is_local:
         data_files = builder.config.data_files
         content: object = {str(key): [hash_file(Path(file)) for file in data_files[key]] for key in data_files}
     else:
-        content = (name, revision)
+        content = (name, commit)
     return Source(argument, spec, digest("hub", content, hub.config, split), hub=hub)
+
+
+def _name_and_revision(repository: str, label: str) -> tuple[str, str | None]:
+    if repository and Path(repository).is_dir():  # A folder's name may have an @.
+        return repository, None
+    name, at, revision = repository.partition("@")
+    if not name or name.startswith("//") or (at and not revision):
+        raise UserError(f"{label}: expected {_HUB_FORM}, such as hf:Salesforce/wikitext:wikitext-103-raw-v1:train.")
+    if at and Path(name).is_dir():
+        raise UserError(f"{label}: {name} is a local folder, which has no revisions. Leave out @{revision}.")
+    return name, revision or None
+
+
+def _open_pinned(name: str, revision: str | None, config: str, label: str) -> "DatasetBuilder":
+    opened: dict[str | None, DatasetBuilder] = {}
+
+    def find() -> str | None:
+        if revision is not None:
+            return latest_commit(name, revision, "dataset")
+        latest = open_data_set(name, config, None, label)  # Without a connection, the latest that was downloaded.
+        opened[latest.hash] = latest
+        return latest.hash
+
+    commit = pinned_commit(name, revision, "dataset", find)
+    return opened.get(commit) or open_data_set(name, config, commit, label)
+
+
+def open_data_set(name: str, config: str, commit: str | None, label: str) -> "DatasetBuilder":
+    """Return the builder of a hub data set at this very commit. With none, it is of the latest, or of a folder."""
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, config or None, revision=commit)
+    except Exception as error:  # The hub's client, its HTTP library and datasets share no narrower base class.
+        raise UserError(
+            f"{label}: the data set cannot be opened ({error}). Check the name, your connection and, for a gated data "
+            f"set, your login. The form is {_HUB_FORM}, or hf:NAME::SPLIT for the default configuration."
+        ) from error
+    # If the hub does not answer, datasets takes its latest download, whichever revision was asked for.
+    if commit is not None and builder.hash != commit:
+        raise UserError(
+            f"{label}: the hub does not give revision {commit}, and the latest download is of {builder.hash}. "
+            "Check your connection and your access to the data set, and unset HF_HUB_OFFLINE."
+        )
+    return builder
 
 
 def _file_source(spec: str, argument: str) -> Source:

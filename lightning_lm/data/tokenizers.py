@@ -13,6 +13,7 @@ import numpy as np
 
 from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError
+from lightning_lm.hub import model_commit
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -31,6 +32,7 @@ def load_tokenizer(
     """A tokenizer from the Hugging Face hub or a folder."""
     from transformers import AutoTokenizer
 
+    revision = model_commit(name, revision)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:

@@ -7,6 +7,8 @@ import hashlib
 import json
 from pathlib import Path
 
+from lightning_lm.hub import is_commit
+
 _SETTINGS_FILES = (
     "config.json",
     "tuning.json",
@@ -22,9 +24,11 @@ def model_revision(name: str | Path, revision: str | None = None) -> str:
     """Return the identity of a folder, or of a hub model that has been fetched."""
     from transformers.utils import cached_file
 
-    if not Path(name).is_dir():
-        return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
-    return f"{_weights_hash(Path(name))}+{_settings_hash(Path(name))}"
+    if Path(name).is_dir():
+        return f"{_weights_hash(Path(name))}+{_settings_hash(Path(name))}"
+    if is_commit(revision):
+        return str(revision)
+    return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
 
 
 def identity_parts(identity: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
+from lightning_lm.hub import model_commit
 from lightning_lm.models.identity import model_revision, what_differs
 from lightning_lm.models.loading import (
     DType,
@@ -58,7 +59,12 @@ class Pretrained:
     def config(self) -> PreTrainedConfig:
         if self._base_of_export:
             return self._base_of_export.config
-        return load_config(self.name, self.revision, self.trust_remote_code)
+        return load_config(self.name, model_commit(self.name, self.revision), self.trust_remote_code)
+
+    @cached_property
+    def loaded_revision(self) -> str | None:
+        """The commit at which a hub model's weights and tokenizer are loaded, whatever happens upstream meanwhile."""
+        return model_commit(self.name, self.revision)
 
     @property
     def kind(self) -> ModelKind:
@@ -67,8 +73,8 @@ class Pretrained:
     @cached_property
     def commit(self) -> str:
         """The hub's commit, or a hash of a folder's weights and config."""
-        _ = self.config  # Fetches what the commit is read from, and reports an unknown name.
-        return model_revision(self.name, self.revision)
+        _ = self.config  # Reports an unknown name.
+        return model_revision(self.name, self.loaded_revision)
 
     @property
     def label(self) -> str:
@@ -76,7 +82,7 @@ class Pretrained:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         _ = self.config  # An unknown name is reported as a model's.
-        return load_tokenizer(self.name, self.revision, self.trust_remote_code)
+        return load_tokenizer(self.name, self.loaded_revision, self.trust_remote_code)
 
     def load(
         self,
@@ -98,7 +104,7 @@ class Pretrained:
         return load_model(
             self.name,
             kind=kind or self.kind,
-            revision=self.revision,
+            revision=self.loaded_revision,
             dtype=self.dtype,
             quantization=self.quantization,
             trust_remote_code=self.trust_remote_code,

@@ -328,7 +328,7 @@ def test_a_hub_data_set_is_read_at_the_revision_that_was_fingerprinted(monkeypat
         downloads.append((name, config, split, revision))
         return datasets.Dataset.from_dict({"text": [revision]})
 
-    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, config: builder)
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, config, revision: builder)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     source = resolve_source("hf:owner/corpus:raw", "train")
     builder.hash = "second"

@@ -37,7 +37,7 @@ class InstructionDataModule(BaseDataModule):
     """Reads `messages` lists, ShareGPT, Alpaca, Dolly and prompt/completion rows.
 
     Args:
-        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
+        train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
         block_size: The most tokens of an example. By default the model's context, up to 1,024.
         pack: Lay a random batch's examples end to end, each blind to the others. By default wherever the model and
             the method allow it.

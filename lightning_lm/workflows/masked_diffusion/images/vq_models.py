@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.errors import UserError
+from lightning_lm.hub import model_commit
 from lightning_lm.models.identity import model_revision, what_differs
 from lightning_lm.randomness import kept_torch_rng
 
@@ -68,7 +69,7 @@ def load_vq(name: str, commit: str | None = None) -> VQNetwork:
     if commit is not None and Path(name).is_absolute() and not Path(name).is_dir():
         raise UserError(f"The run's VQ model is no longer in {name}. Put it back, or put a link to it there.")
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
-    _, subfolder, found = _located(name, commit, _file_states(name))
+    _, subfolder, found = _located(name, model_commit(name, commit), _file_states(name))
     if commit is not None and (part := what_differs(commit, found)):
         raise UserError(
             f"{name} holds another VQ model than the one that this run was made with: it differs in its {part}. "
