@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from unittest import mock
 
 import torch
 from torch import nn
 
 from lightning_lm.errors import UserError, require_choice, suggest
 from lightning_lm.models.anatomy import virtual_tokens
+from lightning_lm.models.deferred import is_deferred, is_deferring, replace_tensors
+from lightning_lm.torch_internals import is_faking
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -43,9 +47,15 @@ def load_model(
     require_choice("dtype", dtype, get_args(DType))
     config = load_config(name, revision, trust_remote_code, config_overrides)
     _require_kind(config, kind)
+    if is_faking():  # Fake tensors have no values, so no weights are fetched.
+        return model_from_config(config, kind, dtype, trust_remote_code).eval()
     options = {} if quantization is None else {"quantization_config": _quantization_config(quantization, dtype)}
     changed = f"The weights of {str(name)!r} cannot be loaded with the settings {config_overrides}"
-    with _explained(name, revision), _settings_explained(changed) if config_overrides else nullcontext():
+    with (
+        _explained(name, revision),
+        _settings_explained(changed) if config_overrides else nullcontext(),
+        _loading_in_this_thread() if is_deferring() else nullcontext(),
+    ):
         model, loaded = _auto_class(kind).from_pretrained(
             name,
             config=config,
@@ -62,7 +72,15 @@ def load_model(
             f"expected a {kind} language model. Name one that was trained as such."
         )
     _keep_4bit_layers_exact(model)
+    if is_deferring() and quantization is None:
+        # Weights that needed no cast are still the mapped file, whose pages a write would copy into memory.
+        replace_tensors(model, lambda tensor: tensor if is_deferred(tensor) else tensor.detach().clone())
     return model
+
+
+def _loading_in_this_thread() -> AbstractContextManager[Any]:
+    """transformers casts weights in threads of its own, where nothing is deferred."""
+    return mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
 
 
 def load_config(

@@ -1,6 +1,7 @@
 """Working with a model whose parameters FSDP2 may have sharded. Everything here is a no-op on a plain model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,8 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_lm.errors import UserError
+from lightning_lm.models.deferred import DeferredTensor, computed, is_deferred, replace_tensors
+from lightning_lm.torch_internals import without_mixed_precision
 
 Result = TypeVar("Result")
 
@@ -25,8 +28,14 @@ def call_gathered(model: Any, function: Callable[[], Result]) -> Result:
         model.run_as_forward = _run.__get__(model)
         register_fsdp_forward_method(model, "run_as_forward")
     needs_grad = torch.is_grad_enabled()
+    # Weights are gathered in 16 bits for autocast's sake, so a measurement without autocast gets them as they are.
+    is_exact = not needs_grad and not torch.is_autocast_enabled(next(model.parameters()).device.type)
     # FSDP2 keeps its buffers, and ones made in inference mode could not be used for training later.
-    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(needs_grad),
+        without_mixed_precision(model) if is_exact else nullcontext(),
+    ):
         result = model.run_as_forward(function)
     if not needs_grad:
         model.reshard()
@@ -35,6 +44,37 @@ def call_gathered(model: Any, function: Callable[[], Result]) -> Result:
 
 def _run(model: nn.Module, function: Callable[[], Result]) -> Result:
     return function()
+
+
+@contextmanager
+def on_meta_device(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> Iterator[None]:
+    """Shard a model inside this. Its parameters are meta tensors meanwhile, and then get only this rank's rows."""
+    parameters = dict(model.named_parameters())
+    if not any(map(is_deferred, parameters.values())):
+        yield
+        return
+
+    def outline(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return in_memory(tensor)
+
+    replace_tensors(model, outline)
+    yield
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+    for name, parameter in model.named_parameters():
+        local(parameter).copy_(computed(parameters.pop(name), row_range(len(parameter), mesh)))
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """Return the tensor itself, or its value if it is deferred."""
+    if isinstance(tensor, DTensor) and isinstance(own := local(tensor), DeferredTensor):  # After a bare `fully_shard`.
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        return DTensor.from_local(computed(own), tensor.device_mesh, tensor.placements, **layout)
+    return computed(tensor) if isinstance(tensor, DeferredTensor) or is_deferred(tensor) else tensor
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """FSDP2 as a Lightning strategy: parameters, gradients and optimizer state are sharded over all ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,15 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
 from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import set_data_parallel_size
+from lightning_lm.models.deferred import deferring, replace_tensors, stop_deferring
 from lightning_lm.models.loading import transformer_blocks
-from lightning_lm.models.sharding import laid_out_like, reshard
+from lightning_lm.models.modes import reconcile_tf32_switches
+from lightning_lm.models.sharding import in_memory, laid_out_like, on_meta_device, reshard
 from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
 
 
@@ -23,7 +26,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     """Data-parallel sharding, on GPUs or CPUs. Its checkpoints load on any number of ranks, and in any strategy.
 
     The workflows shard themselves. In a module of your own, call `self.trainer.strategy.shard(self.model)` in
-    `configure_model`.
+    `configure_model`. A model that is built there never takes its whole memory: each rank computes only its share.
 
     Args:
         activation_checkpointing: Recompute each block in the backward pass instead of keeping its activations.
@@ -41,18 +44,33 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def shard(self, model: nn.Module) -> None:
         """Shard each block, then the rest as one group, which keeps tied weights together. Once is enough."""
-        from torch.distributed.fsdp import FSDPModule
-
         if isinstance(model, FSDPModule):
             return
         if self.activation_checkpointing:
             # transformers' own switch leaves the names of the parameters as they are.
             model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
-        for block in transformer_blocks(model):
-            fully_shard(block, mesh=self.mesh)
-        fully_shard(model, mesh=self.mesh)
+        stop_deferring()
+        with on_meta_device(model, self.mesh, self.root_device):
+            for part in (*transformer_blocks(model), model):
+                fully_shard(part, mesh=self.mesh, mp_policy=self._precision_policy())
+
+    def _precision_policy(self) -> MixedPrecisionPolicy:
+        """Under autocast alone, each rank would keep a whole bfloat16 copy of the weights for the backward pass."""
+        if self.precision_plugin.precision != "bf16-mixed":
+            return MixedPrecisionPolicy()
+        # Autocast casts what should be cast, and leaves masks and rotary tables alone.
+        return MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        """Lightning runs `configure_model` in this. What it has not sharded by the end is computed whole."""
+        assert self.lightning_module is not None
+        with deferring():
+            yield
+        replace_tensors(self.lightning_module, in_memory)
 
     def setup_environment(self) -> None:
+        reconcile_tf32_switches()
         assert self.cluster_environment is not None
         self.set_world_ranks()
         set_data_parallel_size(self, self.cluster_environment.world_size())
