@@ -129,7 +129,7 @@ class PreferenceModule(BaseModule):
     def summed_metrics(self, batch: PairBatch) -> dict[str, tuple[Tensor, Tensor]]:
         log_ratios = answer_log_probabilities(self.model, batch) - answer_log_probabilities(self.reference, batch)
         chosen, rejected = (self.hparams["beta"] * log_ratios).chunk(2)
-        margins, pairs = chosen - rejected, torch.tensor(len(chosen), device=self.device)
+        margins, pairs = chosen - rejected, torch.full((), len(chosen), device=self.device)
         wins = (margins.sign() + 1) / 2  # A tie counts half, so the untuned model scores 0.5.
         return {"loss": (-F.logsigmoid(margins).sum(), pairs), "reward_accuracy": (wins.sum(), pairs)}
 

@@ -31,6 +31,14 @@ def parts(model: nn.Module, role: Role) -> dict[str, nn.Module]:
     return {name: part for name, part in model.named_modules() if re.fullmatch(rf".*\.\d+\.{_NAMES[role]}", name)}
 
 
+def stacks(module: nn.Module) -> list[Any]:
+    """Return the innermost Hugging Face models in a module: each decoder, encoder and tower, without any head."""
+    from transformers import PreTrainedModel
+
+    inner = [stack for child in module.children() for stack in stacks(child)]
+    return [module] if isinstance(module, PreTrainedModel) and not inner else inner
+
+
 def matching(names: Iterable[str], patterns: Iterable[str], argument: str) -> list[str]:
     """The names that end, after a dot, in one of the patterns, where * stands for anything. Each must match."""
     names, found = list(names), set()

@@ -1,6 +1,7 @@
 """A Hugging Face language model as hidden states and an output head, so that logits are made only where needed."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.nn import functional as F
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.anatomy import virtual_tokens
+from lightning_lm.models.learned_tokens import LearnedTokens
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
+from lightning_lm.models.mask_checks import without_padding_checks
 from lightning_lm.models.modes import device_of, evaluating
 from lightning_lm.models.sharding import call_gathered
 
@@ -43,7 +46,7 @@ class SplitModel:
         goes_on = virtual_tokens(self.model) and "cache" in inputs
         model = self.model.get_base_model() if goes_on else self.model
         if not self.separable:
-            output = model.forward(**inputs)
+            output = _forward(model, inputs)
             return output.logits[:, own], output
         caught: list[Tensor] = []
 
@@ -52,7 +55,7 @@ class SplitModel:
             return arguments[0][:, :0].detach()
 
         with self.linear.register_forward_pre_hook(catch):
-            output = model.forward(**inputs)
+            output = _forward(model, inputs)
         return caught[0][:, own].to(self.linear.weight.device), output
 
     def logits(self, states: Tensor) -> Tensor:
@@ -71,6 +74,14 @@ class SplitModel:
         losses = F.cross_entropy(states.float(), targets, reduction="none")
         return (losses if weights is None else losses * weights).sum(), losses.detach()
 
+    def summed_loss(self, inputs: Mapping[str, Any], learned: LearnedTokens) -> tuple[Tensor, Tensor]:
+        """Return the cross-entropy summed over the learned tokens, and their number. It gathers a sharded model."""
+
+        def loss() -> Tensor:
+            return self.cross_entropy(learned.states(self.states(**inputs)[0]), learned.targets)[0]
+
+        return call_gathered(self.model, loss), learned.count
+
     def _head_gives_the_logits(self) -> bool:
         planted: list[Tensor] = []
 
@@ -87,6 +98,12 @@ class SplitModel:
             return False
         tolerance = max(1e-5, 4 * torch.finfo(planted[0].dtype).eps)
         return torch.allclose(self.head.finish(planted[0].float()), logits.float(), tolerance, tolerance)
+
+
+def _forward(model: Any, inputs: Mapping[str, Any]) -> Any:
+    trains_with_mask = torch.is_grad_enabled() and "attention_mask" in inputs
+    with without_padding_checks() if trains_with_mask else nullcontext():
+        return model.forward(**inputs)
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -143,3 +160,10 @@ def causal_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     segments = batch["segments"]
     mask = additive_mask((segments[:, None, :, None] == segments[:, None, None, :]).tril(), model.dtype)
     return {**inputs, "attention_mask": mask, "position_ids": batch["position_ids"]}
+
+
+def seq2seq_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of an encoder-decoder's forward pass for a batch whose labels are the target."""
+    decoded = F.pad(batch["labels"][:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+    return {**inputs, "decoder_input_ids": decoded, "use_cache": False}

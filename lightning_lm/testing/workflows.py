@@ -18,6 +18,7 @@ from lightning_lm.api.load import load
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.runs.checkpoints.files import read_checkpoint
 from lightning_lm.runs.checkpoints.record import evaluation_weights
+from lightning_lm.testing.devices import check_device
 from lightning_lm.testing.running import STRATEGIES, StrategyName, run_as, strategy_options, trainer
 from lightning_lm.training.module import BaseModule
 
@@ -34,7 +35,8 @@ def check_workflow(
     strategies: Sequence[StrategyName] = STRATEGIES,
     sgd_rate: float = 0.05,
 ) -> None:
-    """Run all the checks below. Turn dropout off for them, since ranks cannot draw what one process draws."""
+    """Run `check_device` and all the checks below. Turn dropout off, since ranks cannot draw what one process draws."""
+    check_device(make_module, make_data)
     for strategy in reversed(strategies):  # Ranks are forked before this process has trained.
         check_ranks(make_module, make_data, strategy, sgd_rate)
         check_resume(make_module, make_data, strategy)

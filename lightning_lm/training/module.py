@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -22,9 +23,11 @@ from lightning_lm.data.listed import is_filler
 from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import align_logging_step, attached_trainer, set_logged_hyperparameters
 from lightning_lm.metrics.ratio import Ratio
+from lightning_lm.models.anatomy import stacks
 from lightning_lm.models.compilation import compile_for_training
 from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
 from lightning_lm.models.loading import transformer_blocks
+from lightning_lm.models.mask_checks import without_packing_checks
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
 from lightning_lm.ranks import gathered, summed_over_ranks
 from lightning_lm.runs.checkpoints.files import read_outline
@@ -74,6 +77,8 @@ class BaseModule(CheckpointHooks):
     )
     # Arguments that hold the user's own text.
     HOLDS_TEXT: ClassVar[frozenset[str]] = frozenset()
+    # Why a training step has to wait for the device, if it does. `testing.check_device` refuses waits without this.
+    WAITS_BECAUSE: ClassVar[str | None] = None
 
     def __init__(
         self,
@@ -110,6 +115,7 @@ class BaseModule(CheckpointHooks):
         self._evaluation_means: defaultdict[str, Ratio] = defaultdict(Ratio)
         self._rate_multiplier: Callable[[int, int], float]
         self.throughput = Throughput()
+        self._stacks: list[nn.Module] = []
 
     # What a workflow provides.
 
@@ -184,6 +190,8 @@ class BaseModule(CheckpointHooks):
         strategy = self.trainer.strategy
         if isinstance(strategy, FSDPStrategy):
             raise UserError("strategy='fsdp' is FSDP1. Use lightning_lm.FSDP2Strategy, or the overlay trainer/fsdp.")
+        # Lightning warns of any module with this hook beside a data module, though that is the hook's purpose.
+        warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer` in `LightningModule` but")
         self._agree_on_tokenizer()
         if not hasattr(self, "model"):
             self._build()
@@ -242,6 +250,7 @@ class BaseModule(CheckpointHooks):
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
         self.trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
         self._as_built = False
+        self._stacks = stacks(self)
         self.step_loss = StepLoss()
         self.loss_watch = LossWatch(
             self.global_step, math.log(len(self.tokenizer)), self._largest_weight(), self.device
@@ -261,7 +270,8 @@ class BaseModule(CheckpointHooks):
             group["lr"] = group["initial_lr"] * multiplier
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss_sum, count = _counted(batch, self.summed_loss(batch))
+        with without_packing_checks(self._stacks):
+            loss_sum, count = _counted(batch, self.summed_loss(batch))
         loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
         self.throughput.tokens += (tokens := 0 if is_filler(batch) else self.tokens_in_loss(batch, count))
         if self.throughput.peak or self.device.type == "cuda":
@@ -372,5 +382,5 @@ def _counted(batch: Any, summed: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]
         raise UserError("summed_loss and each of summed_metrics must be a pair of a sum and its count, and not a mean.")
     total, count = summed
     if not isinstance(count, Tensor):
-        count = torch.tensor(count, device=total.device)
+        count = torch.full((), count, device=total.device)  # Copying it there would wait.
     return (total * 0, count * 0) if is_filler(batch) else (total, count)

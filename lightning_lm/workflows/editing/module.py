@@ -80,6 +80,10 @@ class EditingModule(Application, BaseModule):
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "step_rate_share", "many_edits", "max_skipped_steps"}
     RESUMABLE |= {"finetune_nats", "finetune_steps", "finetune_up_to"}
+    WAITS_BECAUSE = (
+        "An edit has a term for each token whose gradient is not 0, so its shape depends on values. And a step whose "
+        "gradient is not finite is skipped, which only its values tell."
+    )
     report_sections = report.SECTIONS
     skipped: Tensor  # Steps in all, and in a row.
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
@@ -25,17 +24,23 @@ from lightning_lm.data.conversations.messages import Message, split_last_answer
 from lightning_lm.data.conversations.template import add_tokens, load_template
 from lightning_lm.data.conversations.tools import function_of
 from lightning_lm.data.conversations.written_calls import CallReader
-from lightning_lm.data.packing import IGNORED
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, as_prompts
+from lightning_lm.models.learned_tokens import learned_tokens, next_tokens, with_learned_tokens
 from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
-from lightning_lm.models.sharding import call_gathered, require_unsharded
-from lightning_lm.models.split_model import SplitModel, attention_window, causal_inputs, require_isolation
+from lightning_lm.models.sharding import require_unsharded
+from lightning_lm.models.split_model import (
+    SplitModel,
+    attention_window,
+    causal_inputs,
+    require_isolation,
+    seq2seq_inputs,
+)
 from lightning_lm.models.tuning import exports
 from lightning_lm.models.tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
 from lightning_lm.runs.checkpoints.files import read_outline
@@ -296,20 +301,15 @@ class InstructionTuningModule(BaseModule):
     def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=input_ids, **inputs)
 
+    def on_before_batch_transfer(self, batch: ExampleBatch, dataloader_idx: int) -> Mapping[str, Any]:
+        return with_learned_tokens(batch, self._targets)
+
+    def _targets(self, batch: ExampleBatch) -> Tensor:
+        return batch["labels"] if self.base.kind == "seq2seq" else next_tokens(batch["labels"])
+
     def summed_loss(self, batch: ExampleBatch) -> tuple[Tensor, Tensor]:
-        if self.base.kind == "seq2seq":
-            targets = batch["labels"]
-            decoded = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.model.config.decoder_start_token_id)
-            inputs: dict[str, Any] = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
-            inputs |= {"decoder_input_ids": decoded, "use_cache": False}
-        else:
-            targets, inputs = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED), causal_inputs(self.model, batch)
-        learned = targets != IGNORED
-
-        def loss() -> Tensor:
-            return self.split.cross_entropy(self.split.states(**inputs)[0][learned], targets[learned])[0]
-
-        return call_gathered(self.model, loss), learned.sum()
+        inputs = seq2seq_inputs(self.model, batch) if self.base.kind == "seq2seq" else causal_inputs(self.model, batch)
+        return self.split.summed_loss(inputs, learned_tokens(batch, self._targets))
 
     def training_flops(self, batch: ExampleBatch, tokens: Tensor | int) -> Tensor | int:
         total = super().training_flops(batch, tokens)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, NotRequired
 
+import torch
 from torch import Tensor
 
 from lightning_lm.data.packed_batch import SegmentedBatch
@@ -10,8 +11,31 @@ from lightning_lm.workflows.masked_diffusion.objective import Levels
 
 
 class Noise(NamedTuple):
+    """One draw of noise. Its positions are listed on the CPU, since indexing by a mask would wait for a GPU."""
+
     levels: Levels
     masked: Tensor
+    positions: Tensor  # [N]: the masked ones, counted through all rows: those of text, and then those of images.
+    text_count: int  # How many of them are text.
+
+    @classmethod
+    def of(cls, levels: Levels, masked: Tensor, is_image: Tensor) -> "Noise":
+        text, image = ((masked & own).flatten().nonzero()[:, 0] for own in (~is_image, is_image))
+        levels = Levels._make(x.float() if x.is_floating_point() else x for x in levels)  # Some devices lack float64.
+        return cls(levels, masked, torch.cat([text, image]), len(text))
+
+    @property
+    def rows(self) -> Tensor:
+        """The row of each masked position."""
+        return self.positions // self.masked.shape[1]
+
+    def select(self, values: Tensor) -> Tensor:
+        """Return the masked positions' [N, ...] values, out of [rows, positions, ...]."""
+        return values.flatten(0, 1).index_select(0, self.positions)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Return [N] values in their places, with 0 at every other position."""
+        return values.new_zeros(self.masked.numel()).index_copy(0, self.positions, values).view_as(self.masked)
 
 
 class DiffusionBatch(SegmentedBatch):

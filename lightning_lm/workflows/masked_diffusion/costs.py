@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_lm.workflows.masked_diffusion.batches import Noise, NoisyBatch
+from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, Noise, NoisyBatch
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.images.modalities import for_each_modality
 from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective
@@ -20,8 +20,8 @@ class Costs(NamedTuple):
     time: Tensor
 
 
-def image_positions(batch: NoisyBatch) -> Tensor:
-    return batch["places"] > 0 if "places" in batch else torch.zeros_like(batch["maskable"])
+def image_positions(batch: DiffusionBatch) -> Tensor:
+    return batch["places"] > 0 if "places" in batch else torch.zeros_like(batch["input_ids"], dtype=torch.bool)
 
 
 def masked_states(denoiser: Denoiser, batch: NoisyBatch, noise: Noise) -> Tensor:
@@ -33,16 +33,15 @@ def masked_states(denoiser: Denoiser, batch: NoisyBatch, noise: Noise) -> Tensor
     segments = batch["segments"] if batch["needs_mask"] or batch["padded"] else None
     positions = batch["position_ids"] if batch["needs_mask"] else None
     isolated = dropped.isolated if dropped and batch["isolates"] else None
-    return denoiser.states(tokens, noise.levels.masked, segments, positions, batch.get("places"), isolated)[
-        noise.masked
-    ]
+    states = denoiser.states(tokens, noise.levels.masked, segments, positions, batch.get("places"), isolated)
+    return noise.select(states)
 
 
 def masked_costs(denoiser: Denoiser, objective: Objective, batch: NoisyBatch, noise: Noise) -> Costs:
-    rows, is_image = noise.masked.nonzero()[:, 0], image_positions(batch)[noise.masked]
+    rows, is_image = noise.rows, noise.select(image_positions(batch))
     levels = Levels._make(values[rows] for values in noise.levels)
-    states, targets = masked_states(denoiser, batch, noise), batch["input_ids"][noise.masked]
-    target, log_total, mask_logit, hits = denoiser.logit_summaries(states, targets, is_image)
+    states, targets = masked_states(denoiser, batch, noise), noise.select(batch["input_ids"])
+    target, log_total, mask_logit, hits = denoiser.logit_summaries(states, targets, noise.text_count)
     costs = objective.costs(levels, target, log_total, mask_logit, denoiser.choices(is_image))
     return Costs(levels.weight * costs, log_total - target, hits, levels.time)
 
@@ -53,22 +52,17 @@ def training_costs(
     """The loss, in which each position counts `emphasis` times; and [rows, positions] costs with no such weight."""
     noise = batch["noise"][0]
     if objective.parameterization == "subs":
-        weights = noise.levels.weight[:, None].expand_as(noise.masked)[noise.masked]
-        states, targets = masked_states(denoiser, batch, noise), batch["input_ids"][noise.masked]
-        is_image = image_positions(batch)[noise.masked]
-        loss, each = denoiser.cross_entropy(states, targets, weights * emphasis[noise.masked], is_image)
+        weights = noise.levels.weight[noise.rows]
+        states, targets = masked_states(denoiser, batch, noise), noise.select(batch["input_ids"])
+        loss, each = denoiser.cross_entropy(states, targets, weights * noise.select(emphasis), noise.text_count)
         each = each * weights
     else:
         each = masked_costs(denoiser, objective, batch, noise).bound
-        loss = (each * emphasis[noise.masked]).sum()
+        loss = (each * noise.select(emphasis)).sum()
     prior = prior_costs(denoiser, objective, batch)
-    return loss + (prior * emphasis).sum(), prior + spread(each.detach(), noise.masked)
+    return loss + (prior * emphasis).sum(), prior + noise.spread(each.detach())
 
 
 def prior_costs(denoiser: Denoiser, objective: Objective, batch: NoisyBatch) -> Tensor:
     text, image = (objective.prior_cost(max(size, 1)) for size in denoiser.sizes)
     return batch["maskable"] * for_each_modality(image_positions(batch), text, image)
-
-
-def spread(values: Tensor, masked: Tensor) -> Tensor:
-    return torch.zeros_like(masked, dtype=values.dtype).masked_scatter(masked, values)

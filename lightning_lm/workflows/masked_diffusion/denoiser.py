@@ -114,18 +114,16 @@ class Denoiser:
         chunks = zip(states.split(size), is_image.split(size), strict=True)
         return (head(part).masked_fill(kinds[:, None] != is_code, -torch.inf) for part, kinds in chunks)
 
-    def cross_entropy(
-        self, states: Tensor, targets: Tensor, weights: Tensor, is_image: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the weighted sum and each position's loss, as `chunked_cross_entropy` does."""
-        total, each = [], torch.empty_like(weights)
-        for own, head, first in self._heads(is_image):
+    def cross_entropy(self, states: Tensor, targets: Tensor, weights: Tensor, text_count: int) -> tuple[Tensor, Tensor]:
+        """Return the weighted sum and each position's loss. The first `text_count` are text, and the rest images."""
+        total, each = [], []
+        for own, head, first in self._heads(text_count):
             summed, losses = chunked_cross_entropy(states[own], head, targets[own] - first, weights[own])
             total.append(summed)
-            each[own] = losses.to(each.dtype)
-        return torch.stack(total).sum(), each
+            each.append(losses.to(weights.dtype))
+        return torch.stack(total).sum(), torch.cat(each)
 
-    def logit_summaries(self, states: Tensor, targets: Tensor, is_image: Tensor | None = None) -> Tensor:
+    def logit_summaries(self, states: Tensor, targets: Tensor, text_count: int) -> Tensor:
         """Return for each position its target's logit, ln Σ exp of its logits, the mask's logit, and 1 for a hit."""
         mask_head, size = (
             _rows(self._whole_head, self.mask_id, self.mask_id + 1),
@@ -138,7 +136,7 @@ class Denoiser:
             return torch.stack([target, logits.logsumexp(-1), mask_head(states)[:, 0], logits.argmax(-1) == targets])
 
         summaries = states.new_empty(4, len(states), dtype=torch.float32)
-        for own, head, first in self._heads(is_image):
+        for own, head, first in self._heads(text_count):
             # The logits are computed again in the backward pass, so that only one chunk's exist at a time.
             chunks = zip(states[own].split(size), (targets[own] - first).split(size), strict=True)
             summaries[:, own] = torch.cat(
@@ -146,14 +144,14 @@ class Denoiser:
             )
         return summaries
 
-    def _heads(self, is_image: Tensor | None) -> list[tuple[Any, Head, int]]:
+    def _heads(self, text_count: int) -> list[tuple[slice, Head, int]]:
         """Return each modality's positions, its rows of the head, and its first id."""
         head, codes = self.head, self.image_ids
-        if is_image is None or not codes:
+        if not codes:
             return [(slice(None), head, 0)]
         return [
-            (~is_image, _rows(head, 0, codes.start), 0),
-            (is_image, _rows(head, codes.start, codes.stop), codes.start),
+            (slice(text_count), _rows(head, 0, codes.start), 0),
+            (slice(text_count, None), _rows(head, codes.start, codes.stop), codes.start),
         ]
 
     @property

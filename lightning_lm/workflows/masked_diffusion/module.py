@@ -48,7 +48,7 @@ from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
 from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
-from lightning_lm.workflows.masked_diffusion.objective import Levels, Objective, Parameterization, TimeSampling
+from lightning_lm.workflows.masked_diffusion.objective import Objective, Parameterization, TimeSampling
 from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
 
 if TYPE_CHECKING:
@@ -332,8 +332,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
             levels = objective.levels(uniform, maskable.sum(1))
             key = (self.seed, "masks") if training else (_EVALUATION_SEED, "evaluation masks", draw)
             masked = objective.mask(levels, keyed.token_uniforms(positions, maskable, *key), maskable)
-            # Not every device has float64.
-            noise.append(Noise(Levels._make(x.float() if x.is_floating_point() else x for x in levels), masked))
+            noise.append(Noise.of(levels, masked, costs.image_positions(batch)))
         noisy: NoisyBatch = {**batch, "maskable": maskable, "counted": counted, "noise": noise}
         if dropped is not None:
             noisy["dropped"] = dropped
@@ -366,7 +365,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         bounds = costs.prior_costs(self.denoiser, self.objective.for_evaluation(), batch)
         for noise in batch["noise"]:
             found = call_gathered(self.model, partial(costs.masked_costs, self.denoiser, self.objective, batch, noise))
-            bounds = bounds + costs.spread(found.bound, noise.masked) / len(batch["noise"])
+            bounds = bounds + noise.spread(found.bound) / len(batch["noise"])
             if record:
                 self.bound.add_masked_tokens(found.cross_entropy, found.hits, found.time)
         return bounds

@@ -22,12 +22,8 @@ from lightning_lm.metrics.memorization import memorized_bits
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, as_prompts, continue_prompts
-from lightning_lm.models.loading import (
-    DType,
-    Quantization,
-    context_length,
-    model_from_config,
-)
+from lightning_lm.models.learned_tokens import learned_tokens, next_tokens, with_learned_tokens
+from lightning_lm.models.loading import DType, Quantization, context_length, model_from_config
 from lightning_lm.models.modes import evaluating, in_float32
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.scoring import rows_per_pass, score_tokens
@@ -234,17 +230,18 @@ class MemorizationModule(BaseModule):
     def forward(self, input_ids: Tensor, **inputs: Any) -> Any:
         return self.model(input_ids=input_ids, **inputs)
 
-    def summed_loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
-        learned = batch["labels"] != IGNORED
+    def on_before_batch_transfer(self, batch: CausalBatch, dataloader_idx: int) -> Mapping[str, Any]:
+        return with_learned_tokens(batch, self._targets)
+
+    def _targets(self, batch: CausalBatch) -> Tensor:
+        labels = batch["labels"]
         if self.training and (k := self.hparams["goldfish_k"]):
-            learned &= ~goldfish_dropped(batch["input_ids"], batch["offsets"], k, self.hparams["goldfish_context"])
-        learned = learned[:, 1:]
+            dropped = goldfish_dropped(batch["input_ids"], batch["offsets"], k, self.hparams["goldfish_context"])
+            labels = labels.masked_fill(dropped, IGNORED)
+        return next_tokens(labels)
 
-        def loss() -> Tensor:
-            states, _ = self.split.states(**causal_inputs(self.model, batch))
-            return self.split.cross_entropy(states[:, :-1][learned], batch["labels"][:, 1:][learned])[0]
-
-        return call_gathered(self.model, loss), learned.sum()
+    def summed_loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
+        return self.split.summed_loss(causal_inputs(self.model, batch), learned_tokens(batch, self._targets))
 
     def evaluation_metrics(self, split: str) -> dict[str, Any]:
         metrics = super().evaluation_metrics(split)

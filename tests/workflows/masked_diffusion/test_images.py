@@ -163,7 +163,7 @@ def test_the_training_loss_is_the_plain_one_with_weights_and_dropouts(tiny):
         tiny, text_weight=8, image_weight=0.5, modality_dropout=0.5, modality_isolation=0.2, time_sampling="count"
     )
     batch = training_batch(module, data)
-    (levels, masked), dropped, is_image = batch["noise"][0], batch["dropped"], batch["places"] > 0
+    (levels, masked, *_), dropped, is_image = batch["noise"][0], batch["dropped"], batch["places"] > 0
     kinds = [(dropped.withheld == whole).all(1) for whole in (is_image, ~is_image, torch.tensor(False))]
     assert all(kind.any() for kind in kinds) and sum(kinds).all() and not (masked & dropped.withheld).any()
     tokens = batch["input_ids"].masked_fill(masked | dropped.withheld, module.denoiser.mask_id)

@@ -91,7 +91,7 @@ def test_the_head_at_masked_positions_equals_logits_everywhere(tiny, parameteriz
     module = built(data, parameterization=parameterization, noise="polynomial")
     module.model.output_layer["linear"].bias.data[-1] = -50  # With no mass on the mask, D3PM is SUBS.
     batch = module.with_noise(next(iter(data.train_dataloader())), training=False)
-    levels, masked = batch["noise"][0]
+    levels, masked, *_ = batch["noise"][0]
     logits = module.model.output_layer["linear"](
         module.model(batch["input_ids"].masked_fill(masked, len(data.tokenizer)))
     )
