@@ -30,7 +30,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 def without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
     """Return a CPU tensor of class `kind` with the shape, strides and type of `like`, whose storage holds nothing."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu"))
 
 
 def as_subclass(kind: type[Subclass], tensor: Tensor) -> Subclass:
@@ -78,7 +78,7 @@ def without_mixed_precision(model: nn.Module) -> Iterator[None]:
     states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
     groups = [state._fsdp_param_group for state in states if state._fsdp_param_group is not None]
     policies = {group: group.mp_policy for group in groups if group.mp_policy.param_dtype is not None}
-    buffers = {}
+    buffers: dict[Any, Any] = {}
     for group in policies:
         group.reshard()
         _set_policy(group, MixedPrecisionPolicy())

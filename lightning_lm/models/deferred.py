@@ -58,7 +58,7 @@ class DeferredTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _same_kind(self.detach().clone(), self)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeferredTensor({list(self.shape)}, {self.dtype})"
 
 
@@ -115,7 +115,7 @@ def replace_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> No
     """Put `replace(tensor)` in the place of each parameter, buffer and plain tensor of a model. Ties are kept."""
     replaced: dict[int, tuple[Tensor, Tensor]] = {}  # With the old tensor, so that no other gets its id.
     for module in model.modules():
-        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        own: dict[str, Tensor] = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         own |= module.named_buffers(recurse=False, remove_duplicate=False)
         own |= {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
         for name, old in own.items():

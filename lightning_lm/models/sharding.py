@@ -72,8 +72,8 @@ def on_meta_device(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> 
 def in_memory(tensor: Tensor) -> Tensor:
     """Return the tensor itself, or its value if it is deferred."""
     if isinstance(tensor, DTensor) and isinstance(own := local(tensor), DeferredTensor):  # After a bare `fully_shard`.
-        layout = {"shape": tensor.shape, "stride": tensor.stride()}
-        return DTensor.from_local(computed(own), tensor.device_mesh, tensor.placements, **layout)
+        mesh, placements = tensor.device_mesh, tensor.placements
+        return DTensor.from_local(computed(own), mesh, placements, shape=tensor.shape, stride=tensor.stride())
     return computed(tensor) if isinstance(tensor, DeferredTensor) or is_deferred(tensor) else tensor
 
 
