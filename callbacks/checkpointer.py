@@ -2,20 +2,18 @@
 
 import os
 import re
-import signal
-import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lightning_lm.console import say
+from lightning_lm.callbacks.host import evaluation_weights
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.lightning_internals import FindsLastCheckpoint, cluster_environment
+from lightning_lm.lightning_internals import FindsLastCheckpoint
 from lightning_lm.models.finite import DivergedError
 from lightning_lm.ranks import gathered
 from lightning_lm.runs.checkpoints.choice import Mode, Monitor, best_checkpoint, last_checkpoint
@@ -24,14 +22,16 @@ from lightning_lm.runs.checkpoints.record import RECORD_KEY
 from lightning_lm.training.averaged_weights import choose_weights
 from lightning_lm.training.divergence import REMEDY, last_sound_step, require_sound_module
 from lightning_lm.training.progress import total_steps, validates_during_fit
+from lightning_lm.training.stop_signals import StopSignals
 
 
 class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
     """Writes `step-<n>.ckpt` as asked, at the end of training, and before stopping for SIGTERM or Ctrl-C.
 
     A step is saved once its logging and validation are over, and again only if a later validation of the same
-    weights makes it the best. Nothing is deleted: that is `CheckpointPruner`'s job. After a divergence, the
-    checkpoints that were saved since the last sound weights are renamed, so that the run no longer means them.
+    weights makes it the best. A signal alone cuts a validation short, and the resumed run does it again.
+    Nothing is deleted: that is `CheckpointPruner`'s job. After a divergence, the checkpoints that were saved since the
+    last sound weights are renamed, so that the run no longer means them.
 
     It is a `ModelCheckpoint` because Lightning looks for `ckpt_path="best"` and `"last"` in no other callback.
 
@@ -63,10 +63,10 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         self._best: float | None = None
         self._wanted_step = self._saved_step = 0
         self._best_is_unsaved = False
+        self._saved_before_validation = False  # The latest save owes a validation that has been done since.
         self._spread_steps: set[int] = set()
         self._own: dict[int, Path] = {}  # The checkpoints of this `fit`, and of those that it continues, by step.
-        self._signal: int | None = None
-        self._previous_handlers: dict[int, Any] = {}
+        self._signals: StopSignals  # From `setup` to the end of the stage.
 
     @property
     def monitors(self) -> bool:
@@ -103,13 +103,20 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         self._own = {}
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        save = partial(self._save_before_stopping, trainer)
+        self._signals = StopSignals(trainer, save, partial(evaluation_weights, trainer))
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if hasattr(self, "_signals"):
+            self._signals.close()
+            del self._signals
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.ckpt_path is None:
             self._refuse_to_fork_history(trainer, trainer.global_step)
         elif (resumed := self._path(trainer.global_step)).exists() and resumed.samefile(trainer.ckpt_path):
             self._own = {step: path for step, path in _by_step(resumed.parent).items() if step <= trainer.global_step}
-        self._wanted_step = self._saved_step = trainer.global_step
+        self._wanted_step, self._saved_step, self._saved_before_validation = 0, trainer.global_step, False
         if self._monitor and not validates_during_fit(trainer):
             raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
         if self.count:
@@ -117,9 +124,7 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
             if not 0 < total < float("inf"):
                 raise UserError(f"count={self.count} needs a run with an end. Set max_steps, or use every_n_steps.")
             self._spread_steps = {-(-int(total) * part // self.count) for part in range(1, self.count + 1)}
-        self._signal = None
-        if threading.current_thread() is threading.main_thread():
-            self._previous_handlers = {n: signal.signal(n, self._ask_to_stop) for n in _stop_signals(trainer)}
+        self._signals.on_train_start()
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
@@ -132,7 +137,7 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         on_interval = self.every_n_steps is not None and step % self.every_n_steps == 0
         if on_interval or step == self._wanted_step or step in self._spread_steps:
             self._save(trainer)
-        self._stop_if_asked(trainer)
+        self._signals.stop_if_asked()
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         # A pruner keeps `last_model_path`, so it is the newest checkpoint whose weights have given a sound loss.
@@ -140,7 +145,12 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
             sound = [step for step in self._own if step not in self._in_doubt(trainer)]
             self.last_model_path = str(self._own[max(sound)]) if sound else ""
 
+    def on_validation_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        self._signals.on_validation_batch_start()
+
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._signals.resumed_before_validation:
+            self._signals.resumed_before_validation, self._saved_before_validation = False, True
         if self._monitor is None or trainer.sanity_checking or trainer.state.fn != "fit":
             return
         value = self._monitor.observe(trainer)
@@ -154,24 +164,25 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._save(trainer)
-        self._stop_if_asked(trainer)
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
-        self._previous_handlers = {}
+        self._signals.on_train_end()
         if self._own:
             self.last_model_path = str(self._own[max(self._own)])
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         if isinstance(exception, DivergedError) and last_sound_step(trainer) is not None and trainer.is_global_zero:
             exception.way_out = self._set_diverged_aside(trainer)
+        self.teardown(trainer, pl_module, str(trainer.state.fn))  # After an exception, Lightning does not call it.
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._monitor:
             self._monitor.stamp(checkpoint)
+        if hasattr(self, "_signals"):  # A script may save after `fit`.
+            self._signals.on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":  # Here, before any other callback has begun to rewrite the run's files.
             self._refuse_to_fork_history(trainer, checkpoint["global_step"])
+            self._signals.on_load_checkpoint(checkpoint)
         elif RECORD_KEY not in checkpoint and choose_weights(trainer, checkpoint):  # A workflow has seen to it itself.
             trainer.strategy.load_model_state_dict(checkpoint, strict=pl_module.strict_loading)
 
@@ -184,7 +195,8 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
 
     def _save(self, trainer: L.Trainer) -> None:
         again = trainer.global_step == self._saved_step
-        if (again and not self._best_is_unsaved) or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        is_outdated = self._best_is_unsaved or self._saved_before_validation
+        if (again and not is_outdated) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         require_sound_module(trainer)
         path = self._path(trainer.global_step)
@@ -201,7 +213,7 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
             trainer.strategy.barrier()  # Under DDP only rank 0 writes, and the others wait at the save's barrier.
         if problems := [text for text in gathered(failure and str(failure)) if text]:
             raise failure or UserError(problems[0])
-        self._saved_step, self._best_is_unsaved = trainer.global_step, False
+        self._saved_step, self._best_is_unsaved, self._saved_before_validation = trainer.global_step, False, False
         self._own[trainer.global_step] = path
 
     def _path(self, step: int) -> Path:
@@ -223,16 +235,9 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
             advice += f" The {len(renamed)} saved since the last sound weights now end in .diverged."
         return advice
 
-    def _stop_if_asked(self, trainer: L.Trainer) -> None:
-        if trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False):
-            self._save(trainer)
-            say(f"\nStopped by a signal, and saved step {trainer.global_step}. Resume from the last checkpoint.")
-            raise SystemExit(128 + (self._signal or signal.SIGTERM))
-
-    def _ask_to_stop(self, number: int, frame: Any) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
-        self._signal = number
+    def _save_before_stopping(self, trainer: L.Trainer) -> None:
+        """The process exits next, so the checkpoint must be on disk when this returns."""
+        self._save(trainer)
 
     def _refuse_to_fork_history(self, trainer: L.Trainer, step: int) -> None:
         folder = Path(str(self.dirpath))
@@ -284,10 +289,3 @@ def _set_aside(path: Path, reason: str) -> Path:
     """Give a checkpoint a name under which nothing loads, prunes or replaces it."""
     earlier = len(list(path.parent.glob(f"{path.name}.{reason}*")))
     return path.rename(path.with_name(f"{path.name}.{reason}{earlier or ''}"))
-
-
-def _stop_signals(trainer: L.Trainer) -> list[int]:
-    """On SLURM's requeue signal, Lightning would save in the middle of a step, and outside the checkpoints' folder."""
-    cluster = cluster_environment(trainer)
-    requeue = cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
-    return [*{signal.SIGTERM, signal.SIGINT, requeue or signal.SIGTERM}]

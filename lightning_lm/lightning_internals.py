@@ -4,14 +4,33 @@ Lightning may change them in any release, which is why `setup.cfg` allows only o
 the public interface does not serve, and has a test in `tests/test_lightning_internals.py`.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
+
+_OWES_VALIDATION = "lightning_lm_owes_validation"  # Among the fit loop's state, which ignores keys that it lacks.
+
+
+@contextmanager
+def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Give one object another method for a while, where Lightning has no hook."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)
+
 
 # The loops' counters.
 
@@ -57,7 +76,7 @@ def continue_from(checkpoint: dict[str, Any], epoch: int, batches_done: int, epo
     epochs, batches = fit["epoch_progress"], fit["epoch_loop.batch_progress"]
     replayed = batches["current"]["processed"] - batches_done
     # A save at the end of a batch comes before that step's validation. Lightning redoes one that it finds half done.
-    owes_validation = batches["current"]["processed"] > batches["current"]["completed"]
+    unvalidated = batches["current"]["processed"] > batches["current"]["completed"] or owes_validation(checkpoint)
     next_epoch = epoch_complete and epochs["total"]["processed"] == epochs["total"]["started"]
 
     total_batches = batches["total"]["processed"] - replayed
@@ -66,11 +85,22 @@ def continue_from(checkpoint: dict[str, Any], epoch: int, batches_done: int, epo
     batches["is_last_batch"] = epoch_complete and not next_epoch
     for scope in ("total", "current"):
         epochs[scope] = _counters(epoch + 1, epoch + next_epoch)
-    fit["epoch_loop.val_loop.batch_progress"] = {
-        "total": _counters(int(owes_validation), 0),
-        "current": _counters(0, 0),
-        "is_last_batch": False,
-    }
+    fit["epoch_loop.val_loop.batch_progress"] = _validation_progress(unvalidated)
+
+
+def owe_validation(checkpoint: dict[str, Any]) -> None:
+    """Make a run that resumes from a checkpoint begin with its step's validation, from the first batch."""
+    fit = checkpoint["loops"]["fit_loop"]
+    fit[_OWES_VALIDATION] = True
+    fit["epoch_loop.val_loop.batch_progress"] = _validation_progress(half_done=True)
+
+
+def owes_validation(checkpoint: Mapping[str, Any]) -> bool:
+    return _OWES_VALIDATION in checkpoint.get("loops", {}).get("fit_loop", {})
+
+
+def _validation_progress(half_done: bool) -> dict[str, Any]:
+    return {"total": _counters(int(half_done), 0), "current": _counters(0, 0), "is_last_batch": False}
 
 
 def _counters(begun: int, done: int) -> dict[str, int]:
@@ -108,6 +138,44 @@ def validate_now(trainer: L.Trainer) -> None:
     loop.restarting = False
     with _validating(trainer):
         loop.run()
+
+
+def around_validations(
+    trainer: L.Trainer, context: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """Run each validation of `fit` in a context. No hook comes before all others, or can catch what they raise."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    run = loop.run
+
+    def run_in_context() -> Any:
+        loop.batch_progress.total.reset_on_restart()  # Or one that was owed would count as half done ever after.
+        loop.setup_data()
+        with context():
+            return run()
+
+    return replaced(loop, "run", run_in_context)
+
+
+def ending_despite_limits(trainer: L.Trainer) -> AbstractContextManager[None]:
+    """Let a run that resumes at its last step validate and end. Lightning would call none of the training's hooks."""
+    loop = trainer.fit_loop
+    run = loop.run
+
+    def run_or_end() -> None:
+        loop.setup_data()
+        if not loop.skip:
+            run()
+            return
+        loop.reset()
+        loop.on_run_start()
+        if progress(trainer).epoch_under_way:
+            validate_now(trainer)
+            loop.epoch_loop._batches_that_stepped += 1
+            loop.on_advance_end()
+        loop.restarting = False
+        loop.on_run_end()
+
+    return replaced(loop, "run", run_or_end)
 
 
 @contextmanager
@@ -150,6 +218,27 @@ class FindsLastCheckpoint:
 
     def _find_last_checkpoints(self, trainer: L.Trainer) -> set[str]:
         return self.last_checkpoints(trainer)
+
+
+# Signals.
+
+
+def handling_signals(
+    trainer: L.Trainer, numbers: Iterable[int], handler: Callable[[int, Any], None]
+) -> AbstractContextManager[None]:
+    """Have the Trainer set this handler in place of its own, which no option turns off.
+
+    Its own stop in the middle of a step, exit with status 0, and under SLURM announce that they requeue the job.
+    """
+    connector = trainer._signal_connector
+    return replaced(connector, "register_signal_handlers", lambda: handle_signals(trainer, numbers, handler))
+
+
+def handle_signals(trainer: L.Trainer, numbers: Iterable[int], handler: Callable[[int, Any], None]) -> None:
+    """Set a handler now. The Trainer puts the earlier one back when its stage ends."""
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            trainer._signal_connector._original_handlers.setdefault(number, signal.signal(number, handler))
 
 
 # Clusters and strategies.

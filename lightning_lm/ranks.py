@@ -1,6 +1,7 @@
 """Sharing work between ranks. Everything here also works in a single process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from torch import Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_stop_checks: list[Callable[[], None]] = []
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -29,6 +32,22 @@ def gathered(value: Item) -> list[Item]:
     return values
 
 
+def stopping_point() -> None:
+    """Let a run that has had a signal stop here, in the middle of long work. All ranks call this equally often."""
+    for check in _stop_checks:
+        check()
+
+
+@contextmanager
+def at_stopping_points(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` at every stopping point. It stops the work by raising, on all ranks or on none."""
+    _stop_checks.append(check)
+    try:
+        yield
+    finally:
+        _stop_checks.remove(check)
+
+
 def map_in_batches(
     function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], batch_size: int
 ) -> list[Result]:
@@ -41,6 +60,7 @@ def map_in_batches(
     batch_size = max(1, min(batch_size, -(-len(items) // size)))
     rounds = []
     for start in range(0, len(items), batch_size * size):
+        stopping_point()
         batch = items[start + rank * batch_size : start + (rank + 1) * batch_size]
         rounds.append(list(function(batch or items[:1]))[: len(batch)])
     return [result for batches in zip(*gathered(rounds), strict=True) for batch in batches for result in batch]
