@@ -63,7 +63,7 @@ class GenerationMetrics(L.Callback):
         top_p: Of that sampler.
         tries: The n of `extraction_within_<n>`.
         examples: Recited texts of each group for the report and for loggers that take tables.
-        batch_size: Sequences in one pass on each device. By default chosen from the model's size.
+        batch_size: The most sequences in a pass on each device. Fewer are taken where memory is short.
         float32: Measure in float32 whatever the training precision.
         model_attr: The module's attribute that holds the model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.

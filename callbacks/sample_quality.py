@@ -24,7 +24,7 @@ from lightning_lm.evaluation.judge import Judge, Verdict, perplexity
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
 from lightning_lm.models.answering import seeded_choice
-from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
+from lightning_lm.models.decoding import Sampling, continue_prompts
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating, in_float32
 from lightning_lm.models.scoring import rows_per_pass
@@ -36,7 +36,8 @@ from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.progress import position, validates_during_fit
 
-_LARGEST_DEFAULT_BATCH = 64
+# A batch is the unit of the noise, so it does not depend on what is free. The memory budget divides it further.
+_DEFAULT_BATCH = 64
 _TEXTS_FOR_A_STEADY_MAUVE = 1000
 
 
@@ -67,7 +68,7 @@ class SampleQuality(L.Callback):
         top_k: Of the sampler.
         top_p: Of the sampler.
         real_texts: The real text. By default the first rows of the validation data, or else of the training data.
-        batch_size: Texts in one pass on each device. It is part of what decides a causal model's samples.
+        batch_size: The most texts in a pass on each device. It is part of what decides a causal model's samples.
         float32: Sample in float32 whatever the training precision. The judge always works in float32.
         model_attr: The module's attribute that holds the causal model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
@@ -218,7 +219,7 @@ class SampleQuality(L.Callback):
 
     def _sample_causal(self) -> tuple[list[list[int]], dict[str, Any]]:
         model, length, vocabulary = self._model.model, self._causal_length, len(self._tokenizer)
-        size = self.batch_size or min(rows_per_generation(model, length), _LARGEST_DEFAULT_BATCH)
+        size = self.batch_size or _DEFAULT_BATCH
 
         def draw(first: int) -> list[list[int]]:
             choose = seeded_choice(self.sampling, vocabulary, derive_seed(self.seed, "samples", first))

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from lightning_lm.errors import UserError
 from lightning_lm.models.identity import model_revision
 from lightning_lm.models.loading import load_config
+from lightning_lm.models.memory_budget import MemoryBudget
+
+_PAIRS_AT_ONCE = 32
 
 
 class _Embeddings(nn.Module):
@@ -43,6 +46,7 @@ class ClipScore:
             cut = {"truncation": True, "max_length": config.text_config.max_position_embeddings}
             return processor(**inputs, **(cut if "text" in inputs else {"input_data_format": "channels_first"}))
 
+        self._patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
         self.revision = model_revision(name)
         parts: Any = _Embeddings(model), process
         self._metric = CLIPScore(lambda: parts, sync_on_compute=False).eval()  # Every rank scores the same pairs.
@@ -50,12 +54,18 @@ class ClipScore:
     @torch.no_grad()
     def __call__(self, pictures: Sequence[Image.Image], texts: Sequence[str], device: torch.device) -> float:
         self._metric.to(device).reset()
+        budget, pairs = MemoryBudget(self._metric), list(zip(pictures, texts, strict=True))
+
+        def add(batch: Sequence[tuple[Image.Image, str]]) -> list[None]:
+            arrays = [np.array(picture.convert("RGB")) for picture, _ in batch]
+            images = [torch.from_numpy(array).permute(2, 0, 1).to(device) for array in arrays]
+            self._metric.update(images, [text for _, text in batch])
+            return [None] * len(batch)
+
         try:
             with torch.autocast(device.type, enabled=False):
-                for start in range(0, len(texts), 32):
-                    arrays = [np.array(picture.convert("RGB")) for picture in pictures[start : start + 32]]
-                    images = [torch.from_numpy(array).permute(2, 0, 1).to(device) for array in arrays]
-                    self._metric.update(images, list(texts[start : start + 32]))
+                for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+                    budget.map(add, pairs[start : start + _PAIRS_AT_ONCE], self._patches)
             return float(self._metric.compute())
         finally:
             self._metric.cpu()

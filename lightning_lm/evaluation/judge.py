@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_lm.errors import UserError
 from lightning_lm.models.identity import model_revision
 from lightning_lm.models.loading import context_length, load_model
+from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.modes import device_of, evaluating, in_float32
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.randomness import kept_torch_rng
@@ -64,8 +65,12 @@ class Judge:
                 self.model.to(_CPU)
 
     def score(self, bodies: Sequence[list[int]], ended: Sequence[bool]) -> list[Verdict]:
-        """One batch of texts in the judge's tokens. The end token is scored only after those that `ended`."""
-        rows = [torch.tensor([self._start, *body] + [self._end] * end) for body, end in zip(bodies, ended, strict=True)]
+        """Score texts in the judge's tokens, in batches that fit. The end token counts only where one `ended`."""
+        tokens = min(max(map(len, bodies)) + 2, self.context)
+        return MemoryBudget(self._split).map(self._score_batch, list(zip(bodies, ended, strict=True)), tokens)
+
+    def _score_batch(self, texts: Sequence[tuple[list[int], bool]]) -> list[Verdict]:
+        rows = [torch.tensor([self._start, *body] + [self._end] * ended) for body, ended in texts]
         # Padding on the right is out of a causal model's sight, so it needs no mask.
         tokens = pad_sequence(rows, batch_first=True).to(device_of(self.model))
         real = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in rows], batch_first=True)
@@ -77,7 +82,7 @@ class Judge:
                 )
                 if start == 0:
                     hidden = states if self._split.separable else output.hidden_states[-1]
-                    last = [min(len(body), end - 1) for body in bodies]
+                    last = [min(len(body), end - 1) for body, _ in texts]
                     features = hidden[list(range(len(rows))), last].cpu().numpy()
                 if (scored := real[:, first_scored:end]).any():
                     before, targets = states[:, first_scored - start - 1 : -1], tokens[:, first_scored:end]

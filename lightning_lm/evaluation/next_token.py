@@ -86,14 +86,15 @@ def log_probabilities(
 
     def run() -> dict[int, Tensor]:
         reader, found = NextToken(split), {}
+        passes = sum(reader.passes(pieces[at][1]) for at in shares[rank]) if reader.budget.sharded else 0
+        # Agreed first, since each rank has its own budget, and none can speak while another is in a pass.
+        idle = max(reader.budget.from_each_rank(passes)) - passes
         total = sum(len(pieces[at][1].prompts) for at in shares[rank])
         with tqdm(None, label, total, leave=False, delay=5, disable=bool(rank)) as bar:
             for at in shares[rank]:
                 found[at] = reader.log_probabilities(pieces[at][1], candidates)
                 bar.update(len(found[at]))
-        if is_sharded(model):
-            passes = [sum(reader.passes(pieces[at][1]) for at in share) for share in shares]
-            reader.idle(max(passes) - passes[rank])
+        reader.idle(idle)
         return found
 
     with evaluating(model):

@@ -1,28 +1,26 @@
 """A causal or encoder-decoder model's answer to one prompt, and the drawing of its tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.decoding import Choice, Sampling, SeededChoice, continue_prompts
 from lightning_lm.models.loading import prompt_limit
 from lightning_lm.models.modes import device_of, evaluating
 from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
 
 
-def seeded_choice(sampling: Sampling | None, vocabulary: int, seed: int) -> Callable[[Tensor], Tensor]:
-    """Return a function that draws each row's next token. A head may be padded with ids that have no text."""
-    generator, sampler = torch.Generator().manual_seed(seed), sampling or Sampling()
-    return lambda logits: sampler.draw(logits[:, :vocabulary], generator)
+def seeded_choice(sampling: Sampling | None, vocabulary: int, seed: int) -> SeededChoice:
+    """Return the choice that draws each row's next token, by default from the model's own distribution."""
+    return SeededChoice(sampling or Sampling(), vocabulary, seed)
 
 
 def answer_tokens(
-    model: SplitModel, prompt: list[int], count: int, length: int, stops: list[int], choose: Callable[[Tensor], Tensor]
+    model: SplitModel, prompt: list[int], count: int, length: int, stops: list[int], choose: Choice
 ) -> list[list[int]]:
     """Return `count` answers of up to `length` tokens, each without the token that ended it."""
     prompts = torch.tensor([prompt] * count, device=device_of(model.model))

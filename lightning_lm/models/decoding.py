@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.errors import UserError, require_at_least, require_known_settings
 from lightning_lm.models.finite import require_finite_logits
+from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.split_model import SplitModel
 
 
@@ -51,13 +53,42 @@ class Sampling:
         return logits
 
     def draw(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """A token for each row of logits, from a CPU generator. In float64, since float32 never draws the far tail."""
+        """Return a token for each row of logits, from a CPU generator."""
+        return self.pick(logits, _uniform(len(logits), generator))
+
+    def pick(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """Return the token at each row's [rows, 1] quantile. In float64, since float32 never draws the far tail."""
         device = logits.device
         if device.type == "mps":  # It has no float64.
             logits = logits.cpu()
         cumulative = self.apply(logits.double()).softmax(-1).cumsum(-1)
-        uniform = torch.rand(len(logits), 1, generator=generator, dtype=torch.float64).to(logits.device)
-        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0].to(device)
+        thresholds = uniform.to(logits.device) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, thresholds, right=True)[:, 0].to(device)
+
+
+def _uniform(rows: int, generator: torch.Generator) -> Tensor:
+    return torch.rand(rows, 1, generator=generator, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class SeededChoice:
+    """Draws tokens with noise that is the same however the rows are divided into batches.
+
+    Only the first `vocabulary` ids are drawn, since a head may be padded with ids that have no text.
+    """
+
+    sampling: Sampling
+    vocabulary: int
+    seed: int
+
+    def for_rows(self, rows: list[int], count: int) -> Callable[[Tensor], Tensor]:
+        """Return a function that draws the next tokens of these rows out of `count`, from their first step on."""
+        generator = torch.Generator().manual_seed(self.seed)
+        return lambda logits: self.sampling.pick(logits[:, : self.vocabulary], _uniform(count, generator)[rows])
+
+
+# A function must choose by a row's logits alone, as `greedy` does, since it is given the rows in any batches.
+Choice = SeededChoice | Callable[[Tensor], Tensor]
 
 
 def as_prompts(prompt: str | Sequence[str]) -> list[str]:
@@ -75,25 +106,50 @@ def greedy(logits: Tensor) -> Tensor:
     return chosen
 
 
-def rows_per_generation(model: Any, length: int) -> int:
-    """Return how many rows to generate at once: up to 512, within about 1 GB of keys and values."""
-    config = model.config.get_text_config()
-    bytes_per_row = 2 * 4 * config.num_hidden_layers * config.hidden_size * length
-    return min(512, max(1, 2**30 // bytes_per_row))
-
-
 def continue_prompts(
     model: SplitModel,
     prompts: Tensor,
     length: int,
-    choose: Callable[[Tensor], Tensor] = greedy,
+    choose: Choice = greedy,
     stops: Sequence[int] = (),
+    budget: MemoryBudget | None = None,
 ) -> Tensor:
     """Return the [rows, length] tokens that a causal or encoder-decoder model writes after prompts of equal length.
 
-    It returns fewer only once every row has written one of `stops`. The model's own end token does not stop it.
+    It returns fewer only once every row has written one of `stops`, after which a row is filled with the first of
+    them. The model's own end token does not stop it. Rows are decoded in batches that fit the budget.
     A model that does not return and take a `cache` reads its whole rows again for each token.
+    With a sharded model, all ranks call with the same `length` and `stops`, and each with any prompts.
     """
+    budget = budget or MemoryBudget(model)
+
+    def continued(batch: Sequence[int]) -> Tensor:
+        rows = list(batch)
+        own_choice = choose.for_rows(rows, len(prompts)) if isinstance(choose, SeededChoice) else choose
+        return _continue_batch(model, prompts[rows], length, own_choice, stops, budget)
+
+    whole = prompts.shape[1] + max(length, 0)
+    read = prompts.shape[1] if model.separable else whole  # A plain model has no cache.
+    written = budget.map(continued, range(len(prompts)), read, cached=whole)
+    if not stops:
+        return torch.stack(written)
+    return pad_sequence([_up_to_stop(row, stops) for row in written], batch_first=True, padding_value=stops[0])
+
+
+def _up_to_stop(row: Tensor, stops: Sequence[int]) -> Tensor:
+    """How far a row goes on after its stop depends on the others in its batch."""
+    ends = (at + 1 for at, token in enumerate(row.tolist()) if token in stops)
+    return row[: next(ends, len(row))]
+
+
+def _continue_batch(
+    model: SplitModel,
+    prompts: Tensor,
+    length: int,
+    choose: Callable[[Tensor], Tensor],
+    stops: Sequence[int],
+    budget: MemoryBudget,
+) -> Tensor:
     from lightning_lm.models.key_value_cache import cache_argument, reserve
 
     config = model.model.config
@@ -120,6 +176,8 @@ def continue_prompts(
 
         chosen = choose(model.logits(states[:, -1])).to(tokens.device)
         tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-        if stops and torch.isin(tokens[:, start:], stop_tokens).any(dim=1).all():
-            break
+        if stops:
+            have_stopped = bool(torch.isin(tokens[:, start:], stop_tokens).any(dim=1).all())
+            if all(budget.from_each_rank(have_stopped)):
+                break
     return tokens[:, start:]

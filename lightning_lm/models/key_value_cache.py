@@ -33,6 +33,8 @@ class _RoomyLayer(DynamicLayer):
         self._buffers = [old.new_empty(*old.shape[:2], old.shape[2] + room, old.shape[3]) for old in filled]
         for buffer, old in zip(self._buffers, filled, strict=True):
             buffer[:, :, : old.shape[2]] = old
+        # Lets go of the originals now, or all layers would hold their prompts twice.
+        self.keys, self.values = (buffer[:, :, : filled[0].shape[2]] for buffer in self._buffers)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()

@@ -1,13 +1,14 @@
 """Log-probabilities of the next token after many prompts, with what they begin with in common computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_lm.models.batching import length_batches, right_padded
+from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.split_model import SplitModel
@@ -24,18 +25,27 @@ class PromptGroup:
     stem: Sequence[int] = ()
 
 
+class _Batch(NamedTuple):
+    """Prompts of about equal length, as many as are fastest together. The budget may divide them further."""
+
+    members: list[int]
+    tokens: int
+    cached: int
+
+
 class NextToken:
     """Use it inside `call_gathered`, with no gradients. A sharded model needs as many `passes` on every rank."""
 
     def __init__(self, model: SplitModel) -> None:
         self.model, self.device = model, device_of(model.model)
+        self.budget = MemoryBudget(model)
         self.is_encoder_decoder = bool(model.model.config.is_encoder_decoder)
         # An encoder looks both ways, so its states of a prefix depend on what follows.
         self.shares_prefix = not self.is_encoder_decoder and self._cache_changes_nothing()
 
     def passes(self, group: PromptGroup) -> int:
         shared, batches = self._plan(group)
-        return bool(shared) + len(batches)
+        return bool(shared) + sum(self.budget.passes(len(one.members), one.tokens, one.cached) for one in batches)
 
     def idle(self, passes: int) -> None:
         for _ in range(passes):
@@ -43,13 +53,16 @@ class NextToken:
 
     def log_probabilities(self, group: PromptGroup, candidates: Sequence[int] | slice) -> Tensor:
         """[prompts, candidates] on the CPU, normalized over the whole vocabulary."""
-        found: dict[int, Tensor] = {}
-        for members, states in self._batches(group):
-            for part, logits in self.model.logit_chunks(states):
-                found.update(zip(members[part], logits.log_softmax(-1)[:, candidates].cpu(), strict=True))
-        return torch.stack([found[index] for index in range(len(found))])
+        states = self._states(group)
 
-    def _plan(self, group: PromptGroup) -> tuple[int, list[list[int]]]:
+        def wanted(rows: Sequence[Tensor]) -> Tensor:
+            chunks = self.model.logit_chunks(torch.stack(list(rows)))
+            return torch.cat([logits.log_softmax(-1)[:, candidates].cpu() for _, logits in chunks])
+
+        # After all batches, since reading the head's weights takes longer than multiplying a few rows by them.
+        return torch.stack(self.budget.map_alone(wanted, states, tokens=1))
+
+    def _plan(self, group: PromptGroup) -> tuple[int, list[_Batch]]:
         prompts, shared = group.prompts, 0
         if self.shares_prefix and len(prompts) > 1:
             # By token ids, since a prefix that is tokenized alone may end differently.
@@ -58,20 +71,31 @@ class NextToken:
             shared = int(torch.cat([differs[:-1], torch.tensor([True])]).nonzero()[0])
             shared = shared if shared >= _LEAST_SHARED else 0
         lengths = [len(prompt) - shared for prompt in prompts]
-        # Each row gets a copy of the prefix's keys and values, which take a fraction of a token's activations.
-        return shared, length_batches(lengths, rows_per_pass(self.model.model, 1), row_cost=shared // 8)
+        batches = []
+        # Each row gets a copy of the prefix's keys and values, which costs a fraction of the time of reading it.
+        for members in length_batches(lengths, rows_per_pass(self.model.model, 1), row_cost=shared // 8):
+            tokens = lengths[members[0]] + len(group.stem)
+            batches.append(_Batch(members, tokens, cached=shared + tokens if shared else 0))
+        return shared, batches
 
-    def _batches(self, group: PromptGroup) -> Iterator[tuple[list[int], Tensor]]:
+    def _states(self, group: PromptGroup) -> list[Tensor]:
+        """Return the state that the head reads after each prompt."""
         from lightning_lm.models.key_value_cache import copied_for
 
         shared, batches = self._plan(group)
-        cache = self._cache_of(group.prompts[0][:shared]) if shared else {}
-        gathered: list[tuple[list[int], Tensor]] = []
-        for members in batches:
+        cache: dict[str, Any] = {}
+        if shared:
+            prefix = group.prompts[0][:shared]
+            [cache] = self.budget.map_alone(lambda one: [self._cache_of(one[0])], [prefix], shared, cached=shared)
+
+        def last_states(members: Sequence[int]) -> Tensor:
             rows = [group.prompts[index][shared:] for index in members]
-            gathered.append((members, self._last_states(rows, group.stem, copied_for(cache, len(rows)))))
-        # Together, since reading the head's weights takes longer than multiplying a few rows by them.
-        yield [index for members, _ in gathered for index in members], torch.cat([states for _, states in gathered])
+            return self._last_states(rows, group.stem, copied_for(cache, len(rows)))
+
+        found: dict[int, Tensor] = {}
+        for members, tokens, cached in batches:
+            found.update(zip(members, self.budget.map_alone(last_states, members, tokens, cached), strict=True))
+        return [found[index] for index in range(len(found))]
 
     def _cache_of(self, prefix: Sequence[int]) -> dict[str, Any]:
         from lightning_lm.models.key_value_cache import cache_argument

@@ -26,8 +26,10 @@ class PlainLanguageModel(nn.Module):
             vocabulary = self._logits(torch.zeros(1, 2, dtype=torch.long, device=device_of(network))).shape[-1]
         self.config = PreTrainedConfig()
         self.config.name_or_path = type(network).__name__
-        # Batches are sized by a model's keys and values. Here a row's logits take their place.
-        self.config.update({"vocab_size": vocabulary, "hidden_size": vocabulary, "num_hidden_layers": 1})
+        # For the memory budget. No layer has a cache, and an embedding is the best sign of the network's width.
+        widths = [layer.embedding_dim for layer in network.modules() if isinstance(layer, nn.Embedding)]
+        width = max(widths, default=vocabulary)
+        self.config.update({"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": 0})
 
     @property
     def dtype(self) -> torch.dtype:

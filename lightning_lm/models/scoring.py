@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.models.decoding import Sampling, greedy
+from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.split_model import SplitModel
 
 
 def rows_per_pass(model: nn.Module, length: int) -> int:
-    """Return how many sequences to score at once. A CPU is faster with few, whose activations stay in its cache."""
+    """Return the fastest number of sequences in a pass, memory aside. A CPU likes few, which stay in its cache."""
     return max(1, (2048 if device_of(model).type == "cpu" else 16_384) // length)
 
 
@@ -25,6 +26,7 @@ def score_tokens(
     log_p: bool = True,
     standardized: bool = False,
     sampling: Sampling | None = None,
+    budget: MemoryBudget | None = None,
 ) -> list[dict[str, np.ndarray]]:
     """For each sequence, arrays in which entry t is about token t + 1.
 
@@ -35,16 +37,32 @@ def score_tokens(
         log_p: Give `log_p`, the token's log-probability.
         standardized: Give `standardized`: `log_p` less its mean under the model, over its deviation (Min-K%++).
         sampling: Give `sampler_log_p`, the token's log-probability under this sampler. Both need `log_p`.
+        budget: Divides the sequences into batches. By default it is made from what is free now.
     """
-    device = device_of(model.model)
+
+    def scored(batch: Sequence[Sequence[int]]) -> list[dict[str, np.ndarray]]:
+        return _score_batch(model, batch, argmax_from, log_p, standardized, sampling)
+
+    return (budget or MemoryBudget(model)).map(scored, sequences, max(map(len, sequences)))
+
+
+def _score_batch(
+    model: SplitModel,
+    sequences: Sequence[Sequence[int]],
+    argmax_from: int | None,
+    log_p: bool,
+    standardized: bool,
+    sampling: Sampling | None,
+) -> list[dict[str, np.ndarray]]:
+    first = 1 if log_p or argmax_from is None else argmax_from
+    wanted = [max(len(sequence) - first, 0) for sequence in sequences]
+    counts = [max(count, 1) for count in wanted]  # A sequence with nothing to score may be alone in its batch.
     # Padding on the right is out of a causal model's sight, so it needs no mask.
-    padded = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    padded = np.zeros((len(sequences), first + max(counts)), np.int64)
     for row, sequence in zip(padded, sequences, strict=True):
         row[: len(sequence)] = sequence
-    tokens = torch.from_numpy(padded).to(device)
-    first = 1 if log_p or argmax_from is None else argmax_from
+    tokens = torch.from_numpy(padded).to(device_of(model.model))
     states = model.states(input_ids=tokens[:, :-1], use_cache=False)[0][:, first - 1 :]
-    counts = [max(len(sequence) - first, 0) for sequence in sequences]
     real = (torch.arange(states.shape[1]) < torch.tensor(counts)[:, None]).to(states.device)
     targets = tokens[:, first:].to(states.device)[real][:, None]
 
@@ -61,8 +79,9 @@ def score_tokens(
                 scores["standardized"] = _standardized(all_log_p, scores["log_p"], scratch=logits)
         chunks.append(scores)
     columns = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().numpy() for name in chunks[0]}
-    bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
-    return [{name: column[start:end] for name, column in columns.items()} for start, end in bounds]
+    starts = itertools.accumulate(counts[:-1], initial=0)
+    parts = [slice(start, start + count) for start, count in zip(starts, wanted, strict=True)]
+    return [{name: column[part] for name, column in columns.items()} for part in parts]
 
 
 def _standardized(all_log_p: Tensor, log_p: Tensor, scratch: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.metrics import memorization
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
-from lightning_lm.models.decoding import Sampling, continue_prompts, rows_per_generation
+from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.sharding import call_gathered
@@ -31,7 +32,9 @@ if TYPE_CHECKING:
 FIRST_TOKENS = 10
 # Most sequences that are not memorized go wrong within this many tokens.
 _SCREENED_TOKENS = 2
+# Ranks are dealt so many rows at a time, whatever is free. Each divides its own to fit its memory.
 _ROWS_PER_FILLING = 32
+_ROWS_PER_GENERATION = 512
 # Ten tokens cannot hold these n-grams.
 _TOO_LONG_FOR_FIRST_TOKENS = ("bleu_15", "bleu_20", "jaccard_13")
 
@@ -109,7 +112,10 @@ class Probe:
             filled = module.fill_continuations(prompts, list(map(len, sources)), passes)
             return [Recitation(*parts) for parts in zip(prompts, sources, filled, strict=True)]
 
-        results = map_in_batches(recite, windows, self.batch_size or _ROWS_PER_FILLING)
+        budget = MemoryBudget(module if isinstance(module, torch.nn.Module) else torch.nn.Module())
+        longest = max(len(window.tokens) for window in windows)
+        size = self.batch_size or _ROWS_PER_FILLING
+        results = map_in_batches(lambda own: budget.map(recite, own, longest), windows, size)
         for result in results:
             result.scores = _match_scores(result.matched_prefix, len(result.source))
         return self._with_text_scores(results)
@@ -126,28 +132,32 @@ class Probe:
     def _score(self, model: SplitModel, windows: list[ProbeSequence]) -> list[Recitation]:
         longest = max((len(window.tokens) for window in windows), default=1)
         size = self.batch_size or rows_per_pass(model.model, longest)
-        return map_in_batches(partial(self._teacher_forced, model), windows, size)
+        return map_in_batches(partial(self._teacher_forced, model, MemoryBudget(model)), windows, size)
 
     def _generate(self, model: SplitModel, results: list[Recitation]) -> None:
         """Fill in the whole greedy continuations of prompts of one length."""
         # The same length on every rank, whatever rows it has: a sharded model hangs otherwise.
         length = max(len(result.source) for result in results)
+        budget = MemoryBudget(model)
 
         def continued(batch: Sequence[Recitation]) -> list[list[int]]:
             prompts = torch.tensor([result.prompt for result in batch], device=device_of(model.model))
-            return call_gathered(model.model, lambda: continue_prompts(model, prompts, length)).tolist()
+            return call_gathered(model.model, lambda: continue_prompts(model, prompts, length, budget=budget)).tolist()
 
-        size = self.batch_size or rows_per_generation(model.model, len(results[0].prompt) + length)
+        size = self.batch_size or _ROWS_PER_GENERATION
         for result, generated in zip(results, map_in_batches(continued, results, size), strict=True):
             result.generated = generated[: len(result.source)]
 
-    def _teacher_forced(self, model: SplitModel, windows: Sequence[ProbeSequence]) -> list[Recitation]:
+    def _teacher_forced(
+        self, model: SplitModel, budget: MemoryBudget, windows: Sequence[ProbeSequence]
+    ) -> list[Recitation]:
         score = partial(
             score_tokens,
             argmax_from=min(window.prompt_length for window in windows),
             log_p=self.likelihood_metrics,
             standardized=True,
             sampling=self.sampling if self.likelihood_metrics else None,
+            budget=budget,
         )
         scored = call_gathered(model.model, lambda: score(model, [window.tokens for window in windows]))
         results = []
