@@ -33,7 +33,10 @@ def gathered(value: Item) -> list[Item]:
 
 
 def stopping_point() -> None:
-    """Let a run that has had a signal stop here, in the middle of long work. All ranks call this equally often."""
+    """Let a run that has had a signal stop here, in the middle of long work.
+
+    All ranks call this equally often, and outside a model's forward pass, which FSDP2 could not leave half done.
+    """
     for check in _stop_checks:
         check()
 

@@ -29,6 +29,7 @@ from lightning_lm.ranks import at_stopping_points, gathered
 from lightning_lm.training.held_logs import HeldLogs
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import last_stepped_position, position
+from lightning_lm.training.worker_signals import workers_outlasting
 
 
 class _ValidationAbandoned(BaseException):
@@ -78,6 +79,7 @@ class StopSignals:
         self._changes.enter_context(handling_signals(trainer, self._numbers(), self._on_signal))
         if self._has_work_to_save:
             self._changes.enter_context(around_validations(trainer, self._validating))
+            self._changes.enter_context(workers_outlasting(trainer, self._numbers()))
             self._changes.enter_context(at_stopping_points(self._stop_in_evaluation))
 
     def close(self) -> None:

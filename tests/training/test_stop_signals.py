@@ -1,7 +1,9 @@
 """A signal stops a run soon, and the run that resumes is the undisturbed one."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import lightning as L
@@ -176,3 +178,26 @@ def test_under_slurm_no_requeue_is_promised_and_an_evaluation_exits_with_the_sig
         trainer.validate(module, DataLoader(range(3)))
 
     assert in_processes(run) == [128 + number]
+
+
+def test_the_workers_of_a_users_own_loader_outlast_a_signal_to_the_whole_job():
+    def signal_all(trainer, *_):
+        if trainer.global_step == 1:
+            # From another process, as a scheduler does: a worker takes its parent's signal for a request to exit.
+            workers = [str(worker.pid) for worker in multiprocessing.active_children()]
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"; sleep 0.2', "sh", str(os.getpid()), *workers], check=True)
+
+    assert in_processes(lambda: fit_own("run", LambdaCallback(on_before_backward=signal_all), workers=1)) == [STOPPED]
+    assert final_state("run")["global_step"] == 2
+
+
+def test_those_workers_are_seeded_as_lightning_seeds_them():
+    def drawn(*callbacks):
+        L.seed_everything(0, workers=True)
+        loader = DataLoader(range(2), num_workers=1, collate_fn=lambda rows: torch.rand(1))
+        batches = []
+        watch = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch.item()))
+        running.trainer(max_epochs=1, callbacks=[watch, *callbacks], default_root_dir="run").fit(Own(), loader)
+        return batches
+
+    assert drawn(Checkpointer()) == drawn()

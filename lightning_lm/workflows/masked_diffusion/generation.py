@@ -18,6 +18,7 @@ from lightning_lm.models.decoding import Sampling, as_prompts
 from lightning_lm.models.modes import device_of, evaluating
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.randomness import derive_seed
+from lightning_lm.ranks import stopping_point
 from lightning_lm.workflows.masked_diffusion import prompts, samplers
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
@@ -138,10 +139,10 @@ class Generation:
         row = prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]
         sampler, length = self.sampler_with(sampling), len(row)
         blank = torch.tensor([row] * count)
-        parts = [
-            self.sample(rows, sampler, derive_seed(seed, part))
-            for part, rows in enumerate(blank.split(max(1, _TOKENS_AT_ONCE // length)))
-        ]
+        parts = []
+        for index, rows in enumerate(blank.split(max(1, _TOKENS_AT_ONCE // length))):
+            stopping_point()
+            parts.append(self.sample(rows, sampler, derive_seed(seed, index)))
         steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window or length)
         settings = {"sampler": sampler.name, "steps": steps, **asdict(sampling)}
         settings |= {
@@ -259,6 +260,7 @@ class Generation:
         setup, filled = self._image_setup, []
         template = torch.cat([codes.cpu(), captions], dim=1)
         for part, rows in enumerate(template.split(max(1, _TOKENS_AT_ONCE // template.shape[1]))):
+            stopping_point()
             places = torch.tensor(setup.layout.pair_places).expand_as(rows)
             if sampler is None:
                 filled.append(self._greedily(rows, setup.layout.caption_length, places=places))
