@@ -27,6 +27,8 @@ trainer:
   accelerator: gpu
   devices: 1
   max_epochs: 10
+  callbacks:
+    - class_path: lightning_lm.callbacks.CheckpointPruner
 checkpoints:
   every_n_epochs: 5
   monitor: val/loss

@@ -23,6 +23,9 @@ trainer:
   check_val_every_n_epoch: null
   val_check_interval: 500
   callbacks:
+    - class_path: lightning_lm.callbacks.CheckpointPruner
+      init_args:
+        keep_last: 9  # With this patience, the best is among them.
     - class_path: lightning.pytorch.callbacks.EarlyStopping
       init_args:
         monitor: val/loss

@@ -31,6 +31,7 @@ trainer:
   check_val_every_n_epoch: null
   val_check_interval: 2000
   callbacks:
+    - class_path: lightning_lm.callbacks.CheckpointPruner
     - class_path: lightning_lm.callbacks.MMLU
       init_args:
         data: hf:cais/mmlu

@@ -34,6 +34,7 @@ trainer:
   check_val_every_n_epoch: null
   val_check_interval: 5000
   callbacks:
+    - class_path: lightning_lm.callbacks.CheckpointPruner
     - class_path: lightning_lm.callbacks.SampleQuality
       init_args:
         count: 256

@@ -4,5 +4,3 @@ trainer:
   devices: auto
   strategy:
     class_path: lightning_lm.FSDP2Strategy
-    init_args:
-      activation_checkpointing: false

@@ -1,6 +1,7 @@
 """`lightning-lm fit|validate|test|predict`: finds the recipes, then hands over to LightningCLI."""
 
 import argparse
+import traceback
 from pathlib import Path
 
 import yaml
@@ -37,7 +38,17 @@ def main(command: str, arguments: list[str]) -> None:
     # Recipes come first, so that an option beats them wherever it stands.
     resolved = [word for file in files for word in ("--config", as_config(file))] + options
     resolved += ["--ckpt_path", given.ckpt_path] if given.ckpt_path else []
-    LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
+    try:
+        LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
+    except RuntimeError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        raised_in = frame.f_globals["__name__"]
+        if raised_in == "lightning.fabric.plugins.environments.slurm":  # Tasks that are not counted by node.
+            raise UserError(str(error)) from error
+        if raised_in == "lightning.pytorch.trainer.connectors.callback_connector":
+            problem = str(error).partition(". ")[0]
+            raise UserError(f"{problem}. If the recipe has it already, leave out the overlay that adds it.") from error
+        raise
 
 
 def find_recipes(names: list[str]) -> list[Path]:

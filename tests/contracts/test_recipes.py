@@ -9,7 +9,7 @@ import yaml
 from lightning_lm import RunFolder
 from lightning_lm.cli.recipes import shipped
 from tests.contracts.discovery import OVERLAYS, RECIPES, WORKFLOWS, tiny_config
-from tests.running import command
+from tests.running import command, refusal
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -44,3 +44,21 @@ def test_an_overlay_stacks_and_keeps_the_recipes_callbacks(overlay, capsys):
 def test_every_workflow_has_a_quickstart_that_downloads_no_data(workflow):
     config = yaml.safe_load(shipped()[f"{workflow}/quickstart"].read_text())
     assert config["data"]["init_args"]["train"].startswith("builtin:")
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "accelerator: gpu" in shipped()[name].read_text()])
+def test_a_recipe_for_gpus_prunes_its_checkpoints_also_under_fsdp(recipe, capsys):
+    with pytest.raises(SystemExit):
+        command("fit", "-c", recipe, "-c", "trainer/fsdp", "--print_config")
+    trainer = yaml.safe_load(capsys.readouterr().out)["trainer"]
+    own = yaml.safe_load(shipped()[recipe].read_text())["trainer"]
+    kept = [callback["class_path"].rpartition(".")[2] for callback in trainer["callbacks"]]
+    assert kept == [callback["class_path"].rpartition(".")[2] for callback in own["callbacks"]]
+    assert kept.count("CheckpointPruner") == 1
+    # The overlay must not undo what lets a large model fit.
+    assert own.get("strategy", {}).get("init_args", {}).items() <= trainer["strategy"]["init_args"].items()
+
+
+def test_an_overlay_that_repeats_a_recipes_callback_is_named(tiny, capsys):
+    message = refusal(capsys, "fit", "-c", "callbacks/prune", config=tiny_config("memorization/gpu", tiny))
+    assert "CheckpointPruner" in message and "leave out the overlay" in message
