@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-gpu test-slurm lint bench
 
 install: $(INSTALLED)
 
@@ -19,6 +19,10 @@ test: install
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu
+
+# In a network of its own, since torch's rendezvous listens on every interface. SLURM wants an address besides 127.0.0.1.
+test-slurm: install
+	unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && $(BIN)/python -m pytest -m slurm tests/slurm'
 
 bench: install
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
