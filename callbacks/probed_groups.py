@@ -29,6 +29,11 @@ def probed_groups(
     if given:
         return _given_groups(given, limit, prompter, seed)
     data = getattr(trainer, "datamodule", None)
+    if isinstance(data, BaseDataModule) and data.streaming:
+        raise UserError(
+            "GenerationMetrics probes trained rows, and with streaming=True a row may not have been seen yet. "
+            "Give it sequences={'name': rows}, or leave it out."
+        )
     if trainer.state.fn != "fit":
         require_same_training_rows(getattr(trainer.lightning_module, "trained_on", {}), data)
     if isinstance(data, ProbeSource):

@@ -10,6 +10,8 @@ from lightning_lm.errors import UserError
 # Entries of a data module's fingerprint, beside its arguments.
 TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT = "train (content hash)", "val (content hash)", "val (rows left out)"
 TRAINING_ROWS = "training rows"  # A hash of the chosen rows themselves, from a data module that has one.
+# Only of a data module that streams: what was kept out of training decides its rows, so `test` is among them.
+STREAMED_TEST_HASH = "test (content hash, kept out of the stream)"
 
 
 def plain(value: Any) -> Any:

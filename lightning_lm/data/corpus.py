@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -64,11 +64,8 @@ class TextReader:
 
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> PreTrainedTokenizerBase:
         """Return a "bpe" or "characters" tokenizer that is learned from a source."""
-        if kind == "bpe" and vocab_size < tokenizers.SMALLEST_BPE:
-            raise UserError(
-                f"vocab_size={vocab_size}: a BPE needs at least {tokenizers.SMALLEST_BPE}, one for each byte and the "
-                "end token. For fewer, set tokenizer='characters'."
-            )
+        if kind == "bpe":
+            require_bpe_size(vocab_size)
 
         def build(folder: Path) -> None:
             texts = self._texts_to_learn_from(source, kind)
@@ -78,22 +75,34 @@ class TextReader:
                 learned = tokenizers.learn_characters(itertools.chain(texts, "\n" * (self.document_end == "newline")))
             learned.save_pretrained(folder)
 
-        return tokenizers.load_tokenizer(cached_folder("tokenizers", [self._key(source), kind, vocab_size], build))
+        return tokenizers.load_tokenizer(cached_folder("tokenizers", [self.key(source), kind, vocab_size], build))
 
     def tokenize(self, source: Source, tokenizer: PreTrainedTokenizerBase) -> Corpus:
         def build(folder: Path) -> None:
             notes, was_tokenized = self._write_tokens(source, tokenizer, folder)
-            notes = [*notes, *_unknown_token_notes(TokenStore(folder), tokenizer, source)]
+            notes = [*notes, *unknown_token_notes(TokenStore(folder), tokenizer, source)]
             start = [] if was_tokenized else tokenizers.start_tokens(tokenizer)
             (folder / "corpus.json").write_text(json.dumps({"start": start, "notes": notes}))
 
         # The notes name the source, so its name is part of the key.
-        key = [self._key(source), str(source), tokenizers.tokenizer_fingerprint(tokenizer)]
+        key = [self.key(source), str(source), tokenizers.tokenizer_fingerprint(tokenizer)]
         try:
             folder = cached_folder("tokens", key, build)
         except _HoldsConversationsError:
             folder = self._tokenize_conversations(source, tokenizer, key)
         return Corpus(TokenStore(folder), **json.loads((folder / "corpus.json").read_bytes()))
+
+    def tokens_of(
+        self, documents: Iterable[Any], tokenizer: PreTrainedTokenizerBase, source: Source
+    ) -> Iterator[list[int]]:
+        """Yield the tokens of each of some documents from anywhere in a source, all texts or all token ids."""
+        rest = iter(documents)
+        for first in itertools.islice(rest, 1):
+            every = itertools.chain([first], rest)
+            if isinstance(first, str):
+                yield from self._encoded(every, tokenizer)
+            else:
+                yield from _checked(every, len(tokenizer), source, numbered=False)
 
     def _tokenize_conversations(self, source: Source, tokenizer: PreTrainedTokenizerBase, key: list[Any]) -> Path:
         # A tokenizer's fingerprint covers neither its template, nor the special tokens that this names.
@@ -107,13 +116,14 @@ class TextReader:
             documents = conversation_tokens(source, tokenizer, notes)
             rows = tqdm(documents, f"Tokenizing {source}", leave=False, delay=2)
             write_store(folder, (tokens if tokens[-len(end) :] == end else tokens + end for tokens in rows))
-            notes += _unknown_token_notes(TokenStore(folder), tokenizer, source)
+            notes += unknown_token_notes(TokenStore(folder), tokenizer, source)
             described = {"start": tokenizers.start_tokens(tokenizer), "notes": notes, "template_hash": template_hash}
             (folder / "corpus.json").write_text(json.dumps(described))
 
         return cached_folder("tokens", [*key, template_hash], build)
 
-    def _key(self, source: Source) -> list[Any]:
+    def key(self, source: Source) -> list[Any]:
+        """Return what decides a source's documents, for the cache."""
         return [source.fingerprint, self.column, self.documents, self.document_end]
 
     def _texts_to_learn_from(self, source: Source, kind: str) -> Iterator[str]:
@@ -165,6 +175,14 @@ class TextReader:
                 yield from (ids + end for ids in tokenizers.encode(tokenizer, [text + newline for text in batch]))
 
 
+def require_bpe_size(vocab_size: int) -> None:
+    if vocab_size < tokenizers.SMALLEST_BPE:
+        raise UserError(
+            f"vocab_size={vocab_size}: a BPE needs at least {tokenizers.SMALLEST_BPE}, one for each byte and the "
+            "end token. For fewer, set tokenizer='characters'."
+        )
+
+
 def _column(documents: Documents) -> Iterator[Any]:
     name = documents.dataset.column_names[0]
     for batch in documents.dataset.iter(batch_size=64):
@@ -184,18 +202,19 @@ def _batches_by_size(texts: Iterator[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _checked(rows: Iterator[list[int]], vocab_size: int, source: Source) -> Iterator[list[int]]:
+def _checked(rows: Iterator[list[int]], vocab_size: int, source: Source, numbered: bool = True) -> Iterator[list[int]]:
     for number, tokens in enumerate(rows, start=1):
         outside = [token for token in tokens if not 0 <= token < vocab_size]
         if outside:
+            which = f"Document {number}" if numbered else "A document"
             raise UserError(
-                f"Document {number} of {source} has the token id {outside[0]}: expected 0 to {vocab_size - 1}. "
+                f"{which} of {source} has the token id {outside[0]}: expected 0 to {vocab_size - 1}. "
                 "Set tokenizer to the one that made these ids, and leave padding out."
             )
         yield tokens
 
 
-def _unknown_token_notes(store: TokenStore, tokenizer: PreTrainedTokenizerBase, source: Source) -> list[str]:
+def unknown_token_notes(store: TokenStore, tokenizer: PreTrainedTokenizerBase, source: Source) -> list[str]:
     unknown, step = tokenizer.unk_token_id, 1 << 22
     if unknown is None or unknown == tokenizer.eos_token_id:
         return []

@@ -18,6 +18,13 @@ from lightning_lm.data.choosing import held_out, text_hashes
 from lightning_lm.data.listed import Example
 from lightning_lm.data.sampler import Batches, BatchPlan, Remaining, Rows
 from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.data.streams.batches import (
+    StreamBatches,
+    StreamedRows,
+    StreamPosition,
+    StreamProgress,
+    require_training_by_steps,
+)
 from lightning_lm.data.tokenizers import (
     LEARNED_TOKENIZERS,
     learn_bpe,
@@ -28,7 +35,15 @@ from lightning_lm.data.tokenizers import (
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.lightning_internals import progress
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.settings import TRAIN_HASH, VAL_HASH, VAL_LEFT_OUT, plain, seed_or_default
+from lightning_lm.settings import (
+    STREAMED_TEST_HASH,
+    TRAIN_HASH,
+    VAL_HASH,
+    VAL_LEFT_OUT,
+    differences,
+    plain,
+    seed_or_default,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -93,6 +108,7 @@ class BaseDataModule(L.LightningDataModule):
     DIVIDES_TRAIN: ClassVar[frozenset[str]] = frozenset({"seed", "val_share"})
 
     tokenizer: PreTrainedTokenizerBase
+    streaming: bool = False  # Whether `prepare` returns the rows of a `TextStream`.
 
     def __init__(
         self,
@@ -129,12 +145,17 @@ class BaseDataModule(L.LightningDataModule):
         self.rows_from: dict[str, Any] = {}  # The fingerprint of the run whose rows it reuses, if it does.
         self.holds_out_share = False  # Whether `val_share` of `train` is kept from training.
         self.resumed_at = (0, 0)  # An epoch, and how many of its rows were seen before the run resumed.
+        self._stream_progress = StreamProgress()
 
     def prepare(self) -> dict[str, Rows]:
         """Set `tokenizer`, and return the rows of each split, from `sources`."""
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
+        if self.streaming and stage == "fit" and self.trainer is not None:
+            require_training_by_steps(self.trainer)
+            if not self.trainer.global_step:  # A new Trainer, which may be about to load a position.
+                self._stream_progress = StreamProgress()
         if not self.rows.keys() - {"predict"}:
             self.sources = self.resolve_sources()
             self.left_out, self._nothing_left = {}, {}
@@ -146,6 +167,17 @@ class BaseDataModule(L.LightningDataModule):
         if stage in ("validate", "test") and {"validate": "val"}.get(stage, stage) not in self.rows:
             way_out = "val, or a val_share above 0" if stage == "validate" else "test"
             raise UserError(f"There is no data to {stage} on. Give the data module {way_out}.")
+        if self.streaming and stage == "predict" and "predict" not in self.rows:
+            raise UserError("With streaming=True the training rows have no end to predict to. Give predict, or test.")
+
+    def refuse_with_streaming(self, **allowed: Any) -> None:
+        """Refuse arguments that need all of `train` at once, unless each has the value that is given here."""
+        for name, value in allowed.items():
+            if self.streaming and self.hparams[name] != value:
+                raise UserError(
+                    f"{name}={self.hparams[name]!r} needs all of train at once, which streaming=True never has. "
+                    f"Set {name}={value!r}, or streaming=False."
+                )
 
     def _keeps_share_from_training(self, stage: str | None) -> bool:
         if not self.val_share:
@@ -282,7 +314,31 @@ class BaseDataModule(L.LightningDataModule):
         }
         if "val" in self.left_out:
             fingerprint[VAL_LEFT_OUT] = self.left_out["val"]
+        if self.streaming:
+            fingerprint[STREAMED_TEST_HASH] = self.content_hash("test")
         return fingerprint
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a stream's position after the last optimizer step. Other rows need none. All ranks call this."""
+        position = self._stream_position()
+        return {"stream": position.as_plain(), "fingerprint": self.fingerprint()} if position else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "stream" not in state_dict or self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        if changed := differences("data.", state_dict["fingerprint"], self.fingerprint()):
+            raise UserError(f"The checkpoint is of another stream: {'; '.join(changed)}. Undo the change.")
+        position = StreamPosition.from_plain(state_dict["stream"])
+        position.require_divisible(self.trainer.world_size)
+        self._stream_progress.restore(position)
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit" and (position := self._stream_position()):
+            say(*position.notes())
+
+    def _stream_position(self) -> StreamPosition | None:
+        position = self._stream_progress.at(self.trainer.global_step) if self.trainer else None
+        return position and position.of_all_ranks()
 
     def save_with_run(self, folder: Path) -> None:
         """Write what the run folder should keep of the data."""
@@ -311,12 +367,14 @@ class BaseDataModule(L.LightningDataModule):
         counts[plan.order(epoch)[: self.rows_seen(epoch, batches)]] += 1
         return counts
 
-    def train_dataloader(self) -> Batches:
+    def train_dataloader(self) -> Batches | StreamBatches:
         if (trainer := self.trainer) is not None and trainer.state.fn == "fit":
             if trainer.ckpt_path is None:
                 self._require_held_out_rows(("test",) if trainer.limit_val_batches == 0 else None)
             else:
                 say(*(f"The run goes on without {split}, of which no row is left." for split in self._nothing_left))
+        if isinstance(rows := self.rows["train"], StreamedRows):
+            return StreamBatches(rows, self.batch_size, self.num_workers, self.trainer, self._stream_progress)
         return self._batches("train")
 
     def val_dataloader(self) -> Batches | list[Batches]:

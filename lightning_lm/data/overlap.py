@@ -92,6 +92,34 @@ def overlapping_each_other(rows: Passages) -> np.ndarray:
     return _most_occurrences(rows, rows, SHORTEST_EXCERPT) > 1
 
 
+class HeldOutRows:
+    """Held-out rows, for a training text that comes a little at a time. Here it is the training rows that give way."""
+
+    def __init__(self, rows: Passages, excerpts: bool = False) -> None:
+        long = rows.lengths >= (SHORTEST_EXCERPT if excerpts else SHARED_RUN)
+        self._runs = _RunTable(rows.select(long)) if long.any() else None
+        self._short_lengths = np.unique(rows.lengths[~long])
+        self._short_hashes = np.unique(rows.select(~long).hashes())
+
+    def overlapped_by(self, rows: Passages) -> np.ndarray:
+        """Return, for each training row, whether it equals a held-out one or has a token of a run that they share.
+
+        Runs are looked for in all of `rows.tokens`, so one is also found where a cut divides it.
+        """
+        overlaps = np.isin(rows.lengths, self._short_lengths)
+        overlaps[overlaps] = np.isin(rows.select(overlaps).hashes(), self._short_hashes)
+        if self._runs is None:
+            return overlaps
+        edges = np.zeros(len(rows.tokens) + 1, np.int32)  # Its running sum is the number of runs over each token.
+        for first in range(0, len(rows.tokens), _STREAMED_TOKENS):
+            text = _Windows(rows.tokens[first : first + _STREAMED_TOKENS + SHARED_RUN - 1])
+            for width, starts in self._runs.found_in(text):
+                edges[first + starts] += 1
+                edges[first + starts + width] -= 1
+        shared_before = np.r_[0, (edges.cumsum() > 0).cumsum()]
+        return overlaps | (shared_before[rows.starts + rows.lengths] > shared_before[rows.starts])
+
+
 def _most_occurrences(rows: Passages, text: Passages, shortest: int) -> np.ndarray:
     """Return how often each row's most frequent run occurs in the text, up to 2. A short row is its own run."""
     most = np.zeros(len(rows), np.uint8)
@@ -151,6 +179,15 @@ class _RunTable:
             places = np.searchsorted(self._hashes, hashes) % len(self._hashes)
             found = self._hashes[places] == hashes
             self._counts[places[found]] = np.minimum(self._counts[places[found]] + copies[found], 2)
+
+    def found_in(self, text: _Windows) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each width, with the places in a text at which a run of that width starts."""
+        starts = np.arange(text.length - self._widths[0] + 1)
+        starts = starts[self._openings[self._opening_slots(text, starts)]]
+        for width in self._widths:
+            fitting = starts[starts + width <= text.length]
+            hashes = text.hashes(fitting, width)
+            yield width, fitting[self._hashes[np.searchsorted(self._hashes, hashes) % len(self._hashes)] == hashes]
 
     def counts_of(self, hashes: np.ndarray) -> np.ndarray:
         return self._counts[np.searchsorted(self._hashes, hashes)]

@@ -42,8 +42,8 @@ class PairReader(TextReader):
         lengths = np.load(store.folder / _PROMPT_LENGTHS)
         return lengths[np.searchsorted(store.offsets, sequences.starts, side="right") - 1] + len(sequences.corpus.start)
 
-    def _key(self, source: Source) -> list[Any]:
-        return [*super()._key(source), self.prompt_column]
+    def key(self, source: Source) -> list[Any]:
+        return [*super().key(source), self.prompt_column]
 
     def _texts_to_learn_from(self, source: Source, kind: str) -> Iterator[str]:
         return itertools.chain.from_iterable(self._pairs(source, Counter()))

@@ -80,7 +80,7 @@ def read_documents(
             tally = _write_files(source.files, folder, column, documents, num_workers)
         else:
             tally = _Tally()
-            cells = _hub_cells(source, source.hub, column, folder) if source.hub else _builtin_cells(source, column)
+            cells = _hub_cells(source, source.hub, column, folder) if source.hub else builtin_cells(source, column)
             _write_shard(_checked(cells, str(source), tally), _shard_path(folder, 0))
         (folder / "skipped.json").write_text(json.dumps(tally.skipped))
 
@@ -91,7 +91,7 @@ def read_documents(
     shards = [datasets.Dataset.from_file(str(path)) for path in sorted(folder.glob("shard-*.arrow"))]
     dataset = shards[0] if len(shards) == 1 else datasets.concatenate_datasets(shards)
     skipped = json.loads((folder / "skipped.json").read_text())
-    return Documents(dataset, tokenized=dataset.column_names == ["input_ids"], notes=_notes(source, skipped))
+    return Documents(dataset, tokenized=dataset.column_names == ["input_ids"], notes=source_notes(source, skipped))
 
 
 def read_texts(source: Source, column: str | None = None, documents: DocumentUnit = "lines") -> Iterator[str]:
@@ -103,7 +103,7 @@ def read_texts(source: Source, column: str | None = None, documents: DocumentUni
         )
         if not source.files:
             cells = (
-                _hub_cells(source, source.hub, column, Path(scratch)) if source.hub else _builtin_cells(source, column)
+                _hub_cells(source, source.hub, column, Path(scratch)) if source.hub else builtin_cells(source, column)
             )
         empty_run = EmptyRun()
         for place, name, value, blank_lines in cells:
@@ -151,6 +151,24 @@ def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> 
             yield place, folded
 
 
+def streamed_documents(cells: Iterable[Cell], tokenized: bool | None = None) -> Iterator[tuple[Document | None, int]]:
+    """Yield each cell's checked document, or None for an empty one, with the number of empty rows that it adds.
+
+    If `tokenized` is given, it says whether the source's first document was token ids, and all must agree with it.
+    """
+    empty_run = EmptyRun()
+    for place, name, value, blank_lines in cells:
+        if not (document := _as_document(value, name.strip().casefold(), place)):
+            empty_run.add(place, _text_length(value))
+            yield None, blank_lines + 1
+            continue
+        empty_run.rows = 0
+        if tokenized is not None and isinstance(document, list) != tokenized:
+            found, expected = ("text", "token ids") if tokenized else ("token ids", "text")
+            raise UserError(f"{place} has {found}; expected {expected}, as in the first row. Set column, or fix it.")
+        yield document, blank_lines
+
+
 def _file_rows(file: SourceFile, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
     rows = read_records(file, leading, skipped)
     if (first := next(rows, None)) is None:
@@ -158,7 +176,7 @@ def _file_rows(file: SourceFile, leading: Sequence[str], skipped: Counter[str]) 
     return chain([first], rows)
 
 
-def _notes(source: Source, skipped: dict[str, int]) -> list[str]:
+def source_notes(source: Source, skipped: dict[str, int]) -> list[str]:
     notes = [f"Skipped {count:,} {kind}{'s' * (count > 1)} of {source}." for kind, count in sorted(skipped.items())]
     if count := len(source.left_out):
         names = ", ".join(path.name for path in source.left_out[:5]) + ", ..." * (count > 5)
@@ -200,7 +218,7 @@ def _write_file_group(files: Sequence[SourceFile], shard: Path, column: str | No
     return tally
 
 
-def _builtin_cells(source: Source, column: str | None) -> Iterator[Cell]:
+def builtin_cells(source: Source, column: str | None) -> Iterator[Cell]:
     if source.builtin in TABLES:
         rows = TABLES[source.builtin]()
         name = find_column(rows[0], column, str(source))

@@ -3,7 +3,7 @@
 import atexit
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, Protocol
@@ -99,7 +99,7 @@ class _Fetch(Dataset):
         return {**batch, "run_positions": torch.from_numpy(run_positions)}
 
 
-def _outlast_signals(worker: int) -> None:
+def outlast_signals(worker: int) -> None:
     """Keep a signal to the whole group, or to every process of a job, from ending the worker before the run saves."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
@@ -113,7 +113,7 @@ def _stop_workers(iterator: Any) -> None:
         worker.kill()  # torch's last resort is SIGTERM.
 
 
-def _with_workers_stopped(loader: DataLoader) -> Iterator[dict[str, Any]]:
+def with_workers_stopped(loader: DataLoader) -> Generator[Any, None, None]:
     """At exit, multiprocessing sends the workers SIGTERM and waits for them: for ever, unless they have gone."""
     iterator = iter(loader)
     # A child of multiprocessing runs finalizers. The main process must also get in before torch's own exit hook.
@@ -163,11 +163,11 @@ class Batches:
             sampler=self.plan.draws(remaining),
             collate_fn=dict,
             num_workers=self.num_workers,
-            worker_init_fn=_outlast_signals,
+            worker_init_fn=outlast_signals,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # Without one, the loader draws from torch's global generator.
         )
-        yield from _with_workers_stopped(loader) if self.num_workers else loader
+        yield from with_workers_stopped(loader) if self.num_workers else loader
 
     # With these two, Lightning knows that the loader resumes. The position is the Trainer's own.
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From documents to sequences: holding out, joining and cutting. Only offsets are handled, never the tokens."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -52,6 +53,7 @@ class Cutter:
     join: bool
     overlong: Overlong
     notes: list[str]
+    counts: Counter[str] = field(default_factory=Counter)  # The same as numbers, for a stream to add up.
 
     def splits(self, corpora: dict[str, Corpus], val_share: float, seed: int) -> dict[str, Spans]:
         """Each split's documents. That share of "train" is held out, and is "val" unless there is one."""
@@ -65,7 +67,7 @@ class Cutter:
         """Return, for each held-out sequence, whether it overlaps the documents `trained`."""
         if held_out.corpus is not trained.corpus:  # Another source is compared with all of train.
             trained = Spans.documents(trained.corpus)
-        rows = replace(self, notes=[])._cut(trained, "train")
+        rows = replace(self, notes=[]).cut_to_any(trained, "train")
         return equal_rows(held_out, rows) if as_wholes else overlapping(held_out, rows, trained, excerpts=self.join)
 
     def hold_out(self, corpus: Corpus, share: float, seed: int) -> tuple[Spans, Spans]:
@@ -76,7 +78,7 @@ class Cutter:
         return units.select(~validates), units.select(validates)
 
     def cut(self, documents: Spans, split: str) -> Spans:
-        sequences = self._cut(documents, split)
+        sequences = self.cut_to_any(documents, split)
         if not len(sequences):
             way_out = "set join=False" if self.join else "set join=True or overlong='split'"
             raise UserError(
@@ -85,7 +87,8 @@ class Cutter:
             )
         return sequences
 
-    def _cut(self, documents: Spans, split: str) -> Spans:
+    def cut_to_any(self, documents: Spans, split: str) -> Spans:
+        """Return the sequences, of which there may be none."""
         room = self.length - len(documents.corpus.start)
         if self.join:
             blocks = documents.joined().split(room)
@@ -120,3 +123,4 @@ class Cutter:
     def _note(self, count: int | np.integer, what: str) -> None:
         if count:
             self.notes.append(f"{count:,} {what}.")
+            self.counts[what] += int(count)

@@ -56,3 +56,12 @@ class TokenStore:
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         # A spawned loader worker maps the files again, and is not sent their contents.
         return type(self), (self.folder,)
+
+
+class StoreInMemory(TokenStore):
+    """A few sequences that are read like a store's, and never written."""
+
+    def __init__(self, sequences: Iterable[Sequence[int]]) -> None:
+        arrays = [np.asarray(sequence, TOKEN_TYPE) for sequence in sequences]
+        self.tokens = np.concatenate(arrays)
+        self.offsets = np.cumsum([0, *map(len, arrays)], dtype=OFFSET_TYPE)

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
-from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, differences
+from lightning_lm.settings import STREAMED_TEST_HASH, TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, differences
 
 _OWN_SETTINGS = "Use the run's own settings: --ckpt_path RUN, with no recipe, reads them."
 
@@ -39,6 +39,9 @@ def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
                 "and name any other data as val or test."
             )
         return
+    if data.streaming or STREAMED_TEST_HASH in trained_on:
+        _check_split_of_stream(trained_on, data, stage)
+        return
     if stage == "validate":
         names = trained_on.keys() - data.LEAVES_SPLIT
     elif data.draws_from_train("test") or (stage == "fit" and data.holds_out_share):
@@ -51,8 +54,36 @@ def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
 
 def require_same_training_rows(trained_on: Mapping[str, Any], data: Any) -> None:
     """Refuse to measure "the trained rows" on another sample of train than the weights were trained on."""
+    if _is_comparable(trained_on, data) and STREAMED_TEST_HASH in trained_on:
+        raise UserError(
+            "These weights were trained with streaming=True, so which rows of train they have seen is not known. "
+            "Give GenerationMetrics sequences={'name': rows}, or leave it out."
+        )
     if _is_comparable(trained_on, data) and not (data.rows_from or _has_same_rows(trained_on, data.fingerprint())):
         _require_same(trained_on, data, {"max_rows"}, _OWN_SETTINGS)
+
+
+def _check_split_of_stream(trained_on: Mapping[str, Any], data: BaseDataModule, stage: str) -> None:
+    """A stream is never searched for overlaps. Only the rows that it was kept from, as it was read, are held out."""
+    current, was_streamed = data.fingerprint(), STREAMED_TEST_HASH in trained_on
+    measured = {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[stage]
+    way_out = "Give the data module the same." if stage == "fit" else _OWN_SETTINGS
+    for split in (split for split in measured if split in data.rows):
+        if not data.streaming:
+            is_held_out = not data.draws_from_train(split)  # It has been compared with all of train.
+        else:
+            entry = VAL_HASH if split == "val" else STREAMED_TEST_HASH
+            is_held_out = was_streamed and trained_on[entry] == current[entry]
+        if not is_held_out:
+            raise UserError(
+                f"These weights were trained on this text with streaming={was_streamed}, and the rows of {split} were "
+                f"not kept from them. Use the run's own streaming, val and test. To measure other text, name it as "
+                f"{split} and set streaming=False, which compares it with all of train."
+            )
+        names = data.READS_TRAIN
+        if data.streaming:  # Which rows were kept out depends on how the held-out text was cut.
+            names = frozenset(trained_on.keys() - data.LEAVES_SPLIT - {STREAMED_TEST_HASH})
+        _require_same(trained_on, data, names, way_out)
 
 
 def _is_comparable(trained_on: Mapping[str, Any], data: Any) -> bool:

@@ -15,8 +15,11 @@ from lightning_lm.training.run_end import is_at_end, stopped_early
 
 
 def data_position(trainer: L.Trainer, data: BaseDataModule) -> dict[str, int]:
-    """Return the position in rows, which keeps its meaning when the batch size or the number of ranks changes."""
-    if "train" not in data.rows or trainer.train_dataloader is None:
+    """Return the position in rows, which keeps its meaning when the batch size or the number of ranks changes.
+
+    A stream's position is its data module's own state.
+    """
+    if data.streaming or "train" not in data.rows or trainer.train_dataloader is None:
         return {}
     epoch, batches = last_stepped_position(trainer)
     complete = batches >= trainer.num_training_batches
@@ -46,6 +49,11 @@ def prepare_resume(trainer: L.Trainer, data: object, today: dict[str, Any], chec
 
 def _restore_position(trainer: L.Trainer, data: BaseDataModule, checkpoint: dict[str, Any]) -> None:
     """Make the Trainer and the data module go on with the first row that the checkpoint has not seen."""
+    if data.streaming:
+        # The run is one epoch of `max_steps`, and its batches are counted in today's accumulation.
+        step = checkpoint["global_step"]
+        continue_from(checkpoint, 0, step * trainer.accumulate_grad_batches, step >= trainer.max_steps)
+        return
     saved = CheckpointRecord.read(checkpoint).position
     if not saved:
         return

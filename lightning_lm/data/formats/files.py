@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 from lightning_lm.data.formats import lines
 from lightning_lm.data.formats.json_rows import json_objects
 from lightning_lm.data.formats.lines import damaged, opened, read_pieces, read_stretches, require_row_size
+from lightning_lm.data.formats.parts import FilePart, batches_of_part, groups_of_part
 from lightning_lm.data.formats.table_rows import QuotingError, table_rows
 from lightning_lm.data.sources import SourceFile
 from lightning_lm.errors import UserError, suggest
@@ -297,7 +298,10 @@ def _parquet_rows(file: SourceFile, choose: Callable[[list[str]], list[str]]) ->
             table = pq.ParquetFile(unpacked if file.compression else stream, buffer_size=2**20, pre_buffer=False)
             columns = choose(table.schema_arrow.names)
             batch_rows = _parquet_batch_rows(file, table.metadata, columns)
-            yield from arrow_rows(table.iter_batches(batch_rows, columns=columns, use_threads=False), str(file))
+            share = (table.num_row_groups, file.part, file.parts) if isinstance(file, FilePart) else None
+            groups = list(groups_of_part(*share)) if share else None
+            batches = table.iter_batches(batch_rows, groups, columns, use_threads=False)
+            yield from arrow_rows(batches_of_part(batches, *share) if share else batches, str(file))
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise damaged(file, "parquet", error) from error
 

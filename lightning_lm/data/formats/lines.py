@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+from lightning_lm.data.formats.parts import FilePart, LinesOfPart
 from lightning_lm.data.sources import SourceFile
 from lightning_lm.errors import UserError
 
@@ -68,7 +69,8 @@ def opened(file: SourceFile) -> Iterator[IO[bytes]]:
     openers: dict[str, Any] = {"": open, ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
     try:
         with openers[file.compression](file.path, "rb") as stream:
-            yield stream
+            is_lines = isinstance(file, FilePart) and file.format != "parquet"
+            yield io.BufferedReader(LinesOfPart(stream, file)) if is_lines else stream  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise damaged(file, file.compression or file.format, error) from error
 
@@ -86,7 +88,9 @@ def damaged(file: SourceFile, kind: str, error: Exception) -> UserError:
 def read_pieces(file: SourceFile, piece_bytes: int = _PIECE_BYTES) -> Iterator[tuple[int, str]]:
     """The text in pieces, each with the line that it starts in. Every kind of line ending is a newline."""
     way_out = "Save it as UTF-8 (in Excel, as 'CSV UTF-8'). If it is compressed, give it the archive's extension."
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+    opens_file = not isinstance(file, FilePart) or file.part == 0
+    encoding = "utf-8-sig" if opens_file else "utf-8"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     number, blank_size, has_ended = 1, 0, False
     with opened(file) as stream:
         while not has_ended:
@@ -100,7 +104,8 @@ def read_pieces(file: SourceFile, piece_bytes: int = _PIECE_BYTES) -> Iterator[t
                     f"{file}, line {number} is not UTF-8 text (byte 0x{error.object[error.start]:02x}). {way_out}"
                 ) from error
             # English in UTF-16 with no byte-order mark is valid UTF-8 in which every other byte is zero.
-            if number <= 2 and "\0" in piece and (line := number + piece.count("\n", 0, piece.index("\0"))) <= 2:
+            has_zeros = opens_file and number <= 2 and "\0" in piece
+            if has_zeros and (line := number + piece.count("\n", 0, piece.index("\0"))) <= 2:
                 raise UserError(f"{file}, line {line} has zero bytes, as UTF-16 and binary files do. {way_out}")
             newlines = piece.count("\n")
             if _is_blank(piece, newlines, file):

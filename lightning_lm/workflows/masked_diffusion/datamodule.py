@@ -1,6 +1,8 @@
 """Text, or prompts with completions, in rows for a diffusion model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,11 +14,12 @@ from lightning_lm.console import say
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import DocumentEnd, TextReader
 from lightning_lm.data.datamodule import BaseDataModule, announce
-from lightning_lm.data.packing import PackedRows, row_bounds
+from lightning_lm.data.packing import Grouping, PackedRows, row_bounds
 from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.spans import Cutter, Overlong, Spans
+from lightning_lm.data.streams.text import TextStream
 from lightning_lm.data.tokenizers import end_token
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
@@ -41,6 +44,13 @@ class _DiffusionRows:
         if self.prompt_lengths is not None:
             batch["fixed"] = batch["position_ids"] < torch.from_numpy(self.prompt_lengths[rows])[:, None]
         return batch
+
+
+def _collated_and_filled(
+    collate: Callable[[Any], dict[str, Any]], fill: tuple[int, int], rows: Sequence[Sequence[np.ndarray]]
+) -> dict[str, Any]:
+    batch = collate(rows)
+    return _filled(batch, *fill) if all(rows) else batch
 
 
 def _filled(batch: dict[str, Any], width: int, token: int) -> dict[str, Any]:
@@ -75,6 +85,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
             row's length. By default end tokens, unless rows are packed or the tokenizer has none.
         block_size: The most tokens in a row.
         vocab_size: Of a BPE that is learned from `train`.
+        streaming: Read `train` as the run goes, and store none of it. The run then trains by steps.
     """
 
     READS_TRAIN = frozenset({"column", "prompt_column", "documents"})
@@ -94,6 +105,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         padding: Padding | None = None,
         block_size: int = 128,
         vocab_size: int = 1024,
+        streaming: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
@@ -102,6 +114,9 @@ class MaskedDiffusionDataModule(BaseDataModule):
         require_at_least(2, block_size=block_size)
         if (join and pack) or (prompt_column and (join or pack)):
             raise UserError("join, pack and prompt_column are three ways to make a row. Set at most one of them.")
+        if streaming and prompt_column:
+            raise UserError(f"prompt_column={prompt_column!r}: only plain text can stream. Set streaming=False.")
+        self.streaming = streaming
         self.block_size = block_size
         self._template_hash: str | None = None
         self.reader = TextReader(column, documents, document_end, max(1, self.num_workers))
@@ -109,12 +124,15 @@ class MaskedDiffusionDataModule(BaseDataModule):
             self.reader = PairReader(column or "completion", document_end=document_end, prompt_column=prompt_column)
 
     def prepare(self) -> dict[str, Rows]:
-        self.tokenizer = self.choose_tokenizer(self.reader, self.hparams["vocab_size"])
+        stream = TextStream(self, self.reader) if self.streaming else None
+        self.tokenizer = self.choose_tokenizer(stream or self.reader, self.hparams["vocab_size"])
         end, padding = end_token(self.tokenizer), self.hparams["padding"]
         if padding == "eos" and end is None:
             raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
         fills = padding == "eos" or (padding is None and not self.hparams["pack"])
         self._fill = (self.block_size, end) if fills and end is not None else None
+        if stream is not None:
+            return self._streamed_rows(stream)
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
         self._template_hash = corpora["train"].template_hash
         notes = [note for corpus in corpora.values() for note in corpus.notes]
@@ -133,6 +151,14 @@ class MaskedDiffusionDataModule(BaseDataModule):
         say(*notes)
         announce(rows, "rows")
         return {"predict": rows.get("test", rows["train"]), **rows}
+
+    def _streamed_rows(self, stream: TextStream) -> dict[str, Rows]:
+        grouping: Grouping = "fit_max" if self.hparams["pack"] else 1
+        rows = stream.rows(self.block_size, self.hparams["join"], self.hparams["overlong"], grouping)
+        train = rows.pop("train")
+        if self._fill is not None:
+            train = replace(train, collate=partial(_collated_and_filled, train.collate, self._fill))
+        return {"train": train, **{split: _DiffusionRows(packed, None, self._fill) for split, packed in rows.items()}}
 
     def fingerprint(self) -> dict[str, Any]:
         fingerprint = super().fingerprint()

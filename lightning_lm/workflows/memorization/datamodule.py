@@ -17,6 +17,7 @@ from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Cutter, Overlong, Spans
+from lightning_lm.data.streams.text import TextStream
 from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter, first_distinct, sequence_id
@@ -61,6 +62,8 @@ class MemorizationDataModule(BaseDataModule):
         canary_candidates: The most candidates that a secret is ranked among.
         audit: For `validate` on a model that was trained elsewhere: all of `train` is the text in question.
         manifest: The `manifest` folder of a run. Its sequences and tokenizer replace everything that chooses them.
+        streaming: Read `train` as the run goes, and store none of it. The run then trains by steps, has no manifest,
+            and needs `deduplicate=False` and none of the options that choose sequences.
     """
 
     READS_TRAIN = frozenset({"column", "documents"})
@@ -93,9 +96,13 @@ class MemorizationDataModule(BaseDataModule):
         canary_candidates: int = 4096,
         audit: bool = False,
         manifest: str | Path | None = None,
+        streaming: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
+        self.streaming = streaming
+        self.refuse_with_streaming(fraction=1.0, random_share=0.0, word_shuffle=False, canaries=0, audit=False)
+        self.refuse_with_streaming(duplication=None if duplication else duplication, manifest=None, deduplicate=False)
         require_choice("overlong", overlong, get_args(Overlong))
         require_choice("padding_side", padding_side, get_args(PaddingSide))
         if grouping != "fit_max" and not (isinstance(grouping, int) and grouping >= 1):
@@ -126,6 +133,8 @@ class MemorizationDataModule(BaseDataModule):
         return super().resolve_sources(("predict",) if self.hparams["manifest"] else splits)
 
     def prepare(self) -> dict[str, Rows]:
+        if self.streaming:
+            return self._streamed_rows()
         self.sequences = self._saved_sequences() if self.hparams["manifest"] else self._chosen_sequences()
         details, store = self.sequences.details, self.sequences.store
         self.canaries = Canaries(**details["canaries"])
@@ -149,6 +158,18 @@ class MemorizationDataModule(BaseDataModule):
             )
         return {**rows, "predict": self._rows_to_predict()}
 
+    def _streamed_rows(self) -> dict[str, Rows]:
+        stream = TextStream(self, self.reader)
+        self.tokenizer = self.choose_tokenizer(stream, self.hparams["vocab_size"])
+
+        def build(folder: Path) -> None:
+            write_sequence_set(folder, [], self.seed, {"alphabet_size": None})
+
+        # A stream chooses no sequences, so there are none to measure.
+        self.sequences = SequenceSet(cached_folder("memorization", [MANIFEST_FORMAT_VERSION, "none"], build))
+        options = {name: self.hparams[name] for name in ("join", "overlong", "grouping", "padding_side", "isolate")}
+        return stream.rows(self.block_size, sequence_length=self.sequence_length, **options)
+
     def _held_out(self, split: str) -> np.ndarray:
         """Text was compared before it was chosen. The manifest also compares made-up and shuffled sequences."""
         kept, stored = self.sequences.held_out(split=split), len(self.sequences.members(split))
@@ -158,6 +179,8 @@ class MemorizationDataModule(BaseDataModule):
         return kept
 
     def fingerprint(self) -> dict[str, Any]:
+        if self.streaming:
+            return super().fingerprint()
         fingerprint = super().fingerprint() | {TRAINING_ROWS: self.sequences.training_hash()}
         if self.hparams["manifest"]:
             fingerprint["manifest"] = self.sequences.details["checksum"]
@@ -165,7 +188,7 @@ class MemorizationDataModule(BaseDataModule):
 
     def save_with_run(self, folder: Path) -> None:
         super().save_with_run(folder)
-        if self.sequences.folder.resolve() != (folder / "manifest").resolve():
+        if not self.streaming and self.sequences.folder.resolve() != (folder / "manifest").resolve():
             shutil.copytree(self.sequences.folder, folder / "manifest", dirs_exist_ok=True)
 
     def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
