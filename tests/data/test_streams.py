@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_lm import BaseDataModule, MaskedDiffusionDataModule, MemorizationDataModule, UserError
+from lightning_lm import MaskedDiffusionDataModule, MemorizationDataModule, UserError
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cache_root
 from lightning_lm.data.corpus import TextReader
 from lightning_lm.data.overlap import HeldOutRows, Passages, overlapping
 from lightning_lm.data.sources import resolve_source
-from lightning_lm.data.streams import lanes, pieces, text
+from lightning_lm.data.streams import batches, lanes, pieces, text
 from lightning_lm.data.streams.lanes import Place
 from lightning_lm.data.streams.pieces import pieces_of
 
@@ -29,7 +29,8 @@ LANES = 4
 def _small_pieces_and_windows(monkeypatch, tmp_path):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
     monkeypatch.setattr(pieces, "HUB_PIECE_BYTES", 1000)
-    monkeypatch.setattr(lanes, "WINDOW_LENGTH", 500)
+    for module in (lanes, batches):
+        monkeypatch.setattr(module, "WINDOW_LENGTH", 500)
     monkeypatch.setenv("LIGHTNING_LM_CACHE", str(tmp_path / "cache"))
 
 
@@ -222,34 +223,33 @@ def test_a_bpe_is_learned_from_the_sample(stream, tiny):
     assert sorted(texts_of(data, rows_of_pass(data))) == sorted(Path(tiny.text).read_text().splitlines())
 
 
-def test_a_hub_data_set_streams_from_its_commit_and_is_never_downloaded(stream, monkeypatch):
-    import datasets
-
-    old, val = made_up(60, 1), made_up(9, 2)
-    write("first/train.parquet", old)
+def test_a_hub_data_set_streams_from_its_commit_and_is_never_downloaded(stream, hub):
+    texts, val = made_up(90, 1), made_up(9, 2)
+    write("first/train.parquet", texts, row_group_size=45)
     write("first/validation.parquet", val)
-    write("second/train.parquet", made_up(60, 3))
-    upstream, load_builder = ["first"], datasets.load_dataset_builder
-
-    def builder_at(name, config=None, revision=None):
-        builder = load_builder(revision or upstream[0])
-        builder.hash = revision or upstream[0]
-        return builder
-
-    def resolve_before_a_new_commit(data):
-        sources = BaseDataModule.resolve_sources(data)
-        upstream[0] = "second"
-        return sources
-
-    monkeypatch.setattr(MaskedDiffusionDataModule, "resolve_sources", resolve_before_a_new_commit)
-    monkeypatch.setattr(datasets, "load_dataset_builder", builder_at)
-    monkeypatch.delattr(datasets, "load_dataset")
+    commit = hub.push("datasets/owner/corpus", "first")
     data = stream("hf:owner/corpus", val="hf:owner/corpus", padding="invisible")
-    assert sorted(texts_of(data, rows_of_pass(data))) == sorted(old)
+    write("first/train.parquet", made_up(90, 3))
+    hub.push("datasets/owner/corpus", "first")
+    assert sorted(texts_of(data, rows_of_pass(data))) == sorted(texts)
     assert texts_of(data, [held_out_rows(data)]) == val
-    Path("first/train.parquet").unlink()
+    stored = [file.suffix for folder in ("hub-cache", "datasets-cache") for file in Path(folder).rglob("*")]
+    assert not {".parquet", ".arrow"} & set(stored)
+    assert stream(f"hf:owner/corpus@{commit}").content_hash("train") == data.content_hash("train")
+    assert stream("hf:owner/corpus").content_hash("train") != data.content_hash("train")
+    hub.set_offline(True)
     with pytest.raises(UserError, match=r"train='hf:owner/corpus', file 1.* cannot be streamed"):
         rows_of_pass(data)
+
+
+def test_workers_change_no_batch_of_a_hub_data_set(stream):
+    """In a worker, `datasets` would share out its shards once more."""
+    write_uneven("corpus", made_up(100), ".jsonl")
+    alone, shared = (
+        [batch["input_ids"].tolist() for batch in itertools.islice(data.train_dataloader(), 15)]
+        for data in (stream("hf:corpus"), stream("hf:corpus", num_workers=2))
+    )
+    assert alone == shared
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from lightning_lm.data.corpus import TextReader
 from lightning_lm.data.formats.files import Cell, arrow_rows, find_column, read_column
 from lightning_lm.data.formats.parts import FilePart, batches_of_part, groups_of_part, has_parts
 from lightning_lm.data.reader import builtin_cells
-from lightning_lm.data.sources import HubSplit, Source, SourceFile
+from lightning_lm.data.sources import HubSplit, Source, SourceFile, open_data_set
 from lightning_lm.errors import UserError
 
 if TYPE_CHECKING:
@@ -125,7 +125,9 @@ def _hub_pieces(source: Source, hub: HubSplit, reader: TextReader) -> list[Piece
     if hub.declared_columns:
         find_column(hub.declared_columns, reader.column, str(source))
     try:
-        files = list(_hub_files(hub))
+        files = list(_hub_files(hub, str(source)))
+    except UserError:
+        raise
     except Exception as error:
         raise _unreadable(str(source), error) from error
     piece_bytes = max(HUB_PIECE_BYTES, sum(size for *_, size in files) // MOST_PIECES)
@@ -136,12 +138,12 @@ def _hub_pieces(source: Source, hub: HubSplit, reader: TextReader) -> list[Piece
     return pieces
 
 
-def _hub_files(hub: HubSplit) -> Iterator[tuple[IterableDataset, int, str, int]]:
+def _hub_files(hub: HubSplit, label: str) -> Iterator[tuple[IterableDataset, int, str, int]]:
     """Yield each file's split, its number in that, its name and its size, all at the source's commit."""
     import datasets
     from datasets.utils.file_utils import xgetsize
 
-    builder = datasets.load_dataset_builder(hub.name, hub.config, revision=hub.revision)
+    builder = open_data_set(hub.name, hub.config, hub.revision, label)
     download_config = datasets.DownloadConfig(token=builder.token, storage_options=builder.storage_options)
     for split in hub.split.split("+"):
         dataset = builder.as_streaming_dataset(split)
