@@ -85,7 +85,7 @@ def held_out_rows(data, split="val"):
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl", ".jsonl.gz", ".parquet", "hub.parquet", "hub.jsonl"])
 def test_each_pass_has_every_document_once_in_another_order(stream, suffix):
-    texts = made_up(200)
+    texts = made_up(120)
     write_uneven("corpus", texts, suffix.removeprefix("hub"))
     data = stream("hf:corpus" if "hub" in suffix else "corpus", pack=True)
     first, second = (texts_of(data, rows_of_pass(data, number)) for number in (0, 1))

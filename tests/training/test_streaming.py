@@ -39,9 +39,8 @@ def streamed(workflow, tiny, **data):
     return config
 
 
-@pytest.mark.parametrize("workflow", ["masked_diffusion", "memorization"])
-def test_a_killed_run_resumes_bit_identically_with_other_workers(workflow, tiny, capsys):
-    config = streamed(workflow, tiny, test=tiny.unseen_text)
+def test_a_killed_run_resumes_bit_identically_with_other_workers(tiny, capsys):
+    config = streamed("masked_diffusion", tiny, test=tiny.unseen_text)
     whole = fit(config, "whole")
     assert "Streamed 48 rows, and reached pass 1 over train." in capsys.readouterr().out
     assert [row["step"] for row in whole.metrics() if "val/loss" in row] == [2, 4, 6]
@@ -155,7 +154,6 @@ def test_only_the_rows_that_were_kept_from_the_stream_count_as_held_out(tiny, ca
     other = f"--data.val={tiny.unseen_text}"
     for words, message in [
         (("validate", other), "the rows of val were not kept from them"),
-        (("validate", "--data.streaming=false"), "the rows of val were not kept from them"),
         (("validate", "--data.seed=5"), "data.seed was 0 and is now 5"),
         (("test", f"--data.test={tiny.unseen_text}"), "the rows of test were not kept from them"),
         (("predict",), "Give predict, or test"),

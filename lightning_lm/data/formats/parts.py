@@ -3,12 +3,9 @@
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from lightning_lm.data.sources import SourceFile
-
-Item = TypeVar("Item")
 
 _SEARCHED_BYTES = 2**16
 
@@ -37,9 +34,15 @@ def groups_of_part(groups: int, part: int, parts: int) -> range:
     return range(groups) if groups < parts else range(groups * part // parts, groups * (part + 1) // parts)
 
 
-def batches_of_part(batches: Iterable[Item], groups: int, part: int, parts: int) -> Iterator[Item]:
-    """Return a part's batches of rows, given those of `groups_of_part`."""
-    return islice(batches, part, None, parts) if groups < parts else iter(batches)
+def batches_of_part(batches: Iterable[Any], groups: int, part: int, parts: int) -> Iterator[Any]:
+    """Yield a part's rows, given the Arrow batches of `groups_of_part`."""
+    if groups >= parts:
+        yield from batches
+        return
+    for number, batch in enumerate(batches):
+        turn = (part + number) % parts  # So that the odd rows do not always go to the same parts.
+        start, end = (len(batch) * edge // parts for edge in (turn, turn + 1))
+        yield batch.slice(start, end - start)
 
 
 class LinesOfPart(io.RawIOBase):
