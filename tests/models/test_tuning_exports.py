@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import functional as F
+from transformers import AutoModelForCausalLM
 
 from lightning_lm import InstructionTuningModule, MemorizationModule, RunFolder, UserError
 from lightning_lm.runs.pretrained import Pretrained
@@ -34,6 +35,32 @@ def test_an_audit_measures_the_tuned_model(method, tiny):
         logits = tuned(tokens).logits[0, -tokens.shape[1] : -1]
         losses += F.cross_entropy(logits, tokens[0, 1:], reduction="none").tolist()
     assert RunFolder("audit").summary()["val/loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+
+
+def test_a_merge_keeps_an_update_that_is_too_small_for_16_bits(tiny):
+    tuned = export(tiny, "lora", "--model.dtype=bfloat16", "--model.learning_rate=1e-5")
+    before = {name: value.clone() for name, value in tuned.state_dict().items()}
+    tuned.export("merged", merge=True)
+    torch.testing.assert_close(dict(tuned.state_dict()), before, rtol=0, atol=0)
+    assert not [file for file in Path("merged").iterdir() if file.name.startswith("tmp")]
+    layers = {name: part for name, part in tuned.model.base_model.model.named_modules() if hasattr(part, "lora_A")}
+    assert layers
+    for model in (AutoModelForCausalLM.from_pretrained("merged"), Pretrained("tuned", dtype="bfloat16").load()):
+        for name, layer in layers.items():
+            update = 2 * layer.lora_B["default"].weight.double() @ layer.lora_A["default"].weight.double()
+            update, base = update.T if layer.fan_in_fan_out else update, layer.base_layer.weight.double()
+            assert ((base + update).bfloat16() == base).float().mean() > 0.5
+            assert (model.get_submodule(name).weight - base - update).norm() < 0.02 * update.norm()
+
+
+@pytest.mark.parametrize("words", [["lora", "--model.added_tokens=[<plan>]"], ["ia3"]])
+def test_merging_leaves_the_module_as_it_was(words, tiny):
+    tuned, tokens = export(tiny, *words), torch.arange(9)[None]
+    logits = tuned(tokens).logits
+    tuned.export("merged", merge=True)
+    assert torch.equal(tuned(tokens).logits, logits)
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(tokens).logits, logits, rtol=1e-4, atol=1e-4)
 
 
 def test_a_lora_export_with_new_tokens_is_trained_further(tiny):

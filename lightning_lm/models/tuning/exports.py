@@ -1,6 +1,5 @@
 """A tuned model as files: whole for transformers, in peft's layout, or as the trained weights alone."""
 
-import copy
 import json
 from dataclasses import fields
 from pathlib import Path
@@ -15,6 +14,7 @@ from lightning_lm.files import write_json
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.loading import ModelKind, grow_vocabulary
 from lightning_lm.models.saving import save_generation_config, save_model
+from lightning_lm.models.tuning.lora import merged, merged_copy
 from lightning_lm.models.tuning.methods import MERGEABLE, PEFT_METHODS, Method
 
 EXPORT_FORMAT_VERSION = 2
@@ -40,7 +40,7 @@ def write_weights(
             "quantized. Export it without merging."
         )
     if merge or name in ("full", "none"):
-        save_model(method.merged(copy.deepcopy(model)) if name in PEFT_METHODS else model, folder)
+        save_model(merged_copy(model, folder) if name in PEFT_METHODS else model, folder)
         return
     kept = set(inherited)
     if name in PEFT_METHODS:
@@ -107,7 +107,7 @@ def method_of(folder: Path) -> Method:
 
 
 def tuned_model(base: Any, tokenizer: Any, folder: Path) -> Any:
-    """Return `base` with an export's tuning, which is merged into its weights where it can be."""
+    """Return `base` with an export's tuning, which is merged into its weights where it can be, and then in float32."""
     description, method = read_description(folder), method_of(folder)
     grow_vocabulary(base, len(tokenizer))
     base.generation_config = type(base.generation_config).from_pretrained(folder)
@@ -117,4 +117,6 @@ def tuned_model(base: Any, tokenizer: Any, folder: Path) -> Any:
     with torch.no_grad():
         for name, weights in read_weights(folder).items():
             parameters[name].copy_(weights)
-    return (method.merged(model).requires_grad_(True) if method.can_merge(model) else model).eval()
+    if not method.can_merge(model):
+        return model.eval()
+    return (merged(model) if method.method in PEFT_METHODS else model).requires_grad_(True).eval()
