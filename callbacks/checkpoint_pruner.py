@@ -13,11 +13,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.console import say
 from lightning_lm.errors import UserError
+from lightning_lm.files import finished_name
 from lightning_lm.lightning_internals import last_saved_step
 from lightning_lm.runs.checkpoints.choice import Mode, Monitor
+from lightning_lm.runs.checkpoints.files import checking_for_rank_zero
 from lightning_lm.runs.checkpoints.inventory import KEEPING_RULES, Inventory, StoredCheckpoint
 from lightning_lm.runs.checkpoints.origin import STAMP_KEY, Stamp, is_numbered, is_savers_name
-from lightning_lm.runs.checkpoints.pruning import Policy, delete, linked_to, strip
+from lightning_lm.runs.checkpoints.pruning import IsIntact, Policy, delete, linked_to, strip
 from lightning_lm.runs.checkpoints.pruning_by_run import runs_in
 from lightning_lm.settings import plain
 from lightning_lm.training.divergence_signs import not_finite
@@ -65,7 +67,7 @@ class CheckpointPruner(L.Callback):
         self._measured: dict[int, float] = {}
         self._inventory = Inventory()
         self._saved = False
-        self._stock_saves: list[int] = []
+        self._marks: list[int] = []
         self._run: str | None = None
         self._inherited: list[tuple[str, int]] = []
         self._branched_at: Path | None = None
@@ -82,7 +84,7 @@ class CheckpointPruner(L.Callback):
             strategy.save_checkpoint = partial(self._save_stamped, trainer, strategy.save_checkpoint)  # type: ignore[method-assign]
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._saved, self._stock_saves = False, _last_stock_saves(trainer)
+        self._saved, self._marks = False, _save_marks(trainer)
         if not self._folders(trainer):
             say("Warning: CheckpointPruner has nothing to prune. Add a checkpoint callback, or give it a dirpath.")
 
@@ -101,22 +103,23 @@ class CheckpointPruner(L.Callback):
         self._saved = True
         if self._monitor:
             # A run means its best by the first metric stamped. That must stay the Checkpointer's, whose hook is later.
-            for saver in trainer.checkpoint_callbacks:
-                if isinstance(saver, Checkpointer):
-                    saver.on_save_checkpoint(trainer, pl_module, checkpoint)
+            for saver in _checkpointers(trainer):
+                saver.on_save_checkpoint(trainer, pl_module, checkpoint)
             self._monitor.stamp(checkpoint)
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # By now the last save is over, and so is the validation of its step.
+        # By now the validation of the last save's step is over.
         self._prune_after_save(trainer)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._identify(trainer)
         self._prune_after_save(trainer)
-        if self.strip_finished and _acts(trainer) and has_finished(trainer):
-            self._strip(trainer)
+        if self.strip_finished:
+            with checking_for_rank_zero() as verify:
+                if _acts(trainer) and has_finished(trainer):
+                    self._strip(trainer, partial(self._inventory.is_intact, verify_sharded=verify))
         trainer.strategy.barrier()  # No rank goes on to load a checkpoint that is about to change.
 
     def state_dict(self) -> dict[str, Any]:
@@ -164,27 +167,31 @@ class CheckpointPruner(L.Callback):
         save(checkpoint, filepath, **options)
 
     def _prune_after_save(self, trainer: L.Trainer) -> None:
-        stock_saves = _last_stock_saves(trainer)
-        due = self._saved or stock_saves != self._stock_saves
-        self._saved, self._stock_saves = False, stock_saves
-        if not (due and _acts(trainer)):
-            return
+        marks = _save_marks(trainer)
+        due = self._saved or marks != self._marks
+        self._saved, self._marks = False, marks
+        if due:
+            with checking_for_rank_zero() as verify:
+                if _acts(trainer):
+                    self._prune(trainer, partial(self._inventory.is_intact, verify_sharded=verify))
+
+    def _prune(self, trainer: L.Trainer, is_intact: IsIntact) -> None:
         for folder in filter(Path.is_dir, self._folders(trainer)):
             pinned = linked_to(folder.iterdir()) | _tracked_by_stock_savers(trainer)
             own = self._reached(folder, trainer)
-            verdicts = self.policy.decide(own, self._inventory.is_intact, time.time(), pinned, self._measured)
+            verdicts = self.policy.decide(own, is_intact, time.time(), pinned, self._measured)
             for checkpoint in (verdict.checkpoint for verdict in verdicts if not verdict.keep):
                 try:
                     delete(checkpoint)
                 except OSError as error:  # Not worth the run.
                     say(f"Warning: {checkpoint.path} could not be deleted: {error}.")
 
-    def _strip(self, trainer: L.Trainer) -> None:
+    def _strip(self, trainer: L.Trainer, is_intact: IsIntact) -> None:
         for folder in filter(Path.is_dir, self._folders(trainer)):
             # The newest comes last, so that a run which is killed here can be resumed, and finishes the job.
             for checkpoint in sorted(self._reached(folder, trainer), key=lambda checkpoint: checkpoint.step):
                 # Rewriting a corrupt one would give its wrong bytes a right checksum.
-                if not (checkpoint.complete and self._inventory.is_intact(checkpoint)):
+                if not (checkpoint.complete and is_intact(checkpoint)):
                     continue
                 if not checkpoint.plain:
                     say(f"Warning: {checkpoint.path} is not stripped: it cannot be read with weights_only=True.")
@@ -198,7 +205,9 @@ class CheckpointPruner(L.Callback):
         """Return the run's own checkpoints up to this step. Later ones are of an attempt that was given up."""
         runs = runs_in(self._inventory.of(folder))
         own = [each for run in runs if run.id and run.id == self._run for each in run.complete + run.incomplete]
-        return [each for each in own if each.step <= trainer.global_step]
+        under_way = {saver.path_being_saved.name for saver in _checkpointers(trainer) if saver.path_being_saved}
+        settled = [each for each in own if finished_name(each.path.name) not in under_way]
+        return [each for each in settled if each.step <= trainer.global_step]
 
     def _folders(self, trainer: L.Trainer) -> list[Path]:
         of_savers = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
@@ -220,20 +229,25 @@ def _acts(trainer: L.Trainer) -> bool:
 def _is_by_saver(trainer: L.Trainer, name: str) -> bool:
     """Return whether a checkpoint that is being saved under this name is one of a series, and not made by hand."""
     stock = _stock_savers(trainer)
-    if not stock and not any(isinstance(saver, Checkpointer) for saver in trainer.checkpoint_callbacks):
+    if not stock and not _checkpointers(trainer):
         return is_numbered(name)  # The user's own saver.
     # A ModelCheckpoint notes a path before it saves there.
     paths = [path for saver in stock for path in (saver.best_model_path, saver.last_model_path, *saver.best_k_models)]
     return is_savers_name(name, trainer.global_step, ()) or name in {Path(path).name for path in paths}
 
 
+def _checkpointers(trainer: L.Trainer) -> list[Checkpointer]:
+    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, Checkpointer)]
+
+
 def _stock_savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
     return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)]
 
 
-def _last_stock_saves(trainer: L.Trainer) -> list[int]:
-    """A weights-only save calls no callback's `on_save_checkpoint`, so it is noticed by this."""
-    return [last_saved_step(saver) for saver in _stock_savers(trainer)]
+def _save_marks(trainer: L.Trainer) -> list[int]:
+    """Return numbers that change with a weights-only save, which calls no hook, and as a background save ends."""
+    finished = [saver.finished_saves for saver in _checkpointers(trainer)]
+    return finished + [last_saved_step(saver) for saver in _stock_savers(trainer)]
 
 
 def _tracked_by_stock_savers(trainer: L.Trainer) -> dict[Path, str]:

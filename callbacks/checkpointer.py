@@ -5,24 +5,40 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lightning_lm.callbacks.host import evaluation_weights
+from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.files import partial_path
 from lightning_lm.lightning_internals import FindsLastCheckpoint
 from lightning_lm.models.finite import DivergedError
+from lightning_lm.models.sharding import reshard
 from lightning_lm.ranks import gathered
 from lightning_lm.runs.checkpoints.choice import Mode, Monitor, best_checkpoint, last_checkpoint
-from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_outline
-from lightning_lm.runs.checkpoints.record import RECORD_KEY
+from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.inventory import footprint
+from lightning_lm.runs.checkpoints.plugin import SafeCheckpointIO
+from lightning_lm.runs.checkpoints.record import EMA_STATE_KEY, RECORD_KEY
+from lightning_lm.runs.checkpoints.size import checkpoint_bytes, require_room
+from lightning_lm.runs.checkpoints.writing import BackgroundSave
 from lightning_lm.training.averaged_weights import choose_weights
+from lightning_lm.training.checkpoint_hooks import CheckpointHooks
 from lightning_lm.training.divergence import REMEDY, last_sound_step, require_sound_module
 from lightning_lm.training.progress import total_steps, validates_during_fit
 from lightning_lm.training.stop_signals import StopSignals
+from lightning_lm.training.strategy import FSDP2Strategy
+
+
+class _UnfinishedSave(NamedTuple):
+    step: int
+    path: Path
+    writing: BackgroundSave
 
 
 class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
@@ -42,6 +58,8 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         monitor: Also save whenever this validation metric is the best so far. The run then means its best checkpoint.
         mode: Whether lower or higher is better.
         dirpath: By default `checkpoints` in the Trainer's `default_root_dir`.
+        background: Train on while a checkpoint is written, from a copy of the state in the CPU's memory. By default
+            only under FSDP2, where each rank copies just its share.
     """
 
     def __init__(
@@ -52,6 +70,7 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         monitor: str | None = None,
         mode: Mode = "min",
         dirpath: str | Path | None = None,
+        background: bool | None = None,
     ) -> None:
         require_at_least(1, every_n_steps=every_n_steps, every_n_epochs=every_n_epochs, count=count)
         # With save_top_k=0, the base class saves nothing.
@@ -59,6 +78,9 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         self.every_n_steps = every_n_steps
         self.count = count
         self.dirpath = dirpath
+        self.background = background
+        self.finished_saves = 0
+        self._unfinished: _UnfinishedSave | None = None
         self._monitor = Monitor(monitor, mode) if monitor else None
         self._best: float | None = None
         self._wanted_step = self._saved_step = 0
@@ -71,6 +93,10 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
     @property
     def monitors(self) -> bool:
         return self._monitor is not None
+
+    @property
+    def path_being_saved(self) -> Path | None:
+        return self._unfinished.path if self._unfinished else None
 
     @property
     def state_key(self) -> str:
@@ -103,6 +129,10 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         self._own = {}
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        if isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO):
+            trainer.strategy.checkpoint_io.resumes = stage == "fit"
+        if self.background and not _can_save_in_background(trainer):
+            raise _no_background(trainer)
         save = partial(self._save_before_stopping, trainer)
         self._signals = StopSignals(trainer, save, partial(evaluation_weights, trainer))
 
@@ -114,8 +144,14 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.ckpt_path is None:
             self._refuse_to_fork_history(trainer, trainer.global_step)
-        elif (resumed := self._path(trainer.global_step)).exists() and resumed.samefile(trainer.ckpt_path):
-            self._own = {step: path for step, path in _by_step(resumed.parent).items() if step <= trainer.global_step}
+        elif self._path(trainer.global_step).exists():
+            saved = _by_step(self._folder(trainer))
+            # `ckpt_path` is a later one than was loaded, if that turned out to be damaged.
+            if any(path.exists() and path.samefile(trainer.ckpt_path) for path in saved.values()):
+                self._own = {step: path for step, path in saved.items() if step <= trainer.global_step}
+        self._require_room(trainer)
+        if isinstance(trainer.strategy, FSDP2Strategy) and self._saves_in_background(trainer):
+            trainer.strategy.prepare_background_saves()
         self._wanted_step, self._saved_step, self._saved_before_validation = 0, trainer.global_step, False
         if self._monitor and not validates_during_fit(trainer):
             raise UserError(f"monitor={self._monitor.name!r} needs a validation, and this run has none. Unset it.")
@@ -130,13 +166,15 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._best_is_unsaved:  # Even in the middle of an accumulation: the next step would replace these weights.
-            self._save(trainer)
+            self._save(trainer, training_goes_on=True)
         if batch_idx % trainer.accumulate_grad_batches:
             return
         step = trainer.global_step
         on_interval = self.every_n_steps is not None and step % self.every_n_steps == 0
         if on_interval or step == self._wanted_step or step in self._spread_steps:
-            self._save(trainer)
+            self._save(trainer, training_goes_on=True)
+        elif self._unfinished and trainer.strategy.reduce_boolean_decision(self._unfinished.writing.is_done()):
+            self._finish_save()
         self._signals.stop_if_asked()
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
@@ -169,6 +207,13 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
             self.last_model_path = str(self._own[max(self._own)])
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        unfinished, self._unfinished = self._unfinished, None
+        # The saving threads need no help from the ranks' main ones, which may be anywhere by now.
+        if unfinished and not isinstance(exception, KeyboardInterrupt):
+            if failure := unfinished.writing.wait():
+                say(f"Warning: {failure}")
+            else:
+                self._own[unfinished.step] = unfinished.path
         if isinstance(exception, DivergedError) and last_sound_step(trainer) is not None and trainer.is_global_zero:
             exception.way_out = self._set_diverged_aside(trainer)
         self.teardown(trainer, pl_module, str(trainer.state.fn))  # After an exception, Lightning does not call it.
@@ -193,28 +238,64 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         if self._monitor and self._monitor.name == state_dict["monitor"]:
             self._best = state_dict["best"]
 
-    def _save(self, trainer: L.Trainer) -> None:
+    def _saves_in_background(self, trainer: L.Trainer) -> bool:
+        return _is_fsdp2(trainer) if self.background is None else self.background
+
+    def _save(self, trainer: L.Trainer, training_goes_on: bool = False) -> None:
+        """Save this step if it is due. Unless `training_goes_on`, every save is on the disk when this returns."""
         again = trainer.global_step == self._saved_step
-        is_outdated = self._best_is_unsaved or self._saved_before_validation
-        if (again and not is_outdated) or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        is_due = not again or self._best_is_unsaved or self._saved_before_validation
+        if is_due or not training_goes_on:
+            self._finish_save()
+        if not is_due or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         require_sound_module(trainer)
         path = self._path(trainer.global_step)
         if trainer.is_global_zero and not again and path.exists():  # Damaged, or the run would have resumed from it.
             with suppress(OSError):  # Then the save fails too, and says so on every rank.
                 _set_aside(path, "damaged")
+        writing = BackgroundSave() if training_goes_on and self._saves_in_background(trainer) else None
         failure = None
         try:
-            trainer.save_checkpoint(path, weights_only=False)
+            trainer.save_checkpoint(path, weights_only=False, storage_options=writing)
         except DivergedError:  # Every rank raises it, before anything is written.
             raise
         except UserError as error:
             failure = error
             trainer.strategy.barrier()  # Under DDP only rank 0 writes, and the others wait at the save's barrier.
-        if problems := [text for text in gathered(failure and str(failure)) if text]:
-            raise failure or UserError(problems[0])
+        _raise_on_all_ranks(failure)
         self._saved_step, self._best_is_unsaved, self._saved_before_validation = trainer.global_step, False, False
-        self._own[trainer.global_step] = path
+        if writing:
+            self._unfinished = _UnfinishedSave(trainer.global_step, path, writing)
+        else:
+            self._record(trainer.global_step, path)
+
+    def _finish_save(self) -> None:
+        """Wait for the save in the background, if there is one. All ranks call this together."""
+        if self._unfinished is None:
+            return
+        step, path, writing = self._unfinished
+        failure = writing.wait()
+        self._unfinished = None
+        _raise_on_all_ranks(failure)
+        self._record(step, path)
+
+    def _record(self, step: int, path: Path) -> None:
+        self._own[step] = path
+        self.finished_saves += 1
+
+    def _require_room(self, trainer: L.Trainer) -> None:
+        module, folder = trainer.lightning_module, self._folder(trainer)
+        reshard(module)
+        omitted = module.omitted_weights() if isinstance(module, CheckpointHooks) else []
+        ema = any(callback.state_key == EMA_STATE_KEY for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        failure = None
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            try:
+                require_room(folder, checkpoint_bytes(module, trainer.optimizers, ema, omitted), _left_by_kills(folder))
+            except UserError as error:
+                failure = error
+        _raise_on_all_ranks(failure)
 
     def _path(self, step: int) -> Path:
         return Path(str(self.dirpath)) / f"step-{step:06d}.ckpt"
@@ -271,6 +352,33 @@ class _BestOnceSetUp(os.PathLike[str]):
         return self._path
 
     __str__ = __fspath__
+
+
+def _is_fsdp2(trainer: L.Trainer) -> bool:
+    return isinstance(trainer.strategy, FSDP2Strategy)
+
+
+def _can_save_in_background(trainer: L.Trainer) -> bool:
+    if isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy):
+        return _is_fsdp2(trainer)
+    return isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO)
+
+
+def _no_background(trainer: L.Trainer) -> UserError:
+    return UserError(
+        f"background=True: this Trainer's {type(trainer.strategy).__name__} or its checkpoint plugin writes "
+        "checkpoints in its own way. Unset background."
+    )
+
+
+def _raise_on_all_ranks(failure: BaseException | None) -> None:
+    if problems := [text for text in gathered(failure and (str(failure) or repr(failure))) if text]:
+        raise failure or UserError(problems[0])
+
+
+def _left_by_kills(folder: Path) -> int:
+    """Return the bytes of interrupted saves, which are replaced as the run saves those steps again."""
+    return sum(footprint(path).size for path in folder.glob(partial_path(Path("step-*.ckpt")).name))
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

@@ -26,6 +26,7 @@ _IMPORTED_ON_USE = (
     "lightning_lm.cli.trainer",
     "lightning_lm.models.key_value_cache",
     "lightning_lm.report",
+    "lightning_lm.runs.checkpoints.torch_distributed",
     "nltk",
     "torch.utils.serialization",
     "transformers.models.gpt2.modeling_gpt2",

@@ -20,7 +20,7 @@ def main(command: str, arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     require_free_folder(options.to)
-    module = load_module(options, Exports)
+    module = load_module(options, Exports, on_cpu=True)
     if options.merge and "merge" not in inspect.signature(module.export).parameters:
         raise UserError(f"--merge has no meaning for {type(module).__name__}, whose export is whole. Leave it out.")
     module.export(options.to, **({"merge": True} if options.merge else {}))

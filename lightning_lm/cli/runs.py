@@ -31,8 +31,8 @@ def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", metavar="DIR", help=f"the new folder of {what}")
 
 
-def load_module(options: argparse.Namespace, capability: type) -> Any:
-    """Return the trained module of `options.run`, which must have the capability, on a GPU if there is one."""
+def load_module(options: argparse.Namespace, capability: type, on_cpu: bool = False) -> Any:
+    """Return the trained module of `options.run`, which must have the capability: by default on a GPU, if any."""
     import torch
 
     from lightning_lm.api.load import load
@@ -45,7 +45,7 @@ def load_module(options: argparse.Namespace, capability: type) -> Any:
         require_capability(type(module), capability, repr(options.run))
     else:
         module = _load_run(options, capability, moved)
-    return module.cuda() if torch.cuda.is_available() else module
+    return module.cuda() if torch.cuda.is_available() and not on_cpu else module
 
 
 def _load_run(options: argparse.Namespace, capability: type, moved: dict[str, str]) -> Any:
@@ -54,7 +54,7 @@ def _load_run(options: argparse.Namespace, capability: type, moved: dict[str, st
     from lightning_lm.runs.checkpoints.record import CheckpointRecord
     from lightning_lm.runs.lookup import find_checkpoint
 
-    checkpoint = find_checkpoint(options.run)
+    checkpoint = find_checkpoint(options.run, options.ema)
     outline = read_outline(checkpoint)
     record = CheckpointRecord.read(outline)
     kind = registry.required_class(record.module, repr(options.run))

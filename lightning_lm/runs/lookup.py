@@ -51,13 +51,16 @@ def find_run(run: str | Path) -> RunFolder:
     return RunFolder(RUNS / matches[0])
 
 
-def find_checkpoint(run: str | Path) -> Path:
-    """The checkpoint that RUN names. A folder means its best where a metric was monitored, and otherwise its last."""
+def find_checkpoint(run: str | Path, ema: bool = True) -> Path:
+    """The checkpoint that RUN names. A folder means its best where a metric was monitored, and otherwise its last.
+
+    `ema` says which of its weights must be intact.
+    """
     from lightning_lm.runs.checkpoints.choice import best_checkpoint  # It imports torch, which `report` can spare.
 
     if is_checkpoint(Path(run)):
         return Path(run)
     folder = Path(run) if any(Path(run).glob("*.ckpt")) else find_run(run).path
-    if checkpoint := best_checkpoint(folder):
+    if checkpoint := best_checkpoint(folder, ema):
         return checkpoint
     raise UserError(f"The run {str(folder)!r} has no complete checkpoint. Name a run that was fitted, and saved one.")

@@ -35,7 +35,9 @@ def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's `config.yaml` with its module's arguments under today's names."""
+    """Return a run's `config.yaml` with its module's arguments under today's names, and today's `checkpoints`."""
+    if isinstance(config.get("checkpoints"), Mapping):
+        config = {**config, "checkpoints": {"background": None, **config["checkpoints"]}}
     model = config.get("model")
     if not isinstance(model, Mapping) or not isinstance(model.get("init_args"), Mapping):
         return config

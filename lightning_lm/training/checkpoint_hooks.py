@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -30,7 +31,8 @@ from lightning_lm.runs.checkpoints.changes import (
     renamed_revisions,
     same_models_elsewhere,
 )
-from lightning_lm.runs.checkpoints.files import read_checkpoint, read_outline, verify
+from lightning_lm.runs.checkpoints.choice import verified, weights_content
+from lightning_lm.runs.checkpoints.files import read_lazily, read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.exported_class import record_class
 from lightning_lm.runs.lookup import find_checkpoint
@@ -42,6 +44,9 @@ from lightning_lm.training.resume import data_position, prepare_resume
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# Set while all of a Trainer's ranks call `from_run`, which may then divide the checksums among them.
+_ranks_open_together = ContextVar("ranks_open_together", default=False)
 
 
 class CheckpointHooks(L.LightningModule):
@@ -98,17 +103,15 @@ class CheckpointHooks(L.LightningModule):
 
         `changes` replace the run's arguments, as `pretrained=FOLDER` does for a model that has moved.
         """
-        path = find_checkpoint(run)
-        verify(path)
-        checkpoint = read_checkpoint(path)
+        path = verified(find_checkpoint(run, ema), weights_content(ema), together=_ranks_open_together.get())
+        checkpoint = read_lazily(path, weights_content(ema))
         module = cls._class_for(CheckpointRecord.read(checkpoint).module, path).from_arguments(
             {**checkpoint["hyper_parameters"], **changes, "trust_remote_code": trust_remote_code}
         )
         kept = {name: value for name, value in checkpoint["hyper_parameters"].items() if name not in changes}
         if not is_ours(type(module)) and (changed := differences("", kept, module.hparams)):
             raise UserError(f"{type(module).__name__} is not rebuilt as {path} records it: {'; '.join(changed)}.")
-        checkpoint["state_dict"] = saved_format.evaluation_weights(checkpoint, ema)
-        notice = weights_notice(checkpoint, ema, path)
+        notice = weights_notice(read_outline(path), ema, path)
         module._weights_are_chosen = True
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
@@ -144,7 +147,11 @@ class CheckpointHooks(L.LightningModule):
     def _start_from(self, run: str) -> None:
         path = find_checkpoint(run)
         moved = self.moved_models(read_outline(path))
-        source = type(self).from_run(path, trust_remote_code=self.trust_remote_code, **moved)
+        outside = _ranks_open_together.set(attached_trainer(self) is not None)
+        try:
+            source = type(self).from_run(path, trust_remote_code=self.trust_remote_code, **moved)
+        finally:
+            _ranks_open_together.reset(outside)
         weights, self.trained_on = source.state_dict(), source.trained_on
         current = self.state_dict()
         if changed := saved_format.shape_differences(weights, current):
@@ -169,6 +176,10 @@ class CheckpointHooks(L.LightningModule):
     def trained_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    def omitted_weights(self) -> list[str]:
+        """Return the names of the weights that a checkpoint leaves out."""
+        return [name for name in self.frozen_pretrained_names() if name not in self.inherited]
+
     def export(self, folder: str | Path) -> None:
         """Write the model as safetensors with its tokenizer, in the Hugging Face layout, to a new or empty folder."""
         with self.exporting(folder) as target:
@@ -190,7 +201,7 @@ class CheckpointHooks(L.LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.require_not_diverged()
         checkpoint[LOSS_WATCH_KEY] = self.loss_watch.state_dict()
-        omitted = [name for name in self.frozen_pretrained_names() if name not in self.inherited]
+        omitted = self.omitted_weights()
         for name in omitted:
             del checkpoint["state_dict"][name]
         ours = isinstance(self.data, BaseDataModule)

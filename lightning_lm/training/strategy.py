@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -19,7 +21,8 @@ from lightning_lm.models.deferred import deferring, replace_tensors, stop_deferr
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.modes import reconcile_tf32_switches
 from lightning_lm.models.sharding import in_memory, laid_out_like, on_meta_device, reshard
-from lightning_lm.runs.checkpoints.files import SafeCheckpointIO, read_checkpoint, verify, write_sharded
+from lightning_lm.runs.checkpoints.plugin import SafeCheckpointIO, load_together
+from lightning_lm.runs.checkpoints.writing import BackgroundSave, write_sharded
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -37,6 +40,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         super().__init__(tensor_parallel_size=1, timeout=timedelta(minutes=timeout_minutes))
         self.activation_checkpointing = activation_checkpointing
         self.checkpoint_io = SafeCheckpointIO()
+        self._timeout_minutes = timeout_minutes
+        self._saving_group: dist.ProcessGroup | None = None
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -92,12 +97,29 @@ class FSDP2Strategy(ModelParallelStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return Strategy.optimizer_state(self, optimizer)
 
+    def prepare_background_saves(self) -> None:
+        """Connect the ranks a second time, on the CPU, so that a saving thread never crosses training's messages."""
+        if self._saving_group is not None:
+            return
+        try:
+            self._saving_group = dist.new_group(backend="gloo", timeout=timedelta(minutes=self._timeout_minutes))
+        except RuntimeError as error:
+            raise UserError(
+                f"The ranks cannot connect through gloo, which saving in the background needs ({error}). Name the "
+                "network interface in GLOO_SOCKET_IFNAME, or set the Checkpointer's background to false."
+            ) from error
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        write_sharded(checkpoint, Path(self.broadcast(filepath)))
+        path = Path(self.broadcast(filepath))
+        if isinstance(storage_options, BackgroundSave):
+            self.prepare_background_saves()
+            storage_options.start(partial(write_sharded, path=path, group=self._saving_group), checkpoint)
+        else:
+            write_sharded(checkpoint, path)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        verify(Path(checkpoint_path))
-        return read_checkpoint(checkpoint_path, self.mesh)
+        assert self.lightning_module is not None
+        return load_together(Path(checkpoint_path), self.lightning_module.trainer.state.fn == "fit", self.mesh)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None

@@ -11,8 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_lm import UserError, last_checkpoint
-from lightning_lm.runs.checkpoints import files
-from lightning_lm.runs.checkpoints.files import read_checkpoint, write_file, write_sharded
+from lightning_lm.files import remove
+from lightning_lm.runs.checkpoints.files import read_checkpoint
+from lightning_lm.runs.checkpoints.writing import write_file, write_sharded
 from tests.running import in_processes, on_ranks
 
 
@@ -61,7 +62,7 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint(ranks, victim, 
 
     survivors = []
     for stage in itertools.count():
-        files.remove(Path("run"))
+        remove(Path("run"))
         codes = in_processes(lambda stage=stage: save_twice(stage), ranks)
         survivors.append(surviving_step())
         if codes == [0] * ranks:
@@ -91,9 +92,9 @@ def test_a_full_disk_is_reported_on_every_rank_and_costs_nothing(ranks):
 def test_a_missing_shard_makes_a_folder_damaged(capsys):
     on_ranks(lambda: [write(step, f"step-{step}.ckpt", 2) for step in (9, 10)])
     assert surviving_step() == 10
-    Path("run/step-10.ckpt/shard-00001.pt").unlink()
+    Path("run/step-10.ckpt/weights/__1_0.distcp").unlink()
     assert surviving_step() == 9
-    assert "shard-00001.pt is damaged" in capsys.readouterr().out
+    assert "weights/__1_0.distcp is missing" in capsys.readouterr().out
 
 
 def test_code_in_a_checkpoint_is_not_run():

@@ -15,9 +15,10 @@ from safetensors.torch import save_file
 from lightning_lm.errors import UserError
 from lightning_lm.runs.checkpoints import inventory, pruning
 from lightning_lm.runs.checkpoints.choice import SCORES_KEY, best_checkpoint
-from lightning_lm.runs.checkpoints.files import INDEX_FILE, SHARDED_KEY, read_checkpoint, shard_file, verify
+from lightning_lm.runs.checkpoints.files import read_checkpoint, verify
 from lightning_lm.runs.checkpoints.inventory import Footprint, Inventory, StoredCheckpoint
 from lightning_lm.runs.checkpoints.pruning import Policy, delete, linked_to, strip
+from lightning_lm.runs.checkpoints.sharded import INDEX_FILE, SHARDED_KEY, shard_file
 
 WEIGHT = torch.arange(4096.0).reshape(4, -1)
 
@@ -191,7 +192,7 @@ def test_what_only_has_the_name_stays(tmp_path):
     save(tmp_path / "1.ckpt.damaged", 1)
     truncate(save(tmp_path / "1.ckpt.damaged1", 1))
     save_sharded(tmp_path / "newer-format.ckpt", 1)
-    torch.save({"format_version": 2, "ranks": 3}, tmp_path / "newer-format.ckpt" / INDEX_FILE)
+    torch.save({"format_version": 3, "ranks": 3}, tmp_path / "newer-format.ckpt" / INDEX_FILE)
     save(tmp_path / "9.ckpt", 9)
     folder_of(tmp_path / "checkpoint-9", "trainer_state.json")
     folder_of(tmp_path / "step_9", "random_states_0.pkl")

@@ -1,6 +1,8 @@
 """Which checkpoint a folder means: its newest complete one, or its best."""
 
+import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +12,9 @@ import lightning as L
 
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_choice, suggest
-from lightning_lm.runs.checkpoints.files import DamagedCheckpointError, read_outline, verify
+from lightning_lm.ranks import gathered, rank_and_size
+from lightning_lm.runs.checkpoints.archives import DamagedCheckpointError
+from lightning_lm.runs.checkpoints.files import Content, read_outline, verify, verify_lengths
 from lightning_lm.runs.checkpoints.record import RECORD_KEY
 from lightning_lm.settings import VAL_LEFT_OUT
 
@@ -18,6 +22,11 @@ from lightning_lm.settings import VAL_LEFT_OUT
 SCORES_KEY = "lightning_lm_scores"
 
 Mode = Literal["min", "max"]
+
+# The sharded checkpoints that a process has passed over. The ranks that it starts must make the same choice.
+_DAMAGED_VARIABLE = "LIGHTNING_LM_DAMAGED_CHECKPOINTS"
+# For each checkpoint that was chosen before its checksums were read, those that come next.
+_next_choices: dict[Path, list[Path]] = {}
 
 
 @dataclass
@@ -56,13 +65,18 @@ def last_checkpoint(folder: str | Path) -> Path | None:
     """The newest complete checkpoint of a run folder, or None: a value for `Trainer.fit(ckpt_path=...)`.
 
     One without the optimizer's state is named only if all are so. A damaged one is passed over with a warning.
+    One of several ranks does not read a sharded checkpoint's files here. The ranks share that work as they load it,
+    and pass over a damaged one then.
     """
     outlines = sorted(_newest_first(Path(folder)), key=lambda pair: not pair[1]["resumable"])
-    return _first_intact([path for path, _ in outlines])
+    return _first_intact([path for path, _ in outlines], "all")
 
 
-def best_checkpoint(folder: str | Path) -> Path | None:
-    """The best complete checkpoint by the run's monitored metric, or the newest if it monitors none."""
+def best_checkpoint(folder: str | Path, ema: bool = True) -> Path | None:
+    """The best complete checkpoint by the run's monitored metric, or the newest if it monitors none.
+
+    Only the weights are checked: the average if it has one and `ema` is set, or else the training weights.
+    """
     outlines = _newest_first(Path(folder))
     comparable = [(path, outline) for path, outline in outlines if outline["left_out"] == outlines[0][1]["left_out"]]
     scored = [(path, outline[SCORES_KEY]) for path, outline in comparable if outline.get(SCORES_KEY)]
@@ -71,7 +85,27 @@ def best_checkpoint(folder: str | Path) -> Path | None:
         name, latest = next(iter(scored[0][1].items()))
         values = {path: scores[name]["value"] for path, scores in scored if name in scores}
         ranked = sorted(values, key=values.__getitem__, reverse=latest["mode"] == "max")
-    return _first_intact(ranked + [path for path, _ in outlines if path not in ranked])
+    return _first_intact(ranked + [path for path, _ in outlines if path not in ranked], weights_content(ema))
+
+
+def weights_content(ema: bool) -> Content:
+    return "ema_weights" if ema else "training_weights"
+
+
+def verified(path: Path, content: Content, together: bool = False) -> Path:
+    """Return the checkpoint once it has passed `verify`, or the next in line if it was chosen unread and fails."""
+    candidates = [path, *_next_choices.get(path.resolve(), ())]
+    *earlier, last = gathered(candidates)[0] if together else candidates
+    for candidate in earlier:
+        try:
+            verify(candidate, content, together)
+        except DamagedCheckpointError as error:
+            _pass_over(error)
+            _note_damage(candidate, content)
+        else:
+            return candidate
+    verify(last, content, together)
+    return last
 
 
 def best_score(folder: str | Path) -> dict[str, float]:
@@ -99,15 +133,43 @@ def _newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
     return sorted(outlines, key=lambda pair: (pair[1]["global_step"], pair[1]["has_callbacks"]), reverse=True)
 
 
-def _first_intact(paths: list[Path]) -> Path | None:
-    for path in paths:
+def _first_intact(paths: list[Path], content: Content) -> Path | None:
+    for place, path in enumerate(paths):
+        is_shared_work = path.is_dir() and _is_one_of_several_ranks()
+        if is_shared_work and _damage_mark(path, content) in _noted_damage():
+            continue
         try:
-            verify(path)
+            if is_shared_work:
+                verify_lengths(path)
+                _next_choices[path.resolve()] = paths[place + 1 :]
+            else:
+                verify(path, content)
         except DamagedCheckpointError as error:
             _pass_over(error)
+            _note_damage(path, content)
         else:
             return path
     return None
+
+
+def _is_one_of_several_ranks() -> bool:
+    """A script chooses its checkpoint before the ranks have met, so the launcher's variables count too."""
+    launched = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    return max(rank_and_size()[1], *launched) > 1
+
+
+def _noted_damage() -> list[str]:
+    return json.loads(os.environ.get(_DAMAGED_VARIABLE, "[]"))
+
+
+def _note_damage(path: Path, content: Content) -> None:
+    if path.is_dir():
+        os.environ[_DAMAGED_VARIABLE] = json.dumps(sorted({*_noted_damage(), _damage_mark(path, content)}))
+
+
+def _damage_mark(folder: Path, content: Content) -> str:
+    """A checkpoint that is later saved under the same name has another time."""
+    return f"{content} {folder.stat().st_mtime_ns} {folder.resolve()}"
 
 
 def _pass_over(error: DamagedCheckpointError) -> None:

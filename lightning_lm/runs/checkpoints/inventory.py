@@ -8,7 +8,7 @@ import json
 import re
 import stat
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -17,34 +17,28 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from lightning_lm.errors import UserError
 from lightning_lm.files import PARTIAL_SUFFIX, finished_name
 from lightning_lm.models.foreign_pickles import load_tensors_only
+from lightning_lm.runs.checkpoints.archives import DamagedCheckpointError
 from lightning_lm.runs.checkpoints.choice import SCORES_KEY, Mode, left_out_of_val
-from lightning_lm.runs.checkpoints.files import (
-    INDEX_FILE,
-    SHARDED_FORMAT_VERSION,
-    DamagedCheckpointError,
-    read_outline,
-    shard_file,
-    verify,
-)
+from lightning_lm.runs.checkpoints.files import read_outline, verify
 from lightning_lm.runs.checkpoints.origin import STAMP_KEY, Origin, Stamp, is_numbered, is_savers_name
+from lightning_lm.runs.checkpoints.record import OPTIMIZER_KEYS
+from lightning_lm.runs.checkpoints.sharded import INDEX_FILE, has_nan, is_own_entry, open_folder
 
 # A folder gets this name before it is deleted, so that no program takes what a kill leaves of it for a checkpoint.
 DELETING_PREFIX = ".lightning-lm-deleting-"
-OPTIMIZER_KEYS = ("optimizer_states", "lr_schedulers")
 
 Kind = Literal["file", "sharded", "distributed", "hugging_face", "accelerate", "leftover", "unknown"]
 
 _NUMBERED = re.compile(r"(checkpoint[-_]|step_)([0-9]+)")
 _RANDOM_STATES = re.compile(r"random_states_[0-9]+\.pkl")
-_SHARDED_PART = re.compile(r"index\.pt|shard-[0-9]+\.pt")
 _TRAINING_STATE = re.compile(
     r"(pytorch_|adapter_)?model.*\.(safetensors|bin)|(optimizer|scheduler).*\.(pt|bin)|rng_state.*\.pth"
     r"|training_args\.bin|trainer_state\.json"
 )
 _TRACKED_PATHS = ("best_model_path", "last_model_path")  # In the state of Lightning's ModelCheckpoint.
-_NAN_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRUNER_SETTINGS = "trainer.callbacks.CheckpointPruner."
 KEEPING_RULES = ("keep_best", "monitor", "mode", "keep_every_n_steps", "milestones")
@@ -100,12 +94,15 @@ class Inventory:
         """Return the Lightning checkpoint at this path, if it is one."""
         return self._recognise(path)
 
-    def is_intact(self, checkpoint: StoredCheckpoint) -> bool:
-        """Return whether the files match their checksums, or their stated length where a format has no checksum."""
+    def is_intact(self, checkpoint: StoredCheckpoint, verify_sharded: Callable[[Path], None] = verify) -> bool:
+        """Return whether the files match their checksums, or their stated length where a format has no checksum.
+
+        One with NaN is not intact, since a diverged run's checkpoints must not displace its good ones.
+        """
         key = (checkpoint.path, checkpoint.footprint)
         if key not in self._intact:
             try:
-                _check(checkpoint)
+                _check(checkpoint, verify_sharded)
                 self._intact[key] = True
             except (DamagedCheckpointError, OSError, ValueError, KeyError):
                 self._intact[key] = False
@@ -117,7 +114,7 @@ class Inventory:
         if path.name.startswith(DELETING_PREFIX):
             return StoredCheckpoint(path, "leftover", footprint(path))
         if path.suffix == PARTIAL_SUFFIX and finished_name(path.name).endswith(".ckpt"):
-            ours = path.is_file() or all(_SHARDED_PART.fullmatch(part.name) for part in path.iterdir())
+            ours = path.is_file() or all(map(is_own_entry, path.iterdir()))
             return StoredCheckpoint(path, "leftover" if ours else "unknown", footprint(path))
         if path.suffix == ".ckpt":
             key = (path, footprint(path))
@@ -160,13 +157,19 @@ def _lightning_folder(found: StoredCheckpoint) -> StoredCheckpoint:
         written = (folder / ".metadata").exists() and zipfile.is_zipfile(folder / "meta.pt")
         return _described(found, _content(folder / "meta.pt")[0]) if written else found
     if not zipfile.is_zipfile(folder / INDEX_FILE):
-        return replace(found, kind="sharded") if shard_file(folder, 0).exists() else found
+        has_shards = any(is_own_entry(entry) for entry in folder.iterdir() if entry.name != INDEX_FILE)
+        return replace(found, kind="sharded") if has_shards else found
     index, plain = _content(folder / INDEX_FILE)
-    if not isinstance(index.get("ranks"), int) or index.get("format_version") != SHARDED_FORMAT_VERSION:
+    try:
+        sharded = open_folder(folder, index)
+    except UserError:  # It is someone else's index, or of a later version.
         return found
     found = replace(found, kind="sharded", plain=plain)
-    written = all(zipfile.is_zipfile(shard_file(folder, rank)) for rank in range(index["ranks"]))
-    return _described(found, index.get("checkpoint", index)) if written else found
+    try:
+        sharded.require_complete()
+    except DamagedCheckpointError:
+        return found
+    return _described(found, index["checkpoint"])
 
 
 def _described(found: StoredCheckpoint, content: dict[str, Any]) -> StoredCheckpoint:
@@ -311,29 +314,38 @@ def _count(pattern: re.Pattern[str], folder: Path) -> int:
     return sum(bool(pattern.fullmatch(part.name)) for part in folder.glob("*"))
 
 
-def _require_no_nan(file: Path, values: Iterable[Any]) -> None:
-    """A diverged run's checkpoints must not displace its good ones. Infinity is left alone, since masks hold it."""
-    for value in values:
-        if isinstance(value, torch.Tensor) and value.dtype in _NAN_TYPES and value.isnan().any():
-            raise DamagedCheckpointError(f"{file} holds NaN.")
-
-
-def _check(checkpoint: StoredCheckpoint) -> None:
+def _check(checkpoint: StoredCheckpoint, verify_sharded: Callable[[Path], None]) -> None:
+    path = checkpoint.path
     if checkpoint.kind == "file":
-        verify(checkpoint.path)
-        if checkpoint.plain:
-            _require_no_nan(checkpoint.path, read_outline(checkpoint.path)["state_dict"].values())
-        return
+        verify(path)
+        if checkpoint.plain and any(map(has_nan, read_outline(path)["state_dict"].values())):
+            raise DamagedCheckpointError(f"{path} holds NaN.")
+    elif checkpoint.kind == "sharded":
+        _check_sharded(checkpoint, verify_sharded)
+    else:
+        _check_foreign_folder(checkpoint)
+
+
+def _check_sharded(checkpoint: StoredCheckpoint, verify_sharded: Callable[[Path], None]) -> None:
+    index, _ = _content(checkpoint.path / INDEX_FILE)
+    folder = open_folder(checkpoint.path, index)
+    if checkpoint.plain:
+        verify_sharded(checkpoint.path)
+    else:  # `verify` opens no index that holds other objects.
+        verify(checkpoint.path / INDEX_FILE)
+        for check in folder.checks(index["checkpoint"]):
+            check.run()
+    if folder.holds_nan():
+        raise DamagedCheckpointError(f"{checkpoint.path} holds NaN.")
+
+
+def _check_foreign_folder(checkpoint: StoredCheckpoint) -> None:
     for file in checkpoint.path.iterdir():
         if file.is_symlink() or not file.is_file():
             continue
         with file.open("rb") as stream:
             head = stream.read(9)
-            if checkpoint.kind == "sharded":
-                if _SHARDED_PART.fullmatch(file.name):
-                    verify(file)
-                    _require_no_nan(file, load_plain(file) if file.name != INDEX_FILE else ())
-            elif file.suffix in (".pt", ".pth", ".bin") and head.startswith(_ZIP_MAGIC):
+            if file.suffix in (".pt", ".pth", ".bin") and head.startswith(_ZIP_MAGIC):
                 verify(file)
             elif file.suffix == ".safetensors" and head[8:] == b"{":
                 size, header_size = file.stat().st_size, int.from_bytes(head[:8], "little")

@@ -6,21 +6,15 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from lightning_lm.errors import UserError, require_at_least, require_choice
-from lightning_lm.files import remove, sync, written_aside
+from lightning_lm.files import remove, sync
+from lightning_lm.runs.checkpoints.archives import replace_archive
 from lightning_lm.runs.checkpoints.choice import Mode
-from lightning_lm.runs.checkpoints.files import INDEX_FILE, SHARDED_KEY, shard_file
-from lightning_lm.runs.checkpoints.inventory import (
-    DELETING_PREFIX,
-    OPTIMIZER_KEYS,
-    StoredCheckpoint,
-    footprint,
-    load_plain,
-)
+from lightning_lm.runs.checkpoints.inventory import DELETING_PREFIX, StoredCheckpoint, footprint, load_plain
+from lightning_lm.runs.checkpoints.record import without_optimizer
+from lightning_lm.runs.checkpoints.sharded import open_folder
 
 # Something incomplete that changed more recently may still be being written.
 GRACE_SECONDS = 3600
@@ -207,32 +201,10 @@ def delete(checkpoint: StoredCheckpoint) -> bool:
 
 def strip(checkpoint: StoredCheckpoint) -> None:
     """Take the optimizer's state out of a plain checkpoint. At every moment it loads, with the same weights."""
-    file = checkpoint.path / INDEX_FILE if checkpoint.kind == "sharded" else checkpoint.path
-    stored = load_plain(file)
-    content = stored["checkpoint"] if checkpoint.kind == "sharded" else stored
-    if any([content.pop(key, None) for key in OPTIMIZER_KEYS]):  # noqa: C419 (a generator would stop at the first)
-        _rewrite(file, stored)
-    if checkpoint.kind != "sharded":
+    if checkpoint.kind == "sharded":
+        folder = open_folder(checkpoint.path)
+        folder.keep_only(without_optimizer(folder.index["checkpoint"]))
         return
-    # The index no longer refers to the optimizer's tensors. They are emptied in place, so that no other is renumbered.
-    needed = set(_shard_numbers(content))
-    for rank in range(stored["ranks"]):
-        shards = load_plain(shard_file(checkpoint.path, rank))
-        if any(rows.numel() for number, rows in enumerate(shards) if number not in needed):
-            kept = [rows if number in needed else torch.empty(0) for number, rows in enumerate(shards)]
-            _rewrite(shard_file(checkpoint.path, rank), kept)
-
-
-def _rewrite(file: Path, content: Any) -> None:
-    with written_aside(file) as partial:
-        remove(partial)  # It would be written through, if it were a link.
-        with partial.open("wb") as stream:
-            torch.save(content, stream)
-
-
-def _shard_numbers(tree: Any) -> Iterator[int]:
-    if isinstance(tree, dict) and SHARDED_KEY in tree:
-        yield tree[SHARDED_KEY]
-    elif isinstance(tree, dict | list | tuple):
-        for value in tree.values() if isinstance(tree, dict) else tree:
-            yield from _shard_numbers(value)
+    stored = load_plain(checkpoint.path)
+    if (kept := without_optimizer(stored)).keys() != stored.keys():
+        replace_archive(kept, checkpoint.path)

@@ -11,6 +11,7 @@ from lightning_lm.runs.migrations import migrated_fingerprint
 
 CHECKPOINT_FORMAT_VERSION = 2
 RECORD_KEY = "lightning_lm"
+OPTIMIZER_KEYS = ("optimizer_states", "lr_schedulers")
 # The key of the `EMA` callback's state, in which "average" maps parameter names to their averages.
 EMA_STATE_KEY = "EMA"
 EMA_FORMAT_VERSION = 1
@@ -56,6 +57,18 @@ def evaluation_weights(checkpoint: Mapping[str, Any], ema: bool = True) -> dict[
     beside = checkpoint.get(WEIGHTS_ONLY_EMA_KEY, {})
     require_known_format("The checkpoint's EMA", beside.get("format_version", 0), EMA_FORMAT_VERSION)
     return {**checkpoint["state_dict"], **beside.get("training_weights", {})}
+
+
+def with_one_set_of_weights(checkpoint: Mapping[str, Any], ema: bool) -> dict[str, Any]:
+    """Return the checkpoint with its `evaluation_weights` as `state_dict`, and no others."""
+    kept = {key: value for key, value in checkpoint.items() if key != WEIGHTS_ONLY_EMA_KEY}
+    if "callbacks" in kept:
+        kept["callbacks"] = {key: state for key, state in kept["callbacks"].items() if key != EMA_STATE_KEY}
+    return {**kept, "state_dict": evaluation_weights(checkpoint, ema)}
+
+
+def without_optimizer(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in checkpoint.items() if key not in OPTIMIZER_KEYS}
 
 
 def _average_in_callback(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:

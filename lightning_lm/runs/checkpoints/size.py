@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning as L
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_lm.errors import UserError
@@ -19,20 +20,20 @@ def checkpoint_bytes(
     Only shapes and types are read, so the module may be sharded, fake or on the meta device.
 
     Args:
-        module: Its weights are saved, and tied ones once.
+        module: Its parameters are counted, and tied ones once. Buffers are not, since only `state_dict` tells which
+            are saved, and in some strategies that gathers the model.
         optimizers: They need not have taken a step. One that is neither Adam nor SGD counts as having no state.
         ema: Whether the trained parameters have an average, which is kept in float32 at least.
         omitted: The names of the weights that the checkpoint leaves out.
     """
     left_out = set(omitted)
-    weights = {id(value): value for name, value in module.state_dict(keep_vars=True).items() if name not in left_out}
-    total = sum(value.numel() * value.element_size() for value in weights.values() if isinstance(value, Tensor))
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    total = _bytes({id(p): p for name, p in parameters.items() if name not in left_out}.values())
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            trained = sum(p.numel() * p.element_size() for p in group["params"] if p.requires_grad)
-            total += _moments(optimizer, group) * trained
+            total += _moments(optimizer, group) * _bytes(p for p in group["params"] if p.requires_grad)
     if ema:
-        total += sum(p.numel() * max(p.element_size(), 4) for p in module.parameters() if p.requires_grad)
+        total += _bytes((p for p in module.parameters() if p.requires_grad), least_each=4)
     return total
 
 
@@ -46,6 +47,10 @@ def require_room(folder: Path, needed: int, reclaimed: int = 0) -> None:
             "Free some space, or put the checkpoints on another disk (the Checkpointer's dirpath, or "
             "--trainer.default_root_dir)."
         )
+
+
+def _bytes(tensors: Iterable[Tensor], least_each: int = 0) -> int:
+    return sum(tensor.numel() * max(tensor.element_size(), least_each) for tensor in tensors if not is_lazy(tensor))
 
 
 def _moments(optimizer: Optimizer, group: dict[str, object]) -> int:
