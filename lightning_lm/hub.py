@@ -56,11 +56,11 @@ def pinned_commit(name: str, revision: str | None, kind: Repository, find: Calla
 
 def latest_commit(name: str, revision: str | None, kind: Repository) -> str | None:
     """Return the commit that the hub names now, or without a connection its cache. None if neither knows one."""
-    from huggingface_hub import resolve_revision
+    from huggingface_hub import is_offline_mode, resolve_revision
     from huggingface_hub.errors import RevisionResolutionError
 
     try:
-        return resolve_revision(name, repo_type=kind, revision=revision).resolved
+        return resolve_revision(name, repo_type=kind, revision=revision, local_files_only=is_offline_mode()).resolved
     except (OSError, ValueError, RevisionResolutionError):  # The load that follows explains what is wrong.
         return None
 

@@ -7,8 +7,10 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from lightning_lm.console_capture import uncaptured
 from lightning_lm.data import tokenizers
@@ -126,11 +128,14 @@ class ChatFormat:
         return first + rest if self.tokenizer.convert_tokens_to_ids(name) in whole else whole
 
     def _by_offsets(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
-        found = self.tokenizer(text, return_offsets_mapping=True, **_AS_TEMPLATE_TEXT)
+        found = self.tokenizer(text, return_offsets_mapping=True, return_attention_mask=False, **_AS_TEMPLATE_TEXT)
+        starts, ends = np.fromiter(chain.from_iterable(found["offset_mapping"]), np.int64).reshape(-1, 2).T
         # A token of spaces alone may have had its offsets trimmed to nothing.
-        offsets = [(min(start, end - 1), end) for start, end in found["offset_mapping"]]
-        learned = [any(start < high and end > low for low, high in spans) for start, end in offsets]
-        return Encoded(found["input_ids"], learned)
+        starts = np.minimum(starts, ends - 1)
+        learned = np.zeros(len(ends), bool)
+        for low, high in spans:
+            learned |= (starts < high) & (ends > low)
+        return Encoded(found["input_ids"], learned.tolist())
 
     def _by_prefixes(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
         """A tokenizer in Python has no offsets, so the text up to each border is tokenized too."""

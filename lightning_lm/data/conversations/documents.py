@@ -5,11 +5,13 @@ from __future__ import annotations
 import datetime
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lightning_lm.data import tokenizers
 from lightning_lm.data.conversations.chat_format import ChatFormat, marker_template
-from lightning_lm.data.conversations.layouts import read_conversations
+from lightning_lm.data.conversations.chunks import map_conversations
+from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.reader import read_rows
 from lightning_lm.data.sources import Source
@@ -71,15 +73,7 @@ def conversation_tokens(source: Source, tokenizer: PreTrainedTokenizerBase, note
     start = tokenizers.start_tokens(tokenizer)
     skipped: Counter[str] = Counter()
     tally, count = Tally(), 0
-    for conversation in read_conversations(source, skipped, answered=False, tally=tally):
-        try:
-            written, escape = chat.write(conversation.messages, conversation.tools)
-        except UnfitRowError as error:
-            tally.leave_out(conversation.place, UnfitRowError(error.description, _WAY_OUT))
-            continue
-        if written.drops_reasoning:
-            tally.remarks["have reasoning in an earlier turn, which the chat template leaves out"] += 1
-        tokens = chat.tokenize(written, escape).tokens
+    for tokens in map_conversations(partial(_tokens, chat), source, skipped, tally, answered=False):
         count += 1
         yield tokens[len(start) :] if tokens[: len(start)] == start else tokens
     tally.require_few_left_out()
@@ -87,3 +81,13 @@ def conversation_tokens(source: Source, tokenizer: PreTrainedTokenizerBase, note
         raise UserError(f"{source} has only empty conversations; expected one with a turn. Fill it, or leave it out.")
     notes += [f"Skipped {number:,} × {kind} of {source}." for kind, number in skipped.items()]
     notes += tally.notes(source)
+
+
+def _tokens(chat: ChatFormat, conversation: Conversation, tally: Tally) -> list[int]:
+    try:
+        written, escape = chat.write(conversation.messages, conversation.tools)
+    except UnfitRowError as error:
+        raise UnfitRowError(error.description, _WAY_OUT) from error
+    if written.drops_reasoning:
+        tally.remarks["have reasoning in an earlier turn, which the chat template leaves out"] += 1
+    return chat.tokenize(written, escape).tokens

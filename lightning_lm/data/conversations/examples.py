@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -19,7 +19,8 @@ from tqdm.auto import tqdm
 from lightning_lm.data import tokenizers
 from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.conversations.chat_format import ChatFormat
-from lightning_lm.data.conversations.layouts import Conversation, read_conversations
+from lightning_lm.data.conversations.chunks import map_conversations
+from lightning_lm.data.conversations.layouts import Conversation
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.messages import is_learned, reasoning_of
 from lightning_lm.data.datamodule import skipped_notes
@@ -61,6 +62,13 @@ class Examples:
         return same_tokens | np.isin(self.conversation[places], train.conversation[trained])
 
 
+class _Example(NamedTuple):
+    sequence: np.ndarray
+    fate: str  # What `block_size` did to it.
+    conversation_hash: int
+    answer_hashes: list[int]
+
+
 @dataclass(frozen=True)
 class Encoder:
     chat: ChatFormat
@@ -84,21 +92,16 @@ class Encoder:
 
             def sequences() -> Iterator[np.ndarray]:
                 nonlocal unspelled
-                conversations = read_conversations(source, skipped, tally=tally)
-                for conversation in tqdm(conversations, f"Encoding {source}", leave=False, delay=2):
-                    try:
-                        encoded = list(self._encoded(conversation, tally))
-                    except UnfitRowError as error:
-                        tally.leave_out(conversation.place, error)
-                        continue
-                    for sequence, fate in encoded:
-                        fates[fate] += 1
-                        unspelled += unknown is not None and bool((sequence == ~unknown).any())
-                        if (sequence < 0).any():
-                            for end in _answer_ends(sequence):
-                                answers.extend([len(hashes), sequence_hash(sequence[:end]) >> 1])
-                            hashes.append(int(digest(conversation.messages)[:15], 16))
-                            yield sequence
+                conversations = map_conversations(self._of_conversation, source, skipped, tally)
+                for examples in tqdm(conversations, f"Encoding {source}", leave=False, delay=2):
+                    for example in examples:
+                        fates[example.fate] += 1
+                        unspelled += unknown is not None and bool((example.sequence == ~unknown).any())
+                        for answer_hash in example.answer_hashes:
+                            answers.extend([len(hashes), answer_hash])
+                        if example.answer_hashes:
+                            hashes.append(example.conversation_hash)
+                            yield example.sequence
 
             write_store(folder, sequences())
             tally.require_few_left_out()
@@ -118,6 +121,11 @@ class Encoder:
             TokenStore(folder), np.load(folder / "conversations.npy"), notes, np.load(folder / "answers.npy")
         )
 
+    def _of_conversation(self, conversation: Conversation, tally: Tally) -> list[_Example]:
+        encoded = list(self._encoded(conversation, tally))
+        conversation_hash = int(digest(conversation.messages)[:15], 16)
+        return [_Example(sequence, fate, conversation_hash, _answer_hashes(sequence)) for sequence, fate in encoded]
+
     def _encoded(self, conversation: Conversation, tally: Tally) -> Iterator[tuple[np.ndarray, str]]:
         """Yield each example, and what `block_size` did to it."""
         limit, cut = self.block_size, f"are longer than block_size={self.block_size} and were cut"
@@ -131,7 +139,8 @@ class Encoder:
         if written.drops_reasoning:
             tally.remarks["have reasoning in an earlier turn, which the chat template drops"] += 1
         tokens, learned = self.chat.tokenize(written, escape)
-        sequence = np.where(learned, ~np.array(tokens), tokens)[: len(learned) - learned[::-1].index(True)]
+        plain = np.array(tokens)
+        sequence = np.where(learned, ~plain, plain)[: len(learned) - learned[::-1].index(True)]
         if not any(learned[:limit]):
             cut = f"have no answer within block_size={limit} and were dropped"
         yield sequence[:limit], cut if len(sequence) > limit else ""
@@ -149,6 +158,8 @@ class Encoder:
                 yield [*source, tokenizer.eos_token_id], [*target, tokenizer.eos_token_id]
 
 
-def _answer_ends(sequence: np.ndarray) -> np.ndarray:
+def _answer_hashes(sequence: np.ndarray) -> list[int]:
+    """Return a hash of the tokens up to the end of each answer."""
     learned = sequence < 0
-    return np.flatnonzero(learned & ~np.r_[learned[1:], False]) + 1
+    ends = np.flatnonzero(learned & ~np.append(learned[1:], False)) + 1
+    return [sequence_hash(sequence[:end]) >> 1 for end in ends]

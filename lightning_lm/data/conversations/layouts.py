@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
@@ -46,6 +46,12 @@ class Conversation(NamedTuple):
     is_as_written: bool = True  # Whether the row needed no joining, parsing or dropping of nulls.
 
 
+class NumberedRow(NamedTuple):
+    number: int
+    place: str
+    cells: Mapping[str, Any]
+
+
 def read_conversations(
     source: Source, skipped: Counter[str], answered: bool = True, tally: Tally | None = None
 ) -> Iterator[Conversation]:
@@ -54,9 +60,23 @@ def read_conversations(
     The other rows go into `tally`, which the caller judges. With no tally, too many of them are refused at the end.
     """
     counts = tally or Tally()
+    yield from conversations_of(numbered_rows(source, skipped), source, answered, counts)
+    if tally is None:
+        counts.require_few_left_out()
+
+
+def numbered_rows(source: Source, skipped: Counter[str]) -> Iterator[NumberedRow]:
+    for number, (place, cells) in enumerate(read_rows(source, _LEADING_COLUMNS, skipped)):
+        yield NumberedRow(number, place, cells)
+
+
+def conversations_of(
+    rows: Iterable[NumberedRow], source: Source, answered: bool, counts: Tally
+) -> Iterator[Conversation]:
+    """Yield those of a source's `rows` that are whole, and count all of them."""
     tables = tuple(f"{file}, " for file in source.files if file.format in ("csv", "tsv"))
     parquet_files = tuple(f"{file}, " for file in source.files if file.format == "parquet")
-    for number, (place, cells) in enumerate(read_rows(source, _LEADING_COLUMNS, skipped)):
+    for number, place, cells in rows:
         counts.count_row(place)
         # A spreadsheet may have "Loss weight" for loss_weight.
         given = {re.sub("[ -]", "_", name): value for name, value in cells.items() if value not in (None, "")}
@@ -79,8 +99,6 @@ def read_conversations(
             raise UserError(f"{place}: {error}. Fix this row, or remove it.") from error
         if messages:
             yield Conversation(place, messages, tools, number, is_as_written and is_unchanged)
-    if tally is None:
-        counts.require_few_left_out()
 
 
 def checked(turns: Any, tools: Any = None) -> tuple[list[Message], list[Entry] | None]:

@@ -1,7 +1,7 @@
 """Rows that cannot be learned whole are left out and counted by cause, and too many of them refuse their file."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lightning_lm.errors import UserError
 
@@ -21,7 +21,8 @@ class UnfitRowError(UserError):
 @dataclass
 class _Cause:
     first_place: str
-    first_error: UnfitRowError
+    description: str  # Of the first row.
+    way_out: str
     rows: int = 0
 
 
@@ -39,7 +40,17 @@ class Tally:
 
     def leave_out(self, place: str, error: UnfitRowError) -> None:
         causes = self._causes.setdefault(_file_of(place), {})
-        causes.setdefault(error.cause, _Cause(place, error)).rows += 1
+        causes.setdefault(error.cause, _Cause(place, error.description, error.way_out)).rows += 1
+
+    def add(self, later: "Tally") -> None:
+        """Count the rows of another tally, which follow these."""
+        self.rows.update(later.rows)
+        self.remarks.update(later.remarks)
+        self.unread_columns |= later.unread_columns
+        for file, causes in later._causes.items():
+            known = self._causes.setdefault(file, {})
+            for name, cause in causes.items():
+                known.setdefault(name, replace(cause, rows=0)).rows += cause.rows
 
     def require_few_left_out(self) -> None:
         for file, causes in self._causes.items():
@@ -47,8 +58,7 @@ class Tally:
             if count <= MOST_LEFT_OUT * total:
                 continue
             reasons = [
-                f"{cause.first_place}: {cause.first_error.description}, in {cause.rows:,} of {total:,} rows. "
-                f"{cause.first_error.way_out}"
+                f"{cause.first_place}: {cause.description}, in {cause.rows:,} of {total:,} rows. {cause.way_out}"
                 for cause in sorted(causes.values(), key=lambda cause: -cause.rows)
             ]
             summary = (
@@ -59,7 +69,7 @@ class Tally:
     def notes(self, source: object) -> list[str]:
         notes = [
             f"Left out {cause.rows:,} of {self.rows[file]:,} rows, the first at {cause.first_place}: "
-            f"{cause.first_error.description}."
+            f"{cause.description}."
             for file, causes in self._causes.items()
             for cause in causes.values()
         ]

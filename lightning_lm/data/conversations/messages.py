@@ -24,6 +24,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_learned(message: Message) -> bool:
@@ -92,7 +93,7 @@ def clean_text(value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise UserError(f"{reprlib.repr(value)} is no text (in JSON, text is within quotes)")
     stripped = (value or "").strip()
-    if any("\ud800" <= character <= "\udfff" for character in set(stripped)):
+    if _SURROGATE.search(stripped):
         raise UserError("the text has half of a surrogate pair")
     return stripped
 
