@@ -1,8 +1,9 @@
 """From sequences to rows, and from rows to padded tensors."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from lightning_lm.data.spans import Spans
 from lightning_lm.data.store import TokenStore
+from lightning_lm.data.widths import widened
 
 IGNORED = -100
 
@@ -63,6 +65,20 @@ def collate(rows: Sequence[Sequence[np.ndarray]], padding_side: PaddingSide, iso
     return {**tensors, "needs_mask": needs_mask, "padded": not segments.all()}
 
 
+def with_rounded_width(batch: Mapping[str, Any], widest: int | None) -> dict[str, Any]:
+    """Pad a batch from `collate`, and its further [rows, positions] tensors, to one of a few widths.
+
+    The padding goes on the right whatever the batch's own side, since there a causal model needs no mask for it.
+    """
+    tensors = {
+        name: widened(value, widest, IGNORED if name == "labels" else 0)
+        for name, value in batch.items()
+        if isinstance(value, torch.Tensor)
+    }
+    is_wider = tensors["input_ids"].shape != batch["input_ids"].shape
+    return {**batch, **tensors, "padded": batch["padded"] or is_wider}
+
+
 @dataclass(frozen=True)
 class PackedRows:
     """Rows over a store: `order` lists its sequences, repeats allowed, and `bounds` groups that list."""
@@ -80,3 +96,13 @@ class PackedRows:
         members = [self.order[self.bounds[row] : self.bounds[row + 1]] for row in rows]
         sequences = [[self.store[index] for index in row] for row in members]
         return collate(sequences or [[]], self.padding_side, self.isolate)
+
+    @cached_property
+    def widest(self) -> int:
+        """The longest row's tokens. Rows that are all of one length therefore get no padding."""
+        start = len(self.store.corpus.start) if isinstance(self.store, Spans) else 0
+        ends = np.r_[0, np.cumsum(self.store.lengths[self.order] + start)]
+        return int(np.diff(ends[self.bounds]).max())
+
+    def rounded_batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return with_rounded_width(self.batch(rows), self.widest)

@@ -6,13 +6,14 @@ shape tells nothing about it. `places` is 0 at text, and 1 + the cell's number i
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_lm.data.packing import collate
+from lightning_lm.data.packing import collate, with_rounded_width
 from lightning_lm.data.store import TokenStore
 
 
@@ -57,6 +58,15 @@ class ImageRows:
             places[index, : joined.shape[1]], filler[index, : joined.shape[1]] = joined[1:]
         names = {"names": [self.names[row] for row in rows]} if self.names is not None else {}
         return {**batch, "places": places, "filler": filler.bool(), **names}
+
+    def rounded_batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return with_rounded_width(self.batch(rows), self._widest)
+
+    @cached_property
+    def _widest(self) -> int:
+        cells, caption = self.layout.cells, self.layout.caption_length
+        lengths = [sum(cells if isinstance(part, int) else caption for part in sample) for sample in self.samples]
+        return int(np.diff(np.r_[0, np.cumsum(lengths)][self.bounds]).max())
 
     def _columns(self, sample: Sequence[list[int] | int], store: TokenStore) -> np.ndarray:
         """Return [3, positions]: tokens, places, and 1 at each end token after a text's first."""
