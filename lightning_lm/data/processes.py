@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# About what a worker needs to import torch and transformers.
+# Of CPU time, which a busy machine does not stretch. It is about what a worker needs to import torch and transformers.
 SECONDS_ALONE = 5.0
 # Each takes some 400 MB, and one process reads for all of them.
 _MOST_WORKERS = 16
@@ -43,9 +43,9 @@ def map_in_processes(function: Callable[[Item], Result], items: Iterable[Item]) 
     remaining = iter(items)
     working = 0.0
     for item in remaining:
-        started = time.perf_counter()
+        started = time.process_time()
         result = function(item)
-        working += time.perf_counter() - started
+        working += time.process_time() - started
         yield result
         if working >= SECONDS_ALONE:
             break

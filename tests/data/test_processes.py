@@ -92,6 +92,8 @@ def test_conversations_give_the_same_files_from_several_processes(monkeypatch):
         f"Left out 2 of 200 rows, the first at {file}, line {line}" for line in (32, 34)
     ]
     spread_at_once(monkeypatch)
+    spread = processes._map_with_workers  # One worker is enough here, and each imports transformers.
+    monkeypatch.setattr(processes, "_map_with_workers", lambda *arguments: spread(*arguments[:-1], workers=1))
     monkeypatch.setattr(chunks, "ROWS_PER_CHUNK", 8)
     assert stored("spread") == (notes, files)
 

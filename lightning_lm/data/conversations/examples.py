@@ -23,7 +23,6 @@ from lightning_lm.data.conversations.chunks import map_conversations
 from lightning_lm.data.conversations.layouts import Conversation
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
 from lightning_lm.data.conversations.messages import is_learned, reasoning_of
-from lightning_lm.data.datamodule import skipped_notes
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, sequence_hash, write_store
 from lightning_lm.errors import UserError
@@ -82,6 +81,8 @@ class Encoder:
         return [_ENCODING_VERSION, tokenizer, chat.template, chat.written_date, self.block_size, self.encoder_decoder]
 
     def examples(self, source: Source) -> Examples:
+        from lightning_lm.data.datamodule import skipped_notes  # Here, so that workers need not import Lightning.
+
         def build(folder: Path) -> None:
             skipped: Counter[str] = Counter()
             fates: Counter[str] = Counter()
