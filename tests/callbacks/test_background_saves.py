@@ -44,9 +44,10 @@ class Small(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.1)
 
 
-def fit(strategy, *callbacks, folder="run"):
+def fit(strategy, *callbacks, folder="run", steps=6, resume=False):
     options = {"default_root_dir": folder, "callbacks": list(callbacks), **strategy_options(strategy)}
-    running.trainer(max_steps=6, **options).fit(Small(), DataLoader(torch.arange(36.0).view(12, 3)))
+    rows, checkpoint = DataLoader(torch.arange(36.0).view(12, 3)), last_checkpoint(folder) if resume else None
+    running.trainer(max_steps=steps, **options).fit(Small(), rows, ckpt_path=checkpoint)
 
 
 def before_background_writes(action):
@@ -185,6 +186,24 @@ def test_kills_during_background_saves_lose_nothing(tiny):
 
     running.on_ranks(start_from_it)
     torch.testing.assert_close(running.final_state("next")["state_dict"], average, rtol=0, atol=0)
+
+
+def test_ranks_pass_over_a_corrupt_checkpoint_as_they_load_it():
+    def run():
+        fit("fsdp", Checkpointer(every_n_epochs=1), CheckpointPruner(2), steps=12)
+        if rank() == 0:
+            shutil.copytree("run", "whole")
+            file = Path("run/checkpoints/step-000012.ckpt/optimizer/__1_0.distcp")
+            file.write_bytes(file.read_bytes()[::-1])
+        torch.distributed.barrier()
+        fit("fsdp", Checkpointer(every_n_epochs=1), CheckpointPruner(1, strip_finished=True), steps=12, resume=True)
+
+    running.on_ranks(run)
+    kept = sorted(path.name for path in Path("run/checkpoints").iterdir())
+    assert kept == ["step-000012.ckpt", "step-000012.ckpt.damaged"]
+    found, expected = (running.final_state(folder) for folder in ("run", "whole"))
+    torch.testing.assert_close(found["state_dict"], expected["state_dict"], rtol=0, atol=0)
+    assert "optimizer_states" not in found
 
 
 def test_another_plugin_is_refused():
