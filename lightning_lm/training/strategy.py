@@ -41,7 +41,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         self.activation_checkpointing = activation_checkpointing
         self.checkpoint_io = SafeCheckpointIO()
         self._timeout_minutes = timeout_minutes
-        self._saving_group: dist.ProcessGroup | None = None
+        self._saving_group: Any = None
 
     @property
     def mesh(self) -> DeviceMesh:

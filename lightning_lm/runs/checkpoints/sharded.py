@@ -205,7 +205,7 @@ def placeholders_in(tree: Any) -> list[Placeholder]:
 
 def checksum(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def has_nan(value: Any) -> bool:
