@@ -1,6 +1,7 @@
 """What a model expects after each of many prompts, on one rank or shared between several."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning_lm.models.modes import evaluating
 from lightning_lm.models.next_token import NextToken, PromptGroup
 from lightning_lm.models.sharding import call_gathered, is_sharded
 from lightning_lm.models.split_model import SplitModel
-from lightning_lm.ranks import gathered, rank_and_size
+from lightning_lm.ranks import gathered, rank_and_size, stopping_point
 
 # Larger groups are divided, so that ranks finish together and a progress bar moves.
 _MOST_PROMPTS = 256
@@ -84,21 +85,24 @@ def log_probabilities(
         loads[idlest] += sizes[at]
     split = SplitModel(model)
 
-    def run() -> dict[int, Tensor]:
-        reader, found = NextToken(split), {}
-        passes = sum(reader.passes(pieces[at][1]) for at in shares[rank]) if reader.budget.sharded else 0
+    def read(reader: NextToken, places: list[int]) -> dict[int, Tensor]:
+        passes = sum(reader.passes(pieces[at][1]) for at in places) if reader.budget.sharded else 0
         # Agreed first, since each rank has its own budget, and none can speak while another is in a pass.
         idle = max(reader.budget.from_each_rank(passes)) - passes
-        total = sum(len(pieces[at][1].prompts) for at in shares[rank])
-        with tqdm(None, label, total, leave=False, delay=5, disable=bool(rank)) as bar:
-            for at in shares[rank]:
-                found[at] = reader.log_probabilities(pieces[at][1], candidates)
-                bar.update(len(found[at]))
+        found = {at: reader.log_probabilities(pieces[at][1], candidates) for at in places}
         reader.idle(idle)
         return found
 
-    with evaluating(model):
-        own = call_gathered(model, run)
+    own: dict[int, Tensor] = {}
+    total = sum(len(pieces[at][1].prompts) for at in shares[rank])
+    with evaluating(model), tqdm(None, label, total, leave=False, delay=5, disable=bool(rank)) as bar:
+        reader = call_gathered(model, lambda: NextToken(split))
+        for turn in range(max(map(len, shares))):  # A piece for each rank, and those of a turn are alike in size.
+            if across_ranks:
+                stopping_point()
+            latest = call_gathered(model, partial(read, reader, shares[rank][turn : turn + 1]))
+            own |= latest
+            bar.update(sum(map(len, latest.values())))
     found = {at: values for share in (gathered(own) if ranks > 1 else [own]) for at, values in share.items()}
     by_group: list[list[Tensor]] = [[] for _ in groups]
     for at, (index, _) in enumerate(pieces):

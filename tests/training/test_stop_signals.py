@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
 from lightning_lm import best_checkpoint, last_checkpoint
-from lightning_lm.callbacks import EMA, Checkpointer, GenerationMetrics, RunRecorder
+from lightning_lm.callbacks import EMA, MMLU, Checkpointer, GenerationMetrics, RunRecorder
 from lightning_lm.ranks import map_in_batches
 from lightning_lm.testing.running import strategy_options
 from tests import running
@@ -201,3 +201,18 @@ def test_those_workers_are_seeded_as_lightning_seeds_them():
         return batches
 
     assert drawn(Checkpointer()) == drawn()
+
+
+def test_mmlu_is_cut_short_on_a_sharded_model(tiny):
+    config = tiny_config("memorization", tiny)
+    exam = MMLU(tiny.mmlu, shots=0, max_length=30, before_training=False)
+
+    def run():
+        callbacks = [signal_at(1, "on_validation_epoch_end"), exam, RunRecorder(), Checkpointer()]
+        options = {"max_steps": 2, "val_check_interval": 1, **strategy_options("fsdp")}
+        trainer = running.trainer(callbacks=callbacks, default_root_dir="run", **options)
+        trainer.fit(instance(config["model"]), instance(config["data"]))
+
+    assert in_processes(run, 2) == [STOPPED] * 2
+    assert final_state("run")["global_step"] == 1
+    assert not Path("run/tables/mmlu.jsonl").exists()
