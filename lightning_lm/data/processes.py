@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 # Of CPU time, which a busy machine does not stretch. It is about what a worker needs to import torch and transformers.
 SECONDS_ALONE = 5.0
-# Each takes some 400 MB, and one process reads for all of them.
+# Each holds its own copy of the libraries, and one process reads for all of them.
 _MOST_WORKERS = 16
 _ITEMS_PER_WORKER = 2
 # The workers are the parallelism, so their libraries start no pools of threads.
