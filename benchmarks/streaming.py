@@ -1,4 +1,4 @@
-"""A stream's memory, disk, tokens a second and time to resume, on a made-up corpus and on ten times as much."""
+"""A stream's memory, disk, tokens a second and time to resume, on a made-up corpus and on ten copies of it."""
 
 import itertools
 import json
@@ -60,12 +60,15 @@ def measure(file, tokenizer, million_tokens):
 
 
 def main():
-    options = harness.options(harness.parser(__doc__), megabytes=(40, 400), million_tokens=(16, 160))
+    options = harness.options(harness.parser(__doc__), megabytes=(30, 300), million_tokens=(8, 80))
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with tempfile.TemporaryDirectory() as scratch:
         learn_bpe(BUILTINS["python-docs"](), 8192).save_pretrained(tokenizer := f"{scratch}/tokenizer")
-        for megabytes in (options.megabytes, 10 * options.megabytes):
-            write_corpus(file := Path(scratch) / f"{megabytes}.jsonl", megabytes, seed=megabytes)
+        small, large = Path(scratch) / "small.jsonl", Path(scratch) / "large.jsonl"
+        write_corpus(small, options.megabytes, seed=options.megabytes)
+        with large.open("wb") as stream:
+            stream.writelines(small.read_bytes() for _ in range(10))
+        for megabytes, file in ((options.megabytes, small), (10 * options.megabytes, large)):
             figures = harness.in_own_process(partial(measure, file, tokenizer, options.million_tokens))
             print(f"{megabytes} MB: {figures}", flush=True)
 
