@@ -19,6 +19,7 @@ _SHAPES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128},
     "llama": _ROTARY,
     "gemma2": {**_ROTARY, "head_dim": 16},
+    "mixtral": {**_ROTARY, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "cohere": _ROTARY,
     "granite": {**_ROTARY, "logits_scaling": 4.0},
     "gpt_neox": {**_COMMON, "intermediate_size": 48},
@@ -28,12 +29,17 @@ _SHAPES = {
     "modernbert": {**_COMMON, "intermediate_size": 48},
     "t5": {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
 }
+_TOWER = {**_COMMON, "hidden_size": 16, "intermediate_size": 16, "image_size": 16, "patch_size": 4}
 _CLASSES = {**dict.fromkeys(("bert", "roberta", "modernbert"), AutoModelForMaskedLM), "t5": AutoModelForSeq2SeqLM}
 
 
 def tiny_model(kind="gpt2", seed=0, **changes):
     special = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = AutoConfig.for_model(kind, **{**special, **_SHAPES[kind], **changes})
+    if kind == "gemma3":  # With its vision tower.
+        text = {**special, **_SHAPES["gemma2"], "pad_token_id": 0, **changes}
+        config = AutoConfig.for_model(kind, text_config=text, vision_config=_TOWER, mm_tokens_per_image=4)
+    else:
+        config = AutoConfig.for_model(kind, **{**special, **_SHAPES[kind], **changes})
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         return _CLASSES.get(kind, AutoModelForCausalLM).from_config(config).eval()

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from torch import nn
 
+from lightning_lm.console import say
 from lightning_lm.errors import UserError, suggest
+from lightning_lm.models.towers import outside_towers, text_modules
 
 Role = Literal[
     "attention", "query_value", "attention_output", "feed_forward", "feed_forward_input", "feed_forward_output"
@@ -27,8 +29,8 @@ _NAMES: dict[Role, str] = {
 
 
 def parts(model: nn.Module, role: Role) -> dict[str, nn.Module]:
-    """Return the layers with this role by name, in the model's order. An unknown family has none."""
-    return {name: part for name, part in model.named_modules() if re.fullmatch(rf".*\.\d+\.{_NAMES[role]}", name)}
+    """Return the layers with this role by name, in the model's order. An unknown family has none, nor a tower."""
+    return {name: part for name, part in text_modules(model).items() if re.fullmatch(rf".*\.\d+\.{_NAMES[role]}", name)}
 
 
 def stacks(module: nn.Module) -> list[Any]:
@@ -51,6 +53,20 @@ def matching(names: Iterable[str], patterns: Iterable[str], argument: str) -> li
                 f"Expected the end of a name such as {names[len(names) // 2]!r}."
             )
         found.update(matches)
+    return [name for name in names if name in found]
+
+
+def matching_in_text(model: nn.Module, names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """Return the names of a model's modules that `target_modules` matches, but for those in a tower."""
+    names = list(names)
+    found: set[str] = set()
+    for pattern in patterns:
+        own = outside_towers(model, dict.fromkeys(matching(names, [pattern], "target_modules")))
+        if not own:
+            say(f"target_modules has {pattern!r}, which matches only in a vision or audio tower, and is left out.")
+        found.update(own)
+    if not found:
+        raise UserError("target_modules matches no layer that text reaches. Name layers of the language model.")
     return [name for name in names if name in found]
 
 

@@ -22,7 +22,8 @@ class LearnedTokens(NamedTuple):
         return states.flatten(0, 1).index_select(0, self.positions)
 
     @property
-    def count(self) -> Tensor:
+    def number(self) -> Tensor:
+        """N, on the device."""
         return self.positions.new_full((), len(self.positions))
 
 

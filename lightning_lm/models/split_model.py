@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.anatomy import virtual_tokens
+from lightning_lm.models.experts import without_router_logits
 from lightning_lm.models.learned_tokens import LearnedTokens
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.mask_checks import without_padding_checks
@@ -80,7 +81,7 @@ class SplitModel:
         def loss() -> Tensor:
             return self.cross_entropy(learned.states(self.states(**inputs)[0]), learned.targets)[0]
 
-        return call_gathered(self.model, loss), learned.count
+        return call_gathered(self.model, loss), learned.number
 
     def _head_gives_the_logits(self) -> bool:
         planted: list[Tensor] = []
@@ -103,7 +104,7 @@ class SplitModel:
 def _forward(model: Any, inputs: Mapping[str, Any]) -> Any:
     trains_with_mask = torch.is_grad_enabled() and "attention_mask" in inputs
     with without_padding_checks() if trains_with_mask else nullcontext():
-        return model.forward(**inputs)
+        return model.forward(**{**without_router_logits(model), **inputs})
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -127,7 +128,7 @@ def require_isolation(model: Any, way_out: str) -> None:
     def logits(tokens: list[int], segments: list[int], positions: list[int]) -> Tensor:
         rows = {"input_ids": [middle + token for token in tokens], "segments": segments, "position_ids": positions}
         batch = {name: torch.tensor([row], device=device) for name, row in rows.items()}
-        found = model.forward(**causal_inputs(model, {**batch, "needs_mask": True})).logits[0].float()
+        found = _forward(model, causal_inputs(model, {**batch, "needs_mask": True})).logits[0].float()
         return found[batch["segments"][0] == 1]
 
     with evaluating(model), torch.autocast(device.type, enabled=False):

@@ -15,12 +15,13 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_lm.torch_internals import NO_TORCH_FUNCTION, TorchDispatchMode, tree_leaves, tree_map_only, without_modes
 
 aten = torch.ops.aten
 
 _NAME = "simulated"
+_MEMORY = 2**31  # Bytes, for whoever budgets by what is free.
 # Their results are Python values, or have a shape that depends on values.
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
@@ -30,7 +31,7 @@ class _DeviceTensor(Tensor):
     """A tensor on the simulated device. `host` holds its values."""
 
     host: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, host: Tensor) -> "_DeviceTensor":
@@ -107,24 +108,29 @@ def _register(note_wait: Callable[[str], None]) -> torch.library.Library:
         get_rng_state=lambda device: torch.get_rng_state(),
         set_rng_state=lambda state, device: torch.set_rng_state(state),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
+        mem_get_info=lambda device: (_MEMORY, _MEMORY),
+        memory_allocated=lambda device: 0,
+        memory_reserved=lambda device: 0,
+        get_per_process_memory_fraction=lambda device: 1.0,
     )
     _setup_privateuseone_for_python_backend(_NAME, backend)
     torch.__future__.set_swap_module_params_on_conversion(True)  # Or `to` would untie tied weights.
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    run_backward = torch.autograd._engine_run_backward
 
     def run_backward_in_this_thread(*arguments: Any, **options: Any) -> Any:
         with torch.autograd.set_multithreading_enabled(False):  # Autograd has no thread for a device added so late.
             return run_backward(*arguments, **options)
 
-    torch.autograd._engine_run_backward = run_backward_in_this_thread  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = run_backward_in_this_thread
 
     # `torch.tensor(values, device=...)` and indexing by a list go round the dispatch mode, through these two.
     def empty_strided(size: Any, stride: Any, dtype: Any = None, **_: Any) -> Tensor:
-        with _disable_current_modes():
+        with without_modes():
             return _DeviceTensor(torch.empty_strided(size, stride, dtype=dtype))
 
     def copy_from(source: Tensor, target: _DeviceTensor, non_blocking: bool = False) -> Tensor:
-        note_wait("a copy of Python values to the device")
+        if source.numel():
+            note_wait("a copy of Python values to the device")
         target.host.copy_(source)
         return target
 
@@ -146,7 +152,10 @@ def _computed(operation: Any, arguments: Any, options: dict[str, Any]) -> Any:
     arguments, options = tree_map_only(_DeviceTensor, lambda tensor: tensor.host, (arguments, options))
     if options.get("device") is not None:
         options = {**options, "device": torch.device("cpu")}
-    result = operation(*arguments, **options)
+    if operation is aten.histc.default:  # Experts count their tokens with it, and only a GPU's kernel takes integers.
+        result = operation(arguments[0].double(), *arguments[1:], **options).to(arguments[0].dtype)
+    else:
+        result = operation(*arguments, **options)
 
     def placed(host: Tensor) -> Tensor:
         original = originals.get(id(host))

@@ -25,7 +25,9 @@ from lightning_lm.lightning_internals import align_logging_step, attached_traine
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.anatomy import stacks
 from lightning_lm.models.compilation import compile_for_training
+from lightning_lm.models.experts import AuxiliaryLoss
 from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, unsound_weights
+from lightning_lm.models.flops import batch_flops
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.mask_checks import without_packing_checks
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
@@ -40,10 +42,12 @@ from lightning_lm.training.divergence import LossWatch, diverged, require_finite
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
+from lightning_lm.training.peaks import peak_flops
 from lightning_lm.training.progress import ends_step, total_steps
-from lightning_lm.training.step_loss import StepLoss
+from lightning_lm.training.step_loss import StepLoss, counted
 from lightning_lm.training.strategy import FSDP2Strategy
-from lightning_lm.training.throughput import Throughput, peak_flops, step_flops
+from lightning_lm.training.throughput import Throughput
+from lightning_lm.training.tuned_towers import forget_tuned_towers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -78,7 +82,7 @@ class BaseModule(CheckpointHooks):
     # Arguments that hold the user's own text.
     HOLDS_TEXT: ClassVar[frozenset[str]] = frozenset()
     # Why a training step has to wait for the device, if it does. `testing.check_device` refuses waits without this.
-    WAITS_BECAUSE: ClassVar[str | None] = None
+    WAITS_BECAUSE: str | None = None
 
     def __init__(
         self,
@@ -116,6 +120,7 @@ class BaseModule(CheckpointHooks):
         self._rate_multiplier: Callable[[int, int], float]
         self.throughput = Throughput()
         self._stacks: list[nn.Module] = []
+        self._auxiliary_loss = AuxiliaryLoss(nn.Module())
 
     # What a workflow provides.
 
@@ -153,9 +158,8 @@ class BaseModule(CheckpointHooks):
         return count
 
     def training_flops(self, batch: Any, tokens: Tensor | int) -> Tensor | int:
-        """For `perf/mfu`. By default all positions pass the body, and the loss's tokens the head."""
-        head = step_flops([self.model.get_output_embeddings()])  # type: ignore[operator]
-        return (step_flops(self.model.modules()) - head) * batch["input_ids"].numel() + head * tokens
+        """For `perf/mfu`, or 0 if they are unknown. By default all positions pass the body, and `tokens` the head."""
+        return batch_flops(self.model, batch, tokens)
 
     # Building.
 
@@ -229,6 +233,13 @@ class BaseModule(CheckpointHooks):
             for block in transformer_blocks(self.model):
                 compile_for_training(block)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "model"):
+            self.adopt(checkpoint)
+            self._build()
+        forget_tuned_towers(checkpoint, self)
+        super().on_load_checkpoint(checkpoint)
+
     # Training.
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -250,7 +261,7 @@ class BaseModule(CheckpointHooks):
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
         self.trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
         self._as_built = False
-        self._stacks = stacks(self)
+        self._stacks, self._auxiliary_loss = stacks(self), AuxiliaryLoss(self.model)
         self.step_loss = StepLoss()
         self.loss_watch = LossWatch(
             self.global_step, math.log(len(self.tokenizer)), self._largest_weight(), self.device
@@ -270,13 +281,16 @@ class BaseModule(CheckpointHooks):
             group["lr"] = group["initial_lr"] * multiplier
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        with without_packing_checks(self._stacks):
-            loss_sum, count = _counted(batch, self.summed_loss(batch))
-        loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx)
+        with without_packing_checks(self._stacks), self._auxiliary_loss.collected(batch):
+            loss_sum, count = counted(batch, self.summed_loss(batch))
+        auxiliary = self._auxiliary_loss.take()
+        loss = self.step_loss.add(self.trainer, loss_sum, count, batch_idx, auxiliary)
         self.throughput.tokens += (tokens := 0 if is_filler(batch) else self.tokens_in_loss(batch, count))
-        if self.throughput.peak or self.device.type == "cuda":
+        if self.throughput.peak or self.device.type != "cpu":
             self.throughput.flops += self.training_flops(batch, tokens)
         self.log("train/loss", self.step_loss.mean, batch_size=1)
+        if auxiliary is not None:
+            self.log("train/aux_loss", self.step_loss.auxiliary_mean, batch_size=1)
         # Not a group's rate, which muP and editing scale.
         rate = self.optimizer_settings.learning_rate * self._rate_multiplier(self.global_step, self.current_epoch)
         self.log("train/learning_rate", torch.tensor(rate), batch_size=1)
@@ -346,7 +360,7 @@ class BaseModule(CheckpointHooks):
         # FSDP2 keeps its buffers, and ones made in inference mode could not be used for training later.
         with torch.inference_mode(False), torch.no_grad():
             for name, summed in self.summed_metrics(batch).items():
-                self._evaluation_means[name].to(self.device).update(*_counted(batch, summed))
+                self._evaluation_means[name].to(self.device).update(*counted(batch, summed))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -374,13 +388,3 @@ class BaseModule(CheckpointHooks):
         if not self.trainer.sanity_checking:
             require_finite_results(self.trainer, metrics)
         self.log_dict(metrics, sync_dist=True, reduce_fx="max")
-
-
-def _counted(batch: Any, summed: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Return a batch's sum and count, which for a filler are zeros that still reach every gradient."""
-    if isinstance(summed, Tensor):
-        raise UserError("summed_loss and each of summed_metrics must be a pair of a sum and its count, and not a mean.")
-    total, count = summed
-    if not isinstance(count, Tensor):
-        count = torch.full((), count, device=total.device)  # Copying it there would wait.
-    return (total * 0, count * 0) if is_filler(batch) else (total, count)

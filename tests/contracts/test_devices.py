@@ -11,18 +11,20 @@ from lightning_lm.workflows.memorization.module import MemorizationModule
 from tests import running
 from tests.contracts.discovery import TRAINED, instance, tiny_config
 
-HAVE_TO_WAIT = {"editing"}  # docs/devices.md names these.
+HAVE_TO_WAIT = {"editing"}  # The manual says why.
 
 
 @pytest.mark.parametrize("recipe", [*TRAINED, "instruction_tuning/flan_t5", "masked_diffusion/d3pm"])
 def test_a_workflow_keeps_to_its_device_and_does_not_wait(recipe, tiny):
     config = tiny_config(recipe, tiny, dropout=0.1)
     make_module, make_data = partial(instance, config["model"]), partial(instance, config["data"])
-    assert bool(make_module().WAITS_BECAUSE) == (recipe in HAVE_TO_WAIT)
     running.import_for_children()
     if recipe == "distance_head":  # Its store is made with safetensors, which knows only real devices.
         running.trainer(max_steps=1, limit_val_batches=0).fit(make_module(), make_data())
     testing.check_device(make_module, make_data, lambda: [EMA()])
+    module, data = make_module(), make_data()
+    running.trainer(max_steps=0, limit_val_batches=0).fit(module, data)  # A module may give its reason as it is built.
+    assert bool(module.WAITS_BECAUSE) == (recipe in HAVE_TO_WAIT)
 
 
 def check_with(fault, tiny, **attributes):
@@ -65,6 +67,7 @@ def test_each_wait_is_named_with_its_line(tiny):
         # These do not wait.
         torch.ones(2).to(tokens.device, non_blocking=True)
         tokens * torch.tensor(2)
+        torch.tensor([], device=tokens.device)
         tokens.clone()[tokens > 3] = 0
         torch.ones(2).sum().item()
 

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
-from lightning_lm.models.anatomy import Role, is_transposed, linear_shape, matching, parts
+from lightning_lm.models.anatomy import Role, is_transposed, linear_shape, matching_in_text, parts
 from lightning_lm.models.loading import transformer_blocks
+from lightning_lm.models.towers import freeze_towers, of_text, text_modules, tower_names
 from lightning_lm.models.tuning import adapters, gated_prefix
 
 MethodName = Literal[
@@ -85,7 +86,7 @@ class Method:
     def apply(self, model: Any, new_tokens: list[int], is_masked_lm: bool = False) -> Any:
         """Return the model to train: `model` itself, changed, or peft's wrapper round it.
 
-        The embeddings of `new_tokens` are trained too, by each method that can.
+        The embeddings of `new_tokens` are trained too, by each method that can. No method touches a vision tower.
         """
         new_tokens = [] if self.method in WITHOUT_TOKEN_ROWS else new_tokens
         model.requires_grad_(False)
@@ -104,14 +105,23 @@ class Method:
             model.requires_grad_(True)
         elif self.method == "layer_tuning":
             modules = dict(model.named_modules())
-            named = [modules[name] for name in matching(modules, self.target_modules or (), "target_modules")]
-            for layer in named or transformer_blocks(model)[-1:]:
+            named = self._named(model, modules).values() if self.target_modules else ()
+            for layer in named or of_text(model, transformer_blocks(model))[-1:]:
                 layer.requires_grad_(True)
         elif self.method != "none":
             self._add_adapters(model)
         for table in (model.get_input_embeddings(), model.get_output_embeddings()) if new_tokens else ():
             table.requires_grad_(self.method != "none")
+        freeze_towers(model)
         return model
+
+    def reason_to_wait(self, new_tokens: list[int]) -> str | None:
+        """Return why a pass of the model that `apply` gives waits for the device, if it does."""
+        if self.method in PROMPT_METHODS:
+            return "peft copies the ids of its virtual tokens to the device in each pass."
+        if self.method == "lora" and new_tokens:
+            return "peft copies the ids of the tokens whose rows it trains to the device in each pass."
+        return None
 
     def can_merge(self, model: Any) -> bool:
         return self.method in MERGEABLE and not getattr(model, "is_quantized", False)
@@ -146,6 +156,8 @@ class Method:
 
             if model.config.model_type not in KNOWN:
                 raise self._misfit(model, "keys, values and feed-forward layers")
+            if towers := "|".join(map(re.escape, tower_names(model))):
+                common["exclude_modules"] = rf"({towers})\..*"
             return peft.IA3Config(fan_in_fan_out=any(map(is_transposed, model.modules())), **common)
         layers = self._linear_targets(model)
         common |= {"target_modules": list(layers), "fan_in_fan_out": any(map(is_transposed, layers.values()))}
@@ -168,11 +180,14 @@ class Method:
 
     def _linear_targets(self, model: Any) -> dict[str, nn.Module]:
         if self.target_modules is None:
-            of_encoder = {name: part for name, part in model.named_modules() if _ENCODER_QUERY_VALUE.search(name)}
+            of_encoder = {name: part for name, part in text_modules(model).items() if _ENCODER_QUERY_VALUE.search(name)}
             return of_encoder or self._parts(model, "query_value")
         head = model.get_output_embeddings()
         linear = {name: part for name, part in model.named_modules() if linear_shape(part) and part is not head}
-        return {name: linear[name] for name in matching(linear, self.target_modules, "target_modules")}
+        return self._named(model, linear)
+
+    def _named(self, model: Any, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        return {name: layers[name] for name in matching_in_text(model, layers, self.target_modules or ())}
 
     def _add_adapters(self, model: Any) -> None:
         width = model.config.get_text_config().hidden_size
@@ -229,7 +244,7 @@ class Method:
 
 def _train_biases(model: Any) -> None:
     """Train each bias, found by its kind of parameter. By name, "bias" would also match T5's table of positions."""
-    for block in transformer_blocks(model):
+    for block in of_text(model, transformer_blocks(model)):
         for part in block.modules():
             if isinstance(part, nn.Linear) and part.bias is None:
                 part.bias = nn.Parameter(torch.zeros(part.out_features, dtype=model.dtype, device=part.weight.device))

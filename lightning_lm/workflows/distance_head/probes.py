@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
+from lightning_lm.models.flops import forward_flops, step_flops
 from lightning_lm.models.loss import Head
-from lightning_lm.training.throughput import forward_flops, step_flops
 from lightning_lm.workflows.distance_head.batches import ProbeInputs, TokenBatch, probe_inputs_of
 from lightning_lm.workflows.distance_head.windows import FINAL
 

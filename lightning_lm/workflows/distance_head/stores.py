@@ -14,6 +14,7 @@ from lightning_lm.data.tokenizers import tokenizer_fingerprint
 from lightning_lm.errors import UserError
 from lightning_lm.models.identity import identity_parts
 from lightning_lm.models.loading import model_from_config, transformer_blocks
+from lightning_lm.models.towers import of_text
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head.model_pass import PassPlan
 from lightning_lm.workflows.distance_head.store import MANIFEST, Store
@@ -74,7 +75,7 @@ def state_widths(model: Pretrained, layers: Sequence[int | str]) -> dict[str, in
     """Return the width of each column of states, without loading the model's weights."""
     with torch.device("meta"):
         outline = model_from_config(model.config, trust_remote_code=model.trust_remote_code)
-    depth, width = len(transformer_blocks(outline)), model.config.get_text_config().hidden_size
+    depth, width = len(of_text(outline, transformer_blocks(outline))), model.config.get_text_config().hidden_size
     if wrong := [layer for layer in layers if layer != FINAL and layer not in range(depth + 1)]:
         raise UserError(f"layers has {wrong[0]!r}: expected 0 to {depth} for {model.label}, or 'final'.")
     widths = {layer_column(layer): width for layer in sorted({*layers} - {FINAL})}

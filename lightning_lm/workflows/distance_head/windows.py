@@ -19,6 +19,7 @@ from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.split_model import SplitModel
+from lightning_lm.models.towers import of_text
 
 FINAL = "final"
 
@@ -89,7 +90,7 @@ def _layer_states(model: SplitModel, tokens: Tensor, columns: Sequence[str]) -> 
         caught[column] = (output if isinstance(output, Tensor) else output[0]).clone()
 
     with ExitStack() as hooks:
-        for depth, block in enumerate(transformer_blocks(model.model), start=1):
+        for depth, block in enumerate(of_text(model.model, transformer_blocks(model.model)), start=1):
             if depth == 1 and layer_column(0) in columns:
                 hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
             if layer_column(depth) in columns:

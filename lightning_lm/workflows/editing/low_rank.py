@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.errors import UserError
-from lightning_lm.models.anatomy import is_transposed, linear_shape, matching, parts
+from lightning_lm.models.anatomy import is_transposed, linear_shape, matching_in_text, parts
 from lightning_lm.models.batching import length_batches, right_padded
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass
@@ -96,7 +96,7 @@ def edited_layers(model: Any, patterns: Sequence[str] | None) -> dict[str, nn.Mo
     """
     modules = dict(model.named_modules())
     if patterns:
-        names = matching(modules, [pattern.removesuffix(".weight") for pattern in patterns], "target_modules")
+        names = matching_in_text(model, modules, [pattern.removesuffix(".weight") for pattern in patterns])
         if wrong := [
             name for name in names if not linear_shape(modules[name]) or modules[name] is model.get_output_embeddings()
         ]:

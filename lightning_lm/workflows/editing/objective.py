@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_lm.training.throughput import forward_flops
+from lightning_lm.models.anatomy import stacks
+from lightning_lm.models.flops import attention_flops, body_flops, forward_flops, reads_target
+from lightning_lm.models.towers import of_text
 from lightning_lm.workflows.editing.cases import Case, Item
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors
 from lightning_lm.workflows.editing.methods.mend import Editor
@@ -75,23 +77,36 @@ def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: 
 
 def loss_flops(model: EditableModel, editor: Editor, groups: Grouped) -> int:
     """Return the FLOPs of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
-    edits = Items.of(groups, "edit")
-    body = [(name, own) for name, own in model.model.named_modules() if own is not model.split.linear]
-    first_edited = next(at for at, (name, _) in enumerate(body) if name in model.layers)
+    body = body_flops(model.model)
+    if body is None:
+        return 0
+    names, own_stacks = list(body), of_text(model.model, stacks(model.model))
+    behind_edit = names[min(map(names.index, model.layers)) :]  # The layers that the backward pass reaches.
 
-    def one_pass(items: Items, start: int = 0) -> int:
+    def positions(items: Items, layer: str) -> int:
         answers, prompts = sum(items.sizes), sum(len(item.prompt) for item in items.items)
-        total = forward_flops([model.split.linear]) * answers
-        for name, layer in body[start:]:
-            if not model.model.config.is_encoder_decoder:
-                positions = prompts + answers - len(items.items)
-            elif "decoder" in name:
-                positions = answers
-            else:
-                positions = prompts
-            total += forward_flops([layer]) * positions
-        return total
+        if not model.model.config.is_encoder_decoder:
+            return prompts + answers - len(items.items)
+        return answers if reads_target(layer) else prompts
 
+    def linear(items: Items, layers: list[str]) -> int:
+        head = forward_flops([model.split.linear]) * sum(items.sizes)
+        return head + sum(body[name].forward * positions(items, name) for name in layers)
+
+    def attention(item: Item) -> int:
+        prompt, answer = len(item.prompt), len(item.answer)
+        if not model.model.config.is_encoder_decoder:
+            return attention_flops(own_stacks[0], prompt + answer - 1) * (prompt + answer - 1)
+        encoder, decoder = own_stacks
+        of_answer = attention_flops(decoder, prompt) + attention_flops(decoder, answer)
+        return attention_flops(encoder, prompt) * prompt + of_answer * answer
+
+    edits, kept = Items.of(groups, "edit"), Items.of(groups, *KEPT)
     with_gradient = Items.of(groups, "edit", *CHANGED, *KEPT)
-    passes = one_pass(Items.of(groups, *KEPT)) + one_pass(with_gradient) + one_pass(with_gradient, first_edited)
-    return passes + editor.training_flops() * sum(len(one.prompt) + len(one.answer) - 1 for one in edits.items)
+    total = linear(kept, names) + linear(with_gradient, names) + linear(with_gradient, behind_edit)
+    total += sum(map(attention, kept.items + with_gradient.items))
+    total += 2 * sum(map(attention, with_gradient.items)) * len(behind_edit) // len(names)
+    edited = Items.of(groups, *CHANGED, *KEPT)
+    for name, shape in editor.shapes.items():  # An edit has a term for each position of its group.
+        total += 6 * sum(shape) * positions(edits, name) * positions(edited, name) // max(1, len(groups))
+    return total + editor.training_flops() * sum(len(one.prompt) + len(one.answer) - 1 for one in edits.items)

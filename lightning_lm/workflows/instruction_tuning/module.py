@@ -41,6 +41,7 @@ from lightning_lm.models.split_model import (
     require_isolation,
     seq2seq_inputs,
 )
+from lightning_lm.models.towers import outside_towers
 from lightning_lm.models.tuning import exports
 from lightning_lm.models.tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
 from lightning_lm.runs.checkpoints.files import read_outline
@@ -51,7 +52,6 @@ from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
-from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.instruction_tuning import report
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
@@ -217,6 +217,7 @@ class InstructionTuningModule(BaseModule):
         if self.hparams["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         model = self.method.apply(model, added + self._ends_to_train)
+        self.WAITS_BECAUSE = self.WAITS_BECAUSE or self.method.reason_to_wait(added + self._ends_to_train)
         self.split = SplitModel(model)
         return model
 
@@ -310,13 +311,6 @@ class InstructionTuningModule(BaseModule):
     def summed_loss(self, batch: ExampleBatch) -> tuple[Tensor, Tensor]:
         inputs = seq2seq_inputs(self.model, batch) if self.base.kind == "seq2seq" else causal_inputs(self.model, batch)
         return self.split.summed_loss(inputs, learned_tokens(batch, self._targets))
-
-    def training_flops(self, batch: ExampleBatch, tokens: Tensor | int) -> Tensor | int:
-        total = super().training_flops(batch, tokens)
-        if self.base.kind == "seq2seq":  # The decoder reads the answer, and not the input.
-            decoder = step_flops(self.model.get_decoder().modules())
-            total += decoder * (batch["labels"].numel() - batch["input_ids"].numel())
-        return total
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -469,6 +463,7 @@ class InstructionTuningModule(BaseModule):
         module._ends_to_train = description.get("ends_to_train", [])
         module._build()
         weights = {f"model.{name}": value for name, value in exports.read_weights(Path(folder)).items()}
+        weights = outside_towers(module, weights)  # 0.1.0 exported a tower's tuning too, which had never changed.
         module.inherited = [name for name in module.frozen_pretrained_names() if name in weights]
         module.load_state_dict(module.state_dict() | weights)
         return module.eval()

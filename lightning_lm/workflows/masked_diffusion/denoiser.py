@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lm.errors import UserError
+from lightning_lm.models.anatomy import stacks
+from lightning_lm.models.flops import attention_flops, step_flops
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel, additive_mask
-from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.masked_diffusion.attention import attention_rule, dense_mask
 from lightning_lm.workflows.masked_diffusion.dit import DiT
 from lightning_lm.workflows.masked_diffusion.noise_schedules import sigma_of
@@ -66,7 +67,13 @@ class Denoiser:
         layers = self.model.named_modules()
         body = (own for name, own in layers if own is not head and "adaLN" not in name and "sigma_map" not in name)
         scored_ids = (masked * self.choices(is_image)).sum()
-        return step_flops(body) * masked.numel() + step_flops([head]) // head.out_features * scored_ids
+        if self.split is None:
+            attention = 4 * self.model.shape.layers * self.model.shape.width * masked.shape[1]
+        else:
+            attention = sum(attention_flops(stack, masked.shape[1]) for stack in stacks(self.model))
+        return (step_flops(body) + 3 * attention) * masked.numel() + step_flops(
+            [head]
+        ) // head.out_features * scored_ids
 
     def states(
         self,

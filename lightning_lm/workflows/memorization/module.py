@@ -30,6 +30,7 @@ from lightning_lm.models.scoring import rows_per_pass, score_tokens
 from lightning_lm.models.shapes import BudgetCounts
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel, causal_inputs, require_isolation
+from lightning_lm.models.towers import freeze_towers
 from lightning_lm.models.tuning.exports import whole_model_kind
 from lightning_lm.models.tuning.lora import (
     FullOrLora,
@@ -184,6 +185,7 @@ class MemorizationModule(BaseModule):
                 self.revisions[source.name] = source.commit
         for table in embedding_tables(model).values() if self.freeze_embeddings else ():
             table.requires_grad_(False)
+        freeze_towers(model)
         require_causal(model)
         packed = [rows for rows in getattr(self.data, "rows", {}).values() if isinstance(rows, PackedRows)]
         if any(rows.padding_side == "left" or (rows.isolate and len(rows) < len(rows.order)) for rows in packed):

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from lightning_lm.models.flops import step_flops
 from lightning_lm.ranks import summed_over_ranks
-from lightning_lm.training.throughput import step_flops
 from lightning_lm.workflows.editing.low_rank import Edit, Factors
 
 _BLOCKS = 2
