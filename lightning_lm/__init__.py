@@ -6,6 +6,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.api.estimate import Estimate, estimate
     from lightning_lm.api.load import load
     from lightning_lm.data.conversations.chat_format import ChatFormat
     from lightning_lm.data.datamodule import BaseDataModule
@@ -47,6 +48,7 @@ __all__ = [
     "DistanceHeadModule",
     "EditingDataModule",
     "EditingModule",
+    "Estimate",
     "FSDP2Strategy",
     "InContextTestModule",
     "InstructionDataModule",
@@ -62,6 +64,7 @@ __all__ = [
     "TextImageDataModule",
     "UserError",
     "best_checkpoint",
+    "estimate",
     "import_shards",
     "in_context_test",
     "last_checkpoint",
@@ -82,6 +85,7 @@ __getattr__, __dir__ = lazy_exports(
         "DistanceHeadModule": "workflows.distance_head.module",
         "EditingDataModule": "workflows.editing.datamodule",
         "EditingModule": "workflows.editing.module",
+        "Estimate": "api.estimate",
         "FSDP2Strategy": "training.strategy",
         "InContextTestModule": "workflows.distance_head.in_context_module",
         "InstructionDataModule": "workflows.instruction_tuning.datamodule",
@@ -96,6 +100,7 @@ __getattr__, __dir__ = lazy_exports(
         "Sampling": "models.decoding",
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "best_checkpoint": "runs.checkpoints.choice",
+        "estimate": "api.estimate",
         "import_shards": "workflows.distance_head.original_shards",
         "in_context_test": "workflows.distance_head.in_context",
         "last_checkpoint": "runs.checkpoints.choice",

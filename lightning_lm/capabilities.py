@@ -163,6 +163,20 @@ class AddsToModel(Protocol):
         """Switch off what the module has added to the model, for a while."""
 
 
+# What commands ask of a data module.
+
+
+@runtime_checkable
+class OffersWidestBatch(Protocol):
+    """For `lightning-lm estimate`, which otherwise reads the real data."""
+
+    def widest_batch(self) -> tuple[Any, str]:
+        """Return a made-up training batch that is as large as the settings allow, and a sentence that describes it.
+
+        It is called in place of `setup`, so it also sets what the module reads of the data module, such as `tokenizer`.
+        """
+
+
 # What callbacks ask of a data module.
 
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "validate": ("trainer", "measure a run or a pretrained model on the validation data"),
     "test": ("trainer", "the same on the test data"),
     "predict": ("trainer", "write the workflow's output for a file"),
+    "estimate": ("estimate", "the memory of each GPU, before queueing: estimate -c RECIPE --devices N"),
     "recipes": ("recipes", "list the shipped recipes"),
     "generate": ("generate", "sample from a finished run"),
     "score": ("score", "score each token of a file with a trained distance head"),

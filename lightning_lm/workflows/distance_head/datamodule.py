@@ -17,11 +17,13 @@ from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.reader import DocumentUnit, read_texts
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.data.widest import batch_of
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.models.loading import DType, Quantization
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.workflows.distance_head import stores
+from lightning_lm.workflows.distance_head.made_up import MadeUpStore, weight_bytes
 from lightning_lm.workflows.distance_head.model_pass import ModelPass, PassPlan
 from lightning_lm.workflows.distance_head.overlap import overlapping_tokens
 from lightning_lm.workflows.distance_head.rows import TokenRows
@@ -159,6 +161,18 @@ class DistanceHeadDataModule(BaseDataModule):
         self.tokens = self._split(held_out)
         return dict(self.tokens)
 
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of stored tokens, for `estimate`. No model runs."""
+        self._name_models()
+        maker = self._store_maker()
+        store = MadeUpStore(maker.widths, maker.top_k, maker.block_size)
+        self.stores, self.tokens = {"train": store}, {"train": store.labelled_rows()}
+        largest = max(map(weight_bytes, self.models.values()))
+        return batch_of(self, self.tokens["train"]), (
+            f"This is the probe's training alone, on {self.batch_size:,} tokens a batch. The pass that fills the store "
+            f"before it holds one language model at a time, and the largest has {largest / 1e9:,.1f} GB of weights."
+        )
+
     def _name_models(self) -> None:
         options = self.hparams
         trusted = getattr(self.trainer and self.trainer.lightning_module, "trust_remote_code", False)
@@ -260,6 +274,8 @@ class DistanceHeadDataModule(BaseDataModule):
             store.require_columns(columns)
         training = self.tokens["train"]
         target = target.fitted(training.take(np.arange(len(training)), *TARGET_COLUMNS))
+        if isinstance(self.stores["train"], MadeUpStore):  # Its rows are labelled, and no selection would keep any.
+            return target
         notes = []
         for split, tokens in self.tokens.items():
             limit = self.row_limit(split)

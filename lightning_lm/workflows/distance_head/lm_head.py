@@ -19,6 +19,7 @@ from lightning_lm.models.decoding import greedy
 from lightning_lm.models.loss import Head, chunk_positions
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.runs.pretrained import Pretrained
+from lightning_lm.torch_internals import is_faking
 
 # On a CPU, this many logits and what is made of them stay in its cache.
 _LOGITS_COMPARED_AT_ONCE = 2**17
@@ -43,22 +44,33 @@ class CachedHead:
     """A model's LM head and embeddings, cut to `vocabulary` ids, since models of one family pad them differently."""
 
     def __init__(self, model: Pretrained, vocabulary: int, loaded: Callable[[], SplitModel] | None = None) -> None:
-        def build(folder: Path) -> None:
+        def parts() -> tuple[dict[str, Tensor], list[Any]]:
             split = require_separable(loaded() if loaded else load_split(model, torch.device("cpu")))
             head, embeddings = split.head, split.model.get_input_embeddings().weight
             tensors = {"weight": head.weight, "bias": head.bias}
             tensors["embeddings"] = None if embeddings is head.weight else embeddings
             kept = {name: t.detach()[:vocabulary].float().cpu() for name, t in tensors.items() if t is not None}
-            save_file(kept, folder / "head.safetensors", {"finish": json.dumps([head.scale, head.softcap])})
+            return kept, [head.scale, head.softcap]
 
-        self.file = cached_folder("heads", [model.commit, model.dtype, vocabulary], build) / "head.safetensors"
+        def build(folder: Path) -> None:
+            kept, finish = parts()
+            save_file(kept, folder / "head.safetensors", {"finish": json.dumps(finish)})
+
+        self._fake = parts() if is_faking() else None  # Fake weights must never reach the cache.
+        if self._fake is None:
+            self.file = cached_folder("heads", [model.commit, model.dtype, vocabulary], build) / "head.safetensors"
 
     def head(self, device: torch.device | str = "cpu") -> Head:
+        if self._fake is not None:
+            tensors, finish = self._fake
+            return Head(tensors["weight"], tensors.get("bias"), *finish)
         with safe_open(self.file, "pt", device=str(device)) as saved:
             bias = saved.get_tensor("bias") if "bias" in saved.keys() else None  # noqa: SIM118
             return Head(saved.get_tensor("weight"), bias, *json.loads(saved.metadata()["finish"]))
 
     def embeddings(self) -> Tensor:
+        if self._fake is not None:
+            return self._fake[0].get("embeddings", self._fake[0]["weight"])
         with safe_open(self.file, "pt") as saved:
             return saved.get_tensor("embeddings" if "embeddings" in saved.keys() else "weight")  # noqa: SIM118
 

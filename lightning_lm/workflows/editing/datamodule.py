@@ -14,11 +14,30 @@ from lightning_lm.data.datamodule import BaseDataModule, announce, skipped_notes
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.tokenizers import load_tokenizer
+from lightning_lm.data.widest import batch_of
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.randomness import numpy_rng
-from lightning_lm.workflows.editing.cases import EditBatch, EditRows, Encoder, Groups
+from lightning_lm.workflows.editing.cases import Case, EditBatch, EditRows, Encoder, Groups, Item
 from lightning_lm.workflows.editing.overlap import TrainedPrompts
 from lightning_lm.workflows.editing.records import Record, read_records
+
+# No setting limits a record's length, so an estimate must assume one.
+_ASSUMED_PROMPT, _ASSUMED_ANSWER = 32, 4
+
+
+@dataclass(frozen=True)
+class _MadeUpEdits:
+    """Serves groups of `together` edits of the assumed length, each with all that training judges it on."""
+
+    together: int
+
+    def __len__(self) -> int:
+        return 1
+
+    def batch(self, rows: np.ndarray) -> EditBatch:
+        item = Item([1] * _ASSUMED_PROMPT, [1] * _ASSUMED_ANSWER)
+        case = Case(Record("", "", ""), item, rephrasings=[item], neighbours=[item], unrelated=[item])
+        return {"groups": Groups([[case] * self.together for _ in rows])}
 
 
 @dataclass(frozen=True)
@@ -64,7 +83,7 @@ class EditingDataModule(BaseDataModule):
         require_at_least(1, edits_at_once=edits_at_once, overfit_rows=overfit_rows)
         self._encoder: Encoder | None = None
 
-    def setup(self, stage: str | None = None) -> None:
+    def _choose_encoder(self) -> Encoder:
         module: Any = self.trainer and self.trainer.lightning_module
         encoder = self._encoder
         if hasattr(module, "encoder"):
@@ -77,6 +96,10 @@ class EditingDataModule(BaseDataModule):
             raise UserError("EditingDataModule needs an EditingModule in the Trainer, or a tokenizer.")
         if encoder != self._encoder:
             self._encoder, self.tokenizer, self.rows = encoder, encoder.tokenizer, {}
+        return encoder
+
+    def setup(self, stage: str | None = None) -> None:
+        encoder = self._choose_encoder()
         if stage == "predict":
             records = read_records(self.source_to_predict(), Counter())
             for record in records:  # A prompt that is too long is found before any edit is made.
@@ -84,6 +107,15 @@ class EditingDataModule(BaseDataModule):
             self.rows["predict"] = _SingleEdits(records, encoder)
             return
         super().setup(stage)
+
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of edits, for `estimate`."""
+        self._choose_encoder()
+        together = self.hparams["edits_at_once"]
+        return batch_of(self, _MadeUpEdits(together)), (
+            f"Each device's batch is {self.batch_size * together:,} edits. Their prompts are taken to have "
+            f"{_ASSUMED_PROMPT} tokens and their answers {_ASSUMED_ANSWER}: activations grow with longer ones."
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         """Return the data's fingerprint. With a `test` source, the subjects of `test_share` are trained on."""

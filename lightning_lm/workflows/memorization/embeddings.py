@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lm.errors import UserError
+from lightning_lm.torch_internals import is_faking
 
 
 def embedding_tables(model: Any) -> dict[str, nn.Embedding]:
@@ -17,6 +18,8 @@ def embedding_tables(model: Any) -> dict[str, nn.Embedding]:
 
 def principal_components(table: Tensor, width: int, seed: int, std: float | None) -> Tensor:
     """The rows' first `width` principal components, rescaled together to a deviation of `std` if that is given."""
+    if is_faking():  # There are no values to reduce.
+        return table[:, :width]
     from sklearn.decomposition import PCA
 
     components = torch.from_numpy(PCA(width, random_state=seed).fit_transform(table.detach().double().numpy()))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from tqdm.auto import tqdm
 
@@ -23,6 +24,7 @@ from lightning_lm.data.packing import row_bounds
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import TokenStore, write_store
+from lightning_lm.data.widest import batch_of, described_rows, full_rows, tokenizer_without_data
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.files import write_json
 from lightning_lm.randomness import numpy_rng
@@ -35,6 +37,7 @@ from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import (
     PretrainedVQ,
 )
 from lightning_lm.workflows.masked_diffusion.images.rows import ImageRows, SampleLayout
+from lightning_lm.workflows.masked_diffusion.images.vq_models import vq_shape
 
 _LONGEST_DEFAULT_CAPTION = 64
 _MOST_PIXEL_CODES = 2**16
@@ -152,6 +155,38 @@ class TextImageDataModule(BaseDataModule):
         say(*notes)
         announce(rows, "rows")
         return {**rows, "predict": self._rows_to_caption()}
+
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of images with captions of the greatest length, for `estimate`."""
+        self.tokenizer = tokenizer_without_data(self, self.hparams["vocab_size"])
+        self.image_tokenizer = self._unfitted_image_tokenizer()
+        length = self.hparams["caption_length"] or _LONGEST_DEFAULT_CAPTION
+        self.layout = SampleLayout(len(self.tokenizer), self.image_tokenizer.cells, length, end=0)
+        self.block_size = self.hparams["block_size"] or self.layout.cells + length
+        batch = batch_of(self, full_rows(self.block_size, with_mask=self.hparams["block_size"] is not None))
+        places = torch.from_numpy(np.resize(self.layout.pair_places, self.block_size)).repeat(self.batch_size, 1)
+        batch["input_ids"] = torch.where(places > 0, self.layout.text_ids, batch["input_ids"])
+        batch |= {"places": places, "filler": torch.zeros_like(places, dtype=torch.bool)}
+        return (
+            batch,
+            f"{described_rows(self, self.block_size)} Images add {self.image_tokenizer.codebook_size:,} codes.",
+        )
+
+    def _unfitted_image_tokenizer(self) -> ImageTokenizer:
+        """Return one with the grid and the most codes that the settings allow. Images are in colour unless they say."""
+        name, size, channels = (
+            self.hparams["image_tokenizer"],
+            self.hparams["image_size"],
+            self.hparams["channels"] or 3,
+        )
+        if name == "pixels":
+            fits_colour = self.hparams["levels"] ** channels <= _MOST_PIXEL_CODES
+            return PixelLevels(size, channels if fits_colour else 1, self.hparams["levels"])
+        if name == "kmeans":
+            patches = np.zeros((self.hparams["codebook_size"], 0), np.uint8)
+            return KMeansPatches(size, channels, self.hparams["patch_size"], patches)
+        side, codes = vq_shape(name)
+        return PretrainedVQ(size, channels, name, commit="", side=side, codes=codes, patches=None)
 
     def learn_tokenizer(self, source: Source, kind: str, vocab_size: int) -> Any:
         texts = _parts(self._catalogs["train"].samples, str)

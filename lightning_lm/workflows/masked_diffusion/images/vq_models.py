@@ -65,6 +65,17 @@ def _located(name: str, commit: str | None, file_states: object) -> tuple[dict[s
     )
 
 
+def vq_shape(name: str) -> tuple[int, int]:
+    """Return the pixels along a code's square and the number of codes, from the model's config alone."""
+    config = _located(name, None, _file_states(name))[0]
+    if config.get("model_type") == "chameleon":
+        from transformers import ChameleonVQVAEConfig
+
+        vq: Any = ChameleonVQVAEConfig(**config.get("vq_config") or {})
+        return 2 ** (len(vq.channel_multiplier) - 1), vq.num_embeddings
+    return 2 ** (len(config["block_out_channels"]) - 1), config["num_vq_embeddings"]
+
+
 def load_vq(name: str, commit: str | None = None) -> VQNetwork:
     if commit is not None and Path(name).is_absolute() and not Path(name).is_dir():
         raise UserError(f"The run's VQ model is no longer in {name}. Put it back, or put a link to it there.")

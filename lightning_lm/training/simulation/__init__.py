@@ -1,0 +1,1 @@
+"""Training steps on fake tensors and fake ranks, which show the memory that the real ones would take."""
