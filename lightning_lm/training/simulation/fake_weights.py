@@ -92,6 +92,8 @@ class FakeWeights(FakingMode):
         if all(tensor.ndim == 0 for tensor in inputs):
             arguments, options = _replaced((arguments, options), _as_zeros)
             return self._from_real_inputs(operation, arguments, options, inputs)
+        if operation is aten._grouped_mm.default:
+            return self.as_fake(_grouped_product(*arguments, **options))
         if operation is aten.index.Tensor:
             indexed, indices = arguments[0], _positions_of_masks(arguments[1])
             if not any(map(is_fake, _tensors((indexed, indices)))):
@@ -169,6 +171,14 @@ def _with_assumed_values(operation: Any, arguments: Any, options: Any, inputs: l
         )
     arguments, options = _replaced((arguments, options), _as_assumed)
     return operation(*arguments, **options)
+
+
+def _grouped_product(first: Tensor, second: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """Return the outline of the product that experts take. torch's own fake one refuses float32, unlike the real."""
+    groups: tuple[int, ...] = ()
+    if first.ndim == second.ndim:
+        groups = (len(first if offs is None else offs),)
+    return torch.empty(*groups, first.shape[-2], second.shape[-1], dtype=first.dtype, device="meta")
 
 
 def _positions_of_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
