@@ -16,10 +16,12 @@ import transformers
 
 from benchmarks import harness
 from lightning_lm import FSDP2Strategy, InstructionDataModule, InstructionTuningModule
+from lightning_lm.data.builtin.catalog import BUILTINS
+from lightning_lm.data.tokenizers import learn_bpe
 from lightning_lm.testing import running
 
 RANKS, STEPS = 4, 2
-SHAPE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 21, "num_attention_heads": 16}
+SHAPE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 20, "num_attention_heads": 16}
 
 
 def anonymous_memory():
@@ -28,8 +30,8 @@ def anonymous_memory():
 
 def write_model(folder):
     """Return the model's size in float32."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **SHAPE)
+    tokenizer = learn_bpe(BUILTINS["python-docs"](), 1000)
+    config = transformers.LlamaConfig(vocab_size=32_000, eos_token_id=tokenizer.eos_token_id, **SHAPE)
     model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
