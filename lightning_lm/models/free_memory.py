@@ -1,7 +1,9 @@
 """How many more bytes this process can take on a device."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +14,7 @@ from lightning_lm.ranks import rank_and_size
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_M_MMAP_THRESHOLD = -3
 
 
 def free_bytes(device: torch.device) -> int:
@@ -66,3 +69,13 @@ def _room_in(folder: Path, limit_file: str, usage_file: str, count_prefix: str) 
     # The usage includes cached files, which the kernel gives up on demand.
     files = sum(int(counts.get(count_prefix + kind, 0)) for kind in ("active_file", "inactive_file"))
     yield int(limit) - usage + files
+
+
+def return_large_blocks_when_freed() -> None:
+    """Have glibc give each freed block of a megabyte or more back to the system, for the rest of this process.
+
+    By default it keeps those of up to 32 MB, and seldom finds them fit for torch's aligned requests. On a CPU, the
+    weights that FSDP2 gathers and frees block by block would add up to the whole model.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)

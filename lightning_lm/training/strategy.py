@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import set_data_parallel_size
 from lightning_lm.models.deferred import deferring, replace_tensors, stop_deferring
+from lightning_lm.models.free_memory import return_large_blocks_when_freed
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.modes import reconcile_tf32_switches
 from lightning_lm.models.sharding import in_memory, laid_out_like, on_meta_device, reshard
@@ -76,6 +77,8 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         reconcile_tf32_switches()
+        if self.root_device.type == "cpu":
+            return_large_blocks_when_freed()
         assert self.cluster_environment is not None
         self.set_world_ranks()
         set_data_parallel_size(self, self.cluster_environment.world_size())
