@@ -41,6 +41,7 @@ from lightning_lm.training.averaged_weights import choose_weights, weights_notic
 from lightning_lm.training.divergence import LOSS_WATCH_KEY, LossWatch
 from lightning_lm.training.evaluation_checks import check_split
 from lightning_lm.training.resume import data_position, prepare_resume
+from lightning_lm.training.tuned_towers import forget_tuned_towers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -220,6 +221,7 @@ class CheckpointHooks(L.LightningModule):
         if not hasattr(self, "model"):
             self.adopt(checkpoint)
             self._build()
+        forget_tuned_towers(checkpoint, self)
         record = CheckpointRecord.read(checkpoint)
         current, omitted = self.state_dict(), set(record.omitted)
         self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]

@@ -47,7 +47,6 @@ from lightning_lm.training.progress import ends_step, total_steps
 from lightning_lm.training.step_loss import StepLoss, counted
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.training.throughput import Throughput
-from lightning_lm.training.tuned_towers import forget_tuned_towers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -232,13 +231,6 @@ class BaseModule(CheckpointHooks):
         if self.hparams["compile"]:
             for block in transformer_blocks(self.model):
                 compile_for_training(block)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not hasattr(self, "model"):
-            self.adopt(checkpoint)
-            self._build()
-        forget_tuned_towers(checkpoint, self)
-        super().on_load_checkpoint(checkpoint)
 
     # Training.
 

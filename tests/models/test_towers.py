@@ -86,6 +86,8 @@ def test_a_run_that_tuned_the_tower_as_the_first_release_did_opens_and_resumes(m
     opened = [fit("new", "old/step=1.ckpt"), InstructionTuningModule.from_run(Path("old/step=3.ckpt"), ema=False)]
     if method == "lora":
         opened.append(InstructionTuningModule.from_export("export"))
+        tokens = torch.tensor([[5, 6, 7]])
+        torch.testing.assert_close(Pretrained("export").load()(tokens).logits, whole.eval()(tokens).logits)
     for module in opened:
         torch.testing.assert_close(of_text(module), of_text(whole), rtol=0, atol=0)
     InstructionTuningModule.from_run(Path("old/step=3.ckpt"))

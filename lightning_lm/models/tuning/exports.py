@@ -14,6 +14,7 @@ from lightning_lm.files import write_json
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.loading import ModelKind, grow_vocabulary
 from lightning_lm.models.saving import save_generation_config, save_model
+from lightning_lm.models.towers import outside_towers
 from lightning_lm.models.tuning.lora import merged, merged_copy
 from lightning_lm.models.tuning.methods import MERGEABLE, PEFT_METHODS, Method
 
@@ -115,7 +116,8 @@ def tuned_model(base: Any, tokenizer: Any, folder: Path) -> Any:
     model = method.apply(base, added + (description.get("ends_to_train") or []))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     with torch.no_grad():
-        for name, weights in read_weights(folder).items():
+        # 0.1.0 exported a tower's tuning too, which had never changed.
+        for name, weights in outside_towers(model, read_weights(folder)).items():
             parameters[name].copy_(weights)
     if not method.can_merge(model):
         return model.eval()
