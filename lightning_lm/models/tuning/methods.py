@@ -126,10 +126,6 @@ class Method:
     def can_merge(self, model: Any) -> bool:
         return self.method in MERGEABLE and not getattr(model, "is_quantized", False)
 
-    def merged(self, model: Any) -> Any:
-        """Return the plain model with the tuning in its weights. This uses `model` up."""
-        return model.merge_and_unload() if self.method in PEFT_METHODS else model
-
     @contextmanager
     def switched_off(self, model: Any) -> Iterator[None]:
         """Switch off prompts and prefixes, the only methods that do not start as the identity."""

@@ -404,7 +404,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write a DiT in MDLM's layout, or a whole masked LM. LoRA is merged into it, with or without `merge`."""
         with self.exporting(folder) as target:
-            save_model(merged_copy(self.model) if self.lora else self.model, target)
+            save_model(merged_copy(self.model, target) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
             exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.images)
 

@@ -347,7 +347,7 @@ class MemorizationModule(BaseModule):
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write a whole Hugging Face model with its tokenizer. LoRA is merged into it, with or without `merge`."""
         with self.exporting(folder) as target:
-            save_model(merged_copy(self.model) if self.lora else self.model, target)
+            save_model(merged_copy(self.model, target) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
 
     @staticmethod
