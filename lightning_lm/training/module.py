@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from lightning import Callback
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -40,6 +41,7 @@ from lightning_lm.settings import plain, seed_or_default
 from lightning_lm.training.checkpoint_hooks import CheckpointHooks
 from lightning_lm.training.divergence import LossWatch, diverged, require_finite_results
 from lightning_lm.training.evaluation_checks import check_split
+from lightning_lm.training.job_checks import check_job
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.peaks import peak_flops
@@ -186,6 +188,11 @@ class BaseModule(CheckpointHooks):
         self._data_without_trainer = data
         self._agree_on_tokenizer()
         self._build()
+
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """Check the job: no other hook is called on every rank before the ranks join and the data is read."""
+        check_job(self.trainer)
+        return []
 
     def configure_model(self) -> None:
         if attached_trainer(self) is None:  # `load_from_checkpoint` builds in `on_load_checkpoint`.
