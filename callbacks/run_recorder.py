@@ -270,6 +270,7 @@ class RunRecorder(L.Callback):
             hardware=environment.hardware(trainer),
             data=data.fingerprint() if isinstance(data, BaseDataModule) else {},
             models=getattr(module, "revisions", {}),
+            commits=module.commits if isinstance(module, BaseModule) else {},
         )
         self.folder.write_config(self.config or _config_of(trainer))
         # What was logged after the checkpoint is about to be logged again.

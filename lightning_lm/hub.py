@@ -8,11 +8,19 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
 
 Repository = Literal["model", "dataset"]
 
 _kept_commits: ContextVar[dict[str, str] | None] = ContextVar("kept_commits", default=None)
+
+
+@runtime_checkable
+class KeepsCommits(Protocol):
+    """A module whose commits serve all that is loaded while a Trainer runs it: by itself, its data or a callback."""
+
+    def commits_to_keep(self, ckpt_path: str | os.PathLike[str] | None) -> dict[str, str]:
+        """Return the run's commits, with those of the checkpoint that the Trainer was given. New ones are added."""
 
 
 def is_commit(revision: str | None) -> bool:
@@ -66,8 +74,12 @@ def latest_commit(name: str, revision: str | None, kind: Repository) -> str | No
 
 
 def _commits_in_force() -> dict[str, str]:
+    from lightning_lm.lightning_internals import call_under_way
+
     if (commits := _kept_commits.get()) is not None:
         return commits
+    if (call := call_under_way()) and isinstance(call.module, KeepsCommits):
+        return call.module.commits_to_keep(call.ckpt_path)
     return {}
 
 

@@ -4,8 +4,10 @@ Lightning may change them in any release, which is why `setup.cfg` allows only o
 the public interface does not serve, and has a test in `tests/test_lightning_internals.py`.
 """
 
+import inspect
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -194,6 +196,22 @@ def _validating(trainer: L.Trainer) -> Iterator[None]:
 def attached_trainer(module: L.LightningModule) -> L.Trainer | None:
     """Return the module's Trainer, or None. The public `trainer` raises an error when there is none."""
     return module._trainer
+
+
+class TrainerCall(NamedTuple):
+    module: L.LightningModule
+    ckpt_path: str | None
+
+
+def call_under_way() -> TrainerCall | None:
+    """Return the innermost `fit`, `validate`, `test` or `predict` that the caller is inside of, if there is one.
+
+    Lightning sets up the data and builds the model before it sets `Trainer.ckpt_path`, and tells no hook of the path.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is L.Trainer._run.__code__:
+            return TrainerCall(frame.f_locals["self"].lightning_module, frame.f_locals["ckpt_path"])
+    return None
 
 
 def set_logged_hyperparameters(module: L.LightningModule, values: dict[str, Any]) -> None:

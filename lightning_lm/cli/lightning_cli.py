@@ -24,6 +24,7 @@ from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_n
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
+from lightning_lm.hub import keeping_commits
 from lightning_lm.runs.checkpoints.choice import last_checkpoint
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
@@ -149,7 +150,9 @@ class LanguageModelCLI(RecipeCLI):
             return False
         self.trainer.strategy.connect(model)
         datamodule.trainer = self.trainer
-        datamodule.setup("fit")
+        model.commits.update(record.get("commits", {}))  # A run without checkpoints has them only there.
+        with keeping_commits(model.commits):
+            datamodule.setup("fit")
         tested = "test" in record["stages_done"] and record.get("test_data") == datamodule.content_hash("test")
         same_data = not differences("", migrated_fingerprint(record["data"]), datamodule.fingerprint())
         return same_data and (tested or "test" not in datamodule.rows)

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lightning_lm.errors import UserError
+from lightning_lm.hub import model_commit
 from lightning_lm.models.identity import model_revision
 from lightning_lm.models.loading import load_config
 from lightning_lm.models.memory_budget import MemoryBudget
@@ -39,7 +40,9 @@ class ClipScore:
             raise UserError(
                 f"clip={name!r} is a {config.model_type} model: expected one like 'openai/clip-vit-base-patch32'."
             )
-        model, processor = CLIPModel.from_pretrained(name, dtype=torch.float32), CLIPProcessor.from_pretrained(name)
+        revision = model_commit(name) or "main"
+        model = CLIPModel.from_pretrained(name, revision=revision, dtype=torch.float32)
+        processor = CLIPProcessor.from_pretrained(name, revision=revision)
 
         def process(**inputs: Any) -> Any:
             # Cut by the tokenizer, a long text keeps its end token, which is where CLIP reads it.
@@ -47,7 +50,7 @@ class ClipScore:
             return processor(**inputs, **(cut if "text" in inputs else {"input_data_format": "channels_first"}))
 
         self._patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
-        self.revision = model_revision(name)
+        self.revision = model_revision(name, revision)
         parts: Any = _Embeddings(model), process
         self._metric = CLIPScore(lambda: parts, sync_on_compute=False).eval()  # Every rank scores the same pairs.
 

@@ -7,7 +7,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from lightning_lm.hub import is_commit
+from lightning_lm.hub import is_commit, model_commit
 
 _SETTINGS_FILES = (
     "config.json",
@@ -26,8 +26,8 @@ def model_revision(name: str | Path, revision: str | None = None) -> str:
 
     if Path(name).is_dir():
         return f"{_weights_hash(Path(name))}+{_settings_hash(Path(name))}"
-    if is_commit(revision):
-        return str(revision)
+    if is_commit(commit := model_commit(name, revision)):
+        return str(commit)
     return Path(str(cached_file(str(name), "config.json", revision=revision, local_files_only=True))).parent.name
 
 

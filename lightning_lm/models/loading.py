@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from lightning_lm.errors import UserError, require_choice, suggest
+from lightning_lm.hub import model_commit
 from lightning_lm.models.anatomy import virtual_tokens
 from lightning_lm.models.deferred import is_deferred, is_deferring, replace_tensors
 from lightning_lm.torch_internals import is_faking
@@ -45,6 +46,7 @@ def load_model(
     `dtype` is float32 whatever the stored type, because 16-bit arithmetic is many times slower on most CPUs.
     """
     require_choice("dtype", dtype, get_args(DType))
+    revision = model_commit(name, revision)
     config = load_config(name, revision, trust_remote_code, config_overrides)
     _require_kind(config, kind)
     if is_faking():  # Fake tensors have no values, so no weights are fetched.
@@ -98,7 +100,8 @@ def load_config(
         if by_type:
             config = AutoConfig.for_model(str(name))
         else:
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+            commit = model_commit(name, revision)
+            config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
     if unknown := [key for key in overrides if not hasattr(config, key)]:
         raise UserError(
             f"A {config.model_type} config has no setting {unknown[0]!r}.{suggest(unknown[0], config.to_dict())}"

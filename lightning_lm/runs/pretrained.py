@@ -59,7 +59,7 @@ class Pretrained:
     def config(self) -> PreTrainedConfig:
         if self._base_of_export:
             return self._base_of_export.config
-        return load_config(self.name, model_commit(self.name, self.revision), self.trust_remote_code)
+        return load_config(self.name, self.revision, self.trust_remote_code)
 
     @cached_property
     def loaded_revision(self) -> str | None:

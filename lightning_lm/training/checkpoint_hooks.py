@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from lightning_lm.data import tokenizers
 from lightning_lm.data.datamodule import BaseDataModule
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside
+from lightning_lm.hub import keeping_commits
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.saving import save_model
@@ -28,6 +30,7 @@ from lightning_lm.runs.checkpoints import record as saved_format
 from lightning_lm.runs.checkpoints.changes import (
     changed_models,
     changed_settings,
+    recorded_commits,
     renamed_revisions,
     same_models_elsewhere,
 )
@@ -61,6 +64,7 @@ class CheckpointHooks(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.revisions: dict[str, str] = {}
+        self.commits: dict[str, str] = {}  # What each revision on the hub stands for in this run.
         self.loss_watch = LossWatch()
         self._resumed_watch: dict[str, Any] | None = None
         self._adopted: CheckpointRecord | None = None
@@ -138,8 +142,15 @@ class CheckpointHooks(L.LightningModule):
     def adopt(self, checkpoint: dict[str, Any]) -> None:
         """Take the tokenizer and architecture from a checkpoint that is about to be loaded, and not from the data."""
         self._adopted = CheckpointRecord.read(checkpoint)
+        self.commits.update(recorded_commits(checkpoint))
         self.trained_on = self._adopted.data
         self.tokenizer = tokenizers.tokenizer_from_files(self._adopted.tokenizer, self.trust_remote_code)
+
+    def commits_to_keep(self, ckpt_path: str | os.PathLike[str] | None) -> dict[str, str]:
+        """Return the run's commits, with those of the checkpoint that the Trainer was given. New ones are added."""
+        if ckpt_path is not None and Path(ckpt_path).exists():  # It may have been pruned since it was loaded.
+            self.commits.update(recorded_commits(read_outline(Path(ckpt_path))))
+        return self.commits
 
     def moved_models(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments for `from_run` that name where this run has the checkpoint's pretrained model."""
@@ -212,6 +223,7 @@ class CheckpointHooks(L.LightningModule):
             tokenizer=tokenizers.tokenizer_to_files(self.tokenizer),
             tokenizer_fingerprint=tokenizers.tokenizer_fingerprint(self.tokenizer),
             revisions=self.revisions,
+            commits=self.commits,
             omitted=omitted,
             data=self.data.fingerprint() if ours else {},
             position=data_position(self.trainer, self.data) if ours else {},
@@ -220,9 +232,11 @@ class CheckpointHooks(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "model"):
             self.adopt(checkpoint)
-            self._build()
+            with keeping_commits(self.commits):
+                self._build()
         forget_tuned_towers(checkpoint, self)
         record = CheckpointRecord.read(checkpoint)
+        self.commits.update(recorded_commits(checkpoint))
         current, omitted = self.state_dict(), set(record.omitted)
         self.inherited = [name for name in self.frozen_pretrained_names() if name not in omitted]
         checkpoint["state_dict"].update({name: current[name] for name in record.omitted if name in current})

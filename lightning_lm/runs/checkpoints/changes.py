@@ -1,8 +1,10 @@
 """What differs between a module and a checkpoint. A pretrained model is compared by its content, and not its name."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+from lightning_lm.hub import commit_key, is_commit, model_commit
 from lightning_lm.models.identity import what_differs
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.pretrained import Pretrained
@@ -10,6 +12,17 @@ from lightning_lm.settings import differences
 
 # A module's arguments that name a pretrained model. Its `revisions` has their identities under those names.
 _MODEL_ARGUMENTS = ("pretrained", "pca_from")
+
+
+def recorded_commits(checkpoint: Mapping[str, Any]) -> dict[str, str]:
+    """Return the commit of each revision that the run named. Release 0.1.0 kept only its models' identities."""
+    record, arguments = CheckpointRecord.read(checkpoint), checkpoint.get("hyper_parameters", {})
+    of_models = {
+        commit_key(name, arguments.get("revision") if name == arguments.get("pretrained") else None): identity
+        for name, identity in record.revisions.items()
+        if is_commit(identity)
+    }
+    return of_models | record.commits
 
 
 def changed_models(
@@ -24,6 +37,11 @@ def changed_models(
         elif resuming:  # The checkpoint has all the weights, but the run would record the new name as its origin.
             revision = arguments.get("revision") if argument == "pretrained" else None
             compared.append((old, new, Pretrained(new, revision).commit))
+    name, revision = arguments.get("pretrained"), arguments.get("revision")
+    is_named_anew = revision != checkpoint["hyper_parameters"].get("revision")
+    if resuming and is_named_anew and name in recorded and not Path(name).is_dir():
+        # A module that has all its weights from the checkpoint never loads the model at its new revision.
+        compared.append((name, commit_key(name, revision), str(model_commit(name, revision))))
     changed = []
     for old, new, identity in compared:
         if part := what_differs(recorded[old], identity):

@@ -1,7 +1,7 @@
 """What a workflow adds to Lightning's checkpoint, and the checks on it when it is loaded."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from torch import Tensor
@@ -32,6 +32,7 @@ class CheckpointRecord:
     omitted: list[str]  # Frozen pretrained weights, which `state_dict` leaves out.
     data: dict[str, Any]  # The data module's fingerprint.
     position: dict[str, int]
+    commits: dict[str, str] = field(default_factory=dict)  # What each revision on the hub stood for. See `hub.py`.
 
     def write(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = {"format_version": CHECKPOINT_FORMAT_VERSION, **asdict(self)}
