@@ -32,6 +32,7 @@ from lightning_lm.data.tokenizers import (
     load_tokenizer,
     tokenizer_fingerprint,
 )
+from lightning_lm.data.widths import RoundedRows, RoundsWidths, gains_from_few_shapes
 from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.lightning_internals import progress
 from lightning_lm.randomness import numpy_rng
@@ -374,6 +375,8 @@ class BaseDataModule(L.LightningDataModule):
             else:
                 say(*(f"The run goes on without {split}, of which no row is left." for split in self._nothing_left))
         if isinstance(rows := self.rows["train"], StreamedRows):
+            if self._rounds_widths():
+                rows = rows.with_rounded_widths()
             return StreamBatches(rows, self.batch_size, self.num_workers, self.trainer, self._stream_progress)
         return self._batches("train")
 
@@ -396,7 +399,16 @@ class BaseDataModule(L.LightningDataModule):
         training = split == "train" and self.trainer is not None
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         remaining = self._remaining if training else None
-        return Batches(self.rows[split], self._plan(split), remaining, self.num_workers, pin_memory=on_gpu)
+        rows = self.rows[split]
+        if training and isinstance(rows, RoundsWidths) and self._rounds_widths():
+            rows = RoundedRows(rows)
+        return Batches(rows, self._plan(split), remaining, self.num_workers, pin_memory=on_gpu)
+
+    def _rounds_widths(self) -> bool:
+        if self.trainer is None:
+            return False
+        arguments = getattr(self.trainer.lightning_module, "hparams", {})
+        return gains_from_few_shapes(self.trainer.strategy.root_device, bool(arguments.get("compile")))
 
     def _remaining(self) -> Remaining:
         trainer = self.trainer

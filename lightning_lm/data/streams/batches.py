@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import lightning as L
@@ -18,6 +18,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from lightning_lm.data.packing import with_rounded_width
 from lightning_lm.data.sampler import outlast_signals, with_workers_stopped
 from lightning_lm.data.streams.lanes import STREAM_VERSION, WINDOW_LENGTH, Lanes, Place, Row
 from lightning_lm.errors import UserError
@@ -120,6 +121,10 @@ class StreamedRows:
         lanes = [self.lanes.rows(lane, FEWEST_LANES, Place()) for lane in range(FEWEST_LANES)]
         opening = [next(lanes[position % FEWEST_LANES])[0] for position in range(count)]
         return self.collate([opening[row] for row in rows] or [[]])
+
+    def with_rounded_widths(self) -> Self:
+        """Return these rows with batches of a few widths, up to `block_size`."""
+        return replace(self, collate=lambda rows: with_rounded_width(self.collate(rows), self.lanes.block_size))
 
 
 class StreamBatches:

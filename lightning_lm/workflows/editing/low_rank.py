@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_lm.data.widths import gains_from_few_shapes, widened
 from lightning_lm.errors import UserError
 from lightning_lm.models.anatomy import is_transposed, linear_shape, matching_in_text, parts
 from lightning_lm.models.batching import length_batches, right_padded
+from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.scoring import rows_per_pass
 from lightning_lm.models.split_model import SplitModel
@@ -156,6 +158,8 @@ class EditableModel:
         lengths = [len(item.prompt) + len(item.answer) for item in items]
         for members in length_batches(lengths, rows_per_pass(self.model, 1), least_fill=0.6):
             inputs, firsts = self._inputs([items[index] for index in members])
+            if gains_from_few_shapes(device):
+                inputs = {name: widened(value, context_length(self.model)) for name, value in inputs.items()}
             with self.applied(edit, torch.tensor([owners[index] for index in members], device=device), seen):
                 states, _ = self.split.states(
                     **{name: value.to(device) for name, value in inputs.items()}, use_cache=False

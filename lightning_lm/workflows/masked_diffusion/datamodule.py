@@ -14,7 +14,7 @@ from lightning_lm.console import say
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import DocumentEnd, TextReader
 from lightning_lm.data.datamodule import BaseDataModule, announce
-from lightning_lm.data.packing import Grouping, PackedRows, row_bounds
+from lightning_lm.data.packing import Grouping, PackedRows, row_bounds, with_rounded_width
 from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
@@ -44,6 +44,9 @@ class _DiffusionRows:
         if self.prompt_lengths is not None:
             batch["fixed"] = batch["position_ids"] < torch.from_numpy(self.prompt_lengths[rows])[:, None]
         return batch
+
+    def rounded_batch(self, rows: np.ndarray) -> dict[str, Any]:
+        return with_rounded_width(self.batch(rows), self.packed.widest)  # Filled rows are at least that wide already.
 
 
 def _collated_and_filled(
