@@ -256,9 +256,8 @@ class BaseDataModule(L.LightningDataModule):
                 raise UserError(problem)
 
     def resolve_sources(self, splits: tuple[str, ...] = SPLITS) -> dict[str, Source]:
-        return {
-            split: resolve_source(self.hparams[split], split) for split in splits if self.hparams[split] is not None
-        }
+        named = [split for split in splits if self.hparams[split] is not None]
+        return {split: resolve_source(self.hparams[split], split, sampled=self.streaming) for split in named}
 
     def source_to_predict(self) -> Source:
         """For a subclass whose `predict` needs none of the other splits."""

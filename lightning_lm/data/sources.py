@@ -27,6 +27,8 @@ FORMATS = {
     ".parquet": "parquet",
 }
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+MOST_BYTES_HASHED_WHOLE = 256 * 2**20  # Of a source that streams.
+_SAMPLE_BYTES = 2**14
 
 _KNOWN_TYPES = f"{', '.join(filter(None, FORMATS))}, plain or compressed as {', '.join(COMPRESSIONS)}"
 _HUB_FORM = "hf:NAME[@REVISION][:CONFIG][:SPLIT]"
@@ -73,16 +75,19 @@ class Source:
         return f"{self.argument}={self.spec!r}"
 
 
-def resolve_source(spec: str | os.PathLike[str], argument: str) -> Source:
-    """Find and fingerprint the data that `spec` names. `argument` is the option it was given as, such as "train"."""
+def resolve_source(spec: str | os.PathLike[str], argument: str, sampled: bool = False) -> Source:
+    """Find and fingerprint the data that `spec` names. `argument` is the option it was given as, such as "train".
+
+    With `sampled`, files that are too large to read in advance are known by their sizes and some of their bytes.
+    """
     if not isinstance(spec, str | os.PathLike) or not os.fspath(spec).strip():
         raise UserError(f"{argument}={spec!r}: expected a file, a folder, a glob, builtin:NAME or {_HUB_FORM}.")
     spec = os.fspath(spec)
     if spec.startswith("builtin:"):
         return _builtin_source(spec, argument)
     if spec.startswith("hf:"):
-        return _hub_source(spec, argument)
-    return _file_source(spec, argument)
+        return _hub_source(spec, argument, sampled)
+    return _file_source(spec, argument, sampled)
 
 
 def hash_file(path: Path) -> str:
@@ -91,7 +96,30 @@ def hash_file(path: Path) -> str:
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}). Check its permissions, or its target.") from error
+        raise _unreadable(path, error) from error
+
+
+def _hashes(files: list[Path], sampled: bool) -> list[str]:
+    is_large = sampled and sum(file.stat().st_size for file in files) > MOST_BYTES_HASHED_WHOLE
+    return [_hash_sample(file) if is_large else hash_file(file) for file in files]
+
+
+def _hash_sample(path: Path) -> str:
+    """Return a hash of a file's size, and of its start, middle and end. Its time would not survive a copy."""
+    size = path.stat().st_size
+    hashed = hashlib.sha256(str(size).encode())
+    try:
+        with path.open("rb") as stream:
+            for offset in (0, size // 2, max(size - _SAMPLE_BYTES, 0)):
+                stream.seek(offset)
+                hashed.update(stream.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return hashed.hexdigest()
+
+
+def _unreadable(path: Path, error: OSError) -> UserError:
+    return UserError(f"{path} cannot be read ({error.strerror}). Check its permissions, or its target.")
 
 
 def _builtin_source(spec: str, argument: str) -> Source:
@@ -105,7 +133,7 @@ def _builtin_source(spec: str, argument: str) -> Source:
     return Source(argument, spec, digest("builtin", makers[name]()), builtin=name)
 
 
-def _hub_source(spec: str, argument: str) -> Source:
+def _hub_source(spec: str, argument: str, sampled: bool) -> Source:
     label = f"{argument}={spec!r}"
     # A slice such as train[:1%] has a colon of its own.
     repository, config, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
@@ -126,7 +154,7 @@ def _hub_source(spec: str, argument: str) -> Source:
     hub = HubSplit(name, builder.config.name, split, commit, tuple(builder.info.features or ()))
     if is_local:
         data_files = builder.config.data_files
-        content: object = {str(key): [hash_file(Path(file)) for file in data_files[key]] for key in data_files}
+        content: object = {str(key): _hashes(list(map(Path, data_files[key])), sampled) for key in data_files}
     else:
         content = (name, commit)
     return Source(argument, spec, digest("hub", content, hub.config, split), hub=hub)
@@ -177,7 +205,7 @@ def open_data_set(name: str, config: str, commit: str | None, label: str) -> "Da
     return builder
 
 
-def _file_source(spec: str, argument: str) -> Source:
+def _file_source(spec: str, argument: str, sampled: bool) -> Source:
     label = f"{argument}={spec!r}"
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 - Path.expanduser raises for a name such as "~draft.txt".
     if path.is_file():
@@ -191,7 +219,8 @@ def _file_source(spec: str, argument: str) -> Source:
             raise UserError(f"{label}: no data file among its {len(found)} files; expected {_KNOWN_TYPES}.")
         _require_one_format(chosen, label)
         _require_no_twins(chosen, label)
-    files = tuple(SourceFile(file, str(_format(file)), _compression(file), hash_file(file)) for file in chosen)
+    hashed = zip(chosen, _hashes(chosen, sampled), strict=True)
+    files = tuple(SourceFile(file, str(_format(file)), _compression(file), content) for file, content in hashed)
     fingerprint = digest("files", [(file.format, file.compression, file.content_hash) for file in files])
     return Source(argument, spec, fingerprint, files=files, left_out=tuple(sorted(set(found) - set(chosen))))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
+from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
 from lightning_lm.settings import STREAMED_TEST_HASH, TRAIN_HASH, TRAINING_ROWS, VAL_HASH, VAL_LEFT_OUT, differences
 
@@ -31,7 +32,7 @@ def check_split(trained_on: Mapping[str, Any], data: Any, stage: str) -> None:
         if stage != "fit":
             _require_own_rows(trained_on, data)
         return
-    if current[TRAIN_HASH] != trained_on[TRAIN_HASH]:
+    if current[TRAIN_HASH] != trained_on[TRAIN_HASH] and not _was_streamed_from(trained_on, data):
         if stage != "fit":
             raise UserError(
                 f"train={data.hparams['train']!r} is not what these weights were trained on: its content has changed, "
@@ -61,6 +62,14 @@ def require_same_training_rows(trained_on: Mapping[str, Any], data: Any) -> None
         )
     if _is_comparable(trained_on, data) and not (data.rows_from or _has_same_rows(trained_on, data.fingerprint())):
         _require_same(trained_on, data, {"max_rows"}, _OWN_SETTINGS)
+
+
+def _was_streamed_from(trained_on: Mapping[str, Any], data: BaseDataModule) -> bool:
+    """Return whether the weights streamed the files that the data reads whole. Large ones have two fingerprints."""
+    source = data.sources["train"]
+    if STREAMED_TEST_HASH not in trained_on or (source.hub and source.hub.revision):
+        return False
+    return resolve_source(source.spec, "train", sampled=True).fingerprint == trained_on[TRAIN_HASH]
 
 
 def _check_split_of_stream(trained_on: Mapping[str, Any], data: BaseDataModule, stage: str) -> None:

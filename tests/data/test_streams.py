@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_lm import MaskedDiffusionDataModule, MemorizationDataModule, UserError
-from lightning_lm.data import tokenizers
+from lightning_lm.data import sources, tokenizers
 from lightning_lm.data.cache import cache_root
 from lightning_lm.data.corpus import TextReader
 from lightning_lm.data.overlap import HeldOutRows, Passages, overlapping
@@ -240,6 +240,20 @@ def test_a_hub_data_set_streams_from_its_commit_and_is_never_downloaded(stream, 
     hub.set_offline(True)
     with pytest.raises(UserError, match=r"train='hf:owner/corpus', file 1.* cannot be streamed"):
         rows_of_pass(data)
+
+
+def test_large_files_are_known_by_their_sizes_and_a_sample(stream, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_BYTES_HASHED_WHOLE", 1000)
+    monkeypatch.setattr(sources, "_SAMPLE_BYTES", 10)
+    monkeypatch.delattr(sources, "hash_file")
+    content = b"some text\n" * 200
+
+    def fingerprint(content):
+        Path("a.txt").write_bytes(content)
+        return stream("a.txt").content_hash("train")
+
+    changed = [content[:at] + b"S" + content[at + 1 :] for at in (0, 1000, 1990)] + [content + content[:10]]
+    assert len({fingerprint(content), fingerprint(content), *map(fingerprint, changed)}) == 5
 
 
 def test_workers_change_no_batch_of_a_hub_data_set(stream):

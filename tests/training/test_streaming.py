@@ -10,6 +10,7 @@ import torch
 
 from lightning_lm import BaseDataModule, MemorizationDataModule, MemorizationModule, UserError
 from lightning_lm.callbacks import Checkpointer
+from lightning_lm.data import sources
 from lightning_lm.data.streams import batches, lanes, pieces
 from lightning_lm.data.streams.text import TextStream
 from lightning_lm.ranks import gathered
@@ -144,7 +145,8 @@ def test_epochs_are_refused_before_the_source_is_opened(options, message):
         running.trainer(**{"max_steps": 5, **options}).fit(Plain(), datamodule=Own("missing.txt"))
 
 
-def test_only_the_rows_that_were_kept_from_the_stream_count_as_held_out(tiny, capsys):
+def test_only_the_rows_that_were_kept_from_the_stream_count_as_held_out(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_BYTES_HASHED_WHOLE", 1000)
     config = streamed("memorization", tiny, train=shutil.copy(tiny.text, "mine.txt"))
     config["trainer"]["callbacks"] = []
     run = fit(config, "run")
