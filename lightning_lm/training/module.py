@@ -45,7 +45,7 @@ from lightning_lm.training.job_checks import check_job
 from lightning_lm.training.metrics_log import log_at_once
 from lightning_lm.training.optimizers import OptimizerName, OptimizerSettings, Schedule, ScheduleName
 from lightning_lm.training.peaks import peak_flops
-from lightning_lm.training.progress import ends_step, total_steps
+from lightning_lm.training.progress import ends_step, require_schedule_by_steps, total_steps
 from lightning_lm.training.step_loss import StepLoss, counted
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.training.throughput import Throughput
@@ -257,6 +257,8 @@ class BaseModule(CheckpointHooks):
         Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
 
     def on_train_start(self) -> None:
+        if isinstance(self.data, BaseDataModule) and self.data.streaming:
+            require_schedule_by_steps(self.schedule)
         self._rate_multiplier = self.schedule.multiplier(total_steps(self.trainer))
         self.trained_on = self.data.fingerprint() if isinstance(self.data, BaseDataModule) else {}
         self._as_built = False

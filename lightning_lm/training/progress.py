@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import lightning as L
 
+from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import progress, validation_batches
+from lightning_lm.training.optimizers import Schedule
 
 
 class Position(NamedTuple):
@@ -49,6 +51,17 @@ def total_steps(trainer: L.Trainer) -> float:
         remaining -= per_epoch if done >= batches else done // trainer.accumulate_grad_batches
     total = trainer.global_step + remaining
     return total if trainer.max_steps == -1 else min(total, trainer.max_steps)
+
+
+def require_schedule_by_steps(schedule: Schedule) -> None:
+    """Refuse, for a run that streams, a schedule that would wait for an epoch to end."""
+    if schedule.name == "exponential" or schedule.drop_at_epoch is not None:
+        named = (
+            "schedule='exponential'" if schedule.name == "exponential" else f"drop_at_epoch={schedule.drop_at_epoch}"
+        )
+        raise UserError(
+            f"{named} needs epochs, and with streaming=True a run has only steps. Use schedule='cosine', alone."
+        )
 
 
 def validates_during_fit(trainer: L.Trainer) -> bool:

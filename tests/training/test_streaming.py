@@ -145,6 +145,12 @@ def test_epochs_are_refused_before_the_source_is_opened(options, message):
         running.trainer(**{"max_steps": 5, **options}).fit(Plain(), datamodule=Own("missing.txt"))
 
 
+@pytest.mark.parametrize("option", [{"schedule": "exponential"}, {"drop_at_epoch": 1}])
+def test_a_schedule_by_epochs_is_refused(tiny, option):
+    with pytest.raises(UserError, match=f"{next(iter(option))}=.* needs epochs"):
+        train(tiny, "run", 1, module=MemorizationModule(layers=1, width=16, heads=2, **option))
+
+
 def test_only_the_rows_that_were_kept_from_the_stream_count_as_held_out(tiny, capsys, monkeypatch):
     monkeypatch.setattr(sources, "MOST_BYTES_HASHED_WHOLE", 1000)
     config = streamed("memorization", tiny, train=shutil.copy(tiny.text, "mine.txt"))

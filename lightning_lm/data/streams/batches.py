@@ -111,6 +111,7 @@ class StreamedRows:
 
     lanes: Lanes
     collate: Callable[[Sequence[Row]], dict[str, Any]]
+    needs_isolation: bool  # Whether rows may be padded on the left, or hold sequences that must not see each other.
 
     def __len__(self) -> int:
         return _ENDLESS

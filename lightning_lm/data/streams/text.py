@@ -123,7 +123,9 @@ class TextStream:
         held = "".join(f", {len(rows[split]):,} rows of {split}" for split in ("val", "test") if split in rows)
         megabytes = sum(piece.size for piece in lanes.pieces) / 1e6
         say(*notes, f"Data: a stream of {megabytes:,.1f} MB of train{held}.")
-        return {"train": StreamedRows(lanes, partial(collate, padding_side=padding_side, isolate=isolate)), **rows}
+        needs_isolation = padding_side == "left" or (isolate and grouping != 1)
+        train = StreamedRows(lanes, partial(collate, padding_side=padding_side, isolate=isolate), needs_isolation)
+        return {"train": train, **rows}
 
     def _holds_token_ids(self, split: str) -> bool:
         for piece in self.pieces[split]:

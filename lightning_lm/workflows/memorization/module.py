@@ -15,6 +15,7 @@ from lightning_lm.data import tokenizers
 from lightning_lm.data.packed_batch import CausalBatch
 from lightning_lm.data.packing import IGNORED, PackedRows
 from lightning_lm.data.store import sequence_hash
+from lightning_lm.data.streams.batches import StreamedRows
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.scoring import Recitation
 from lightning_lm.evaluation.extraction.sequences import sequence_id, unpadded_rows
@@ -55,6 +56,12 @@ from lightning_lm.workflows.memorization.goldfish import goldfish_dropped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+def _needs_isolation(rows: object) -> bool:
+    if isinstance(rows, PackedRows):
+        return rows.padding_side == "left" or (rows.isolate and len(rows) < len(rows.order))
+    return isinstance(rows, StreamedRows) and rows.needs_isolation
 
 
 class MemorizationModule(BaseModule):
@@ -187,8 +194,7 @@ class MemorizationModule(BaseModule):
             table.requires_grad_(False)
         freeze_towers(model)
         require_causal(model)
-        packed = [rows for rows in getattr(self.data, "rows", {}).values() if isinstance(rows, PackedRows)]
-        if any(rows.padding_side == "left" or (rows.isolate and len(rows) < len(rows.order)) for rows in packed):
+        if any(map(_needs_isolation, getattr(self.data, "rows", {}).values())):
             require_isolation(model, "Use padding_side='right' and isolate=False")
         if self.lora:
             model = self.lora.apply(model, [])
