@@ -84,7 +84,7 @@ class BaseDataModule(L.LightningDataModule):
     `prepare` uses `divide`, or passes each held-out split through `leave_out`, so that no trained row is measured.
 
     Args:
-        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
+        train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
         val: The same, for validation. Without it, `val_share` of `train` is held out.
         test: The same, for the test that follows training.
         predict: The same, for `predict`. Without it, `test` is used, and without that the training rows.

@@ -87,3 +87,14 @@ def virtual_tokens(model: Any) -> int:
     """The positions that peft's prompt or prefix tuning puts before every input."""
     config = getattr(model, "active_peft_config", None)
     return config.num_virtual_tokens if config is not None and config.is_prompt_learning else 0
+
+
+def untied_embeddings(model: Any) -> list[nn.Module]:
+    """Return a Hugging Face model's table of input embeddings, if nothing else uses its weight."""
+    if not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
+        return []
+    table = model.get_input_embeddings()
+    if not isinstance(table, nn.Embedding):
+        return []
+    uses = sum(weight is table.weight for _, weight in model.named_parameters(remove_duplicate=False))
+    return [table] if uses == 1 else []

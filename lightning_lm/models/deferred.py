@@ -58,7 +58,7 @@ class DeferredTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _same_kind(self.detach().clone(), self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({list(self.shape)}, {self.dtype})"
 
 

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def call_gathered(model: Any, function: Callable[[], Result]) -> Result:
-    """Run `function` as if it were the model's forward pass, so that it can use the embeddings and the head.
+    """Run `function` as if it were the model's forward pass, so that it can use the weights of the head.
 
     All ranks must call together. Inside, call `model.forward(...)` and not `model(...)`.
     """

@@ -31,6 +31,7 @@ from lightning_lm.models.finite import LARGEST_SOUND_WEIGHT, largest_weight, uns
 from lightning_lm.models.flops import batch_flops
 from lightning_lm.models.loading import transformer_blocks
 from lightning_lm.models.mask_checks import without_packing_checks
+from lightning_lm.models.modes import reconcile_tf32_switches
 from lightning_lm.randomness import kept_torch_rng, reseed_torch
 from lightning_lm.ranks import gathered, summed_over_ranks
 from lightning_lm.runs.checkpoints.files import read_outline
@@ -192,6 +193,7 @@ class BaseModule(CheckpointHooks):
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         """Check the job: no other hook is called on every rank before the ranks join and the data is read."""
         check_job(self.trainer)
+        reconcile_tf32_switches()
         return []
 
     def configure_model(self) -> None:

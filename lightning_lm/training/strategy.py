@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_lm.errors import UserError
 from lightning_lm.lightning_internals import set_data_parallel_size
+from lightning_lm.models.anatomy import untied_embeddings
 from lightning_lm.models.deferred import deferring, replace_tensors, stop_deferring
 from lightning_lm.models.free_memory import return_large_blocks_when_freed
 from lightning_lm.models.loading import transformer_blocks
@@ -49,7 +50,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         return self.device_mesh["data_parallel"]
 
     def shard(self, model: nn.Module) -> None:
-        """Shard each block, then the rest as one group, which keeps tied weights together. Once is enough."""
+        """Shard each block and any untied embeddings, then the rest as one group. Once is enough."""
         if isinstance(model, FSDPModule):
             return
         if self.activation_checkpointing:
@@ -57,7 +58,7 @@ class FSDP2Strategy(ModelParallelStrategy):
             model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
         stop_deferring()
         with on_meta_device(model, self.mesh, self.root_device):
-            for part in (*transformer_blocks(model), model):
+            for part in (*untied_embeddings(model), *transformer_blocks(model), model):
                 fully_shard(part, mesh=self.mesh, mp_policy=self._precision_policy())
 
     def _precision_policy(self) -> MixedPrecisionPolicy:

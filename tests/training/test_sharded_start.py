@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_lm import FSDP2Strategy
 from lightning_lm.models import deferred
-from lightning_lm.models.modes import in_float32, reconcile_tf32_switches
+from lightning_lm.models.modes import in_float32
 from lightning_lm.models.sharding import call_gathered
 from tests import running
 from tests.contracts.discovery import TRAINED, instance, tiny_config, tiny_of
@@ -98,7 +98,7 @@ def test_a_users_module_trains_in_bfloat16_and_is_measured_in_float32():
 
 
 @pytest.mark.parametrize("switch", [torch.backends, torch.backends.cuda.matmul])
-def test_tf32_by_the_newer_switch_is_lifted_for_a_measurement_and_raises_nowhere(switch):
+def test_tf32_by_the_newer_switch_is_lifted_for_a_measurement_and_raises_nowhere(switch, tiny):
     def check():
         switch.fp32_precision = "tf32"
         with in_float32(tiny_model()):
@@ -108,7 +108,7 @@ def test_tf32_by_the_newer_switch_is_lifted_for_a_measurement_and_raises_nowhere
     def check_for_lightning():
         switch.fp32_precision = "tf32"
         on_cpu = torch.backends.mkldnn.matmul.fp32_precision
-        reconcile_tf32_switches()
+        one_step(tiny_config("memorization", tiny), 1)
         assert torch.get_float32_matmul_precision() == "high" and torch.backends.mkldnn.matmul.fp32_precision == on_cpu
 
     assert running.in_processes(check) == running.in_processes(check_for_lightning) == [0]

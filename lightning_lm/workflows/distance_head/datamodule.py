@@ -37,7 +37,7 @@ class DistanceHeadDataModule(BaseDataModule):
     """A row is one token. `train`, `val`, `test` and each domain may also be the folder of a finished store.
 
     Args:
-        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:NAME`.
+        train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
         small_model: The model that is probed: a Hugging Face name or folder.
         large_model: The model that stands in for the truth. It must have the same tokenizer.
         third_model: A model whose final states are stored too, for the module's `inputs="third"`.

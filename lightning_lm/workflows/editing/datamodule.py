@@ -58,7 +58,7 @@ class EditingDataModule(BaseDataModule):
     """Reads CounterFact, zsRE, KnowEdit and QAEdit as they are published. Shares are held out by subject.
 
     Args:
-        train: A file, folder, glob, `hf:NAME[:CONFIG][:SPLIT]` or `builtin:facts`.
+        train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:facts`.
         test_share: The share of `train`'s subjects to test on when there is no `test`.
         edits_at_once: Train the editor on groups of this many edits, made together. `batch_size` counts groups.
         overfit_rows: Train and validate on the first so many records alone, to check that they can be learned.

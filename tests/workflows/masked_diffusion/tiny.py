@@ -28,7 +28,8 @@ def shrink(config, tiny):
 
 
 def _shrink_images(config, tiny):
-    data, quality = config["data"]["init_args"], config["trainer"]["callbacks"][0]["init_args"]
+    data, callbacks = config["data"]["init_args"], config["trainer"]["callbacks"]
+    (quality,) = (callback["init_args"] for callback in callbacks if callback["class_path"].endswith("SampleQuality"))
     config["model"]["init_args"].update(modality_dropout=0.3, modality_isolation=0.3, text_given=0.2)
     data.update(train=tiny.digits, column=None, class_names=None, image_size=8, max_rows=21, max_eval_rows=7)
     data.update(val_share=0.2, caption_length=None)
