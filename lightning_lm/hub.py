@@ -87,6 +87,6 @@ def _first_of_any_rank(key: str, commit: str) -> str:
     """Agree through the ranks' store. A broadcast would hang on what only one rank loads."""
     import torch.distributed as dist
 
-    if not dist.is_available() or not dist.is_initialized():
+    if not dist.is_available() or (world := dist.group.WORLD) is None:
         return commit
-    return dist.group.WORLD.get_group_store().compare_set(f"lightning_lm/commit/{key}", "", commit).decode()
+    return world.get_group_store().compare_set(f"lightning_lm/commit/{key}", "", commit).decode()
