@@ -26,6 +26,7 @@ from lightning_lm.data.conversations.messages import split_last_answer
 from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
+from lightning_lm.data.widest import MadeUpSequences, batch_of, described_rows
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.settings import TRAINING_ROWS
@@ -65,6 +66,28 @@ class InstructionDataModule(BaseDataModule):
         self.packs = False
 
     def setup(self, stage: str | None = None) -> None:
+        self._follow_module()
+        if stage == "predict":
+            self.rows["predict"] = ListedRows("conversations", DiskList(self._to_predict(), Conversation._make))
+            return
+        super().setup(stage)
+
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of examples of `block_size` tokens, all of them learned, for `estimate`."""
+        self._follow_module()
+        self._choose_packing()
+        width, encoder_decoder = self._encoder.block_size, self._needs.encoder_decoder
+        source = np.ones(width if encoder_decoder else 1, np.int64)
+        learned = ~np.ones(width if encoder_decoder else width - 1, np.int64)
+        examples: Any = MadeUpSequences([np.r_[source, learned]])
+        rows = ExampleRows(examples, np.zeros(1, int), encoder_decoder, self.packs, self._needs.room)
+        # A GPU's batch is padded to one of a few shapes, and so is never the smaller.
+        batch = batch_of(self, rows) | rows.rounded_batch(np.zeros(self.batch_size, int))
+        batch["needs_mask"] = self.packs and self.batch_size > 1
+        return batch, described_rows(self, width)
+
+    def _follow_module(self) -> None:
+        """Take the tokenizer and the encoding that the Trainer's module needs."""
         module: Any = self.trainer and self.trainer.lightning_module
         if isinstance(module, LearnsConversations):
             tokenizer: Any = module.required_tokenizer()
@@ -81,10 +104,6 @@ class InstructionDataModule(BaseDataModule):
             self.tokenizer, self._needs, self.rows, self._prepared_for = tokenizer, needs, {}, (tokenizer, needs)
             chat = ChatFormat(tokenizer, date=needs.date)
             self._encoder = Encoder(chat, self._block_size(needs), needs.encoder_decoder)
-        if stage == "predict":
-            self.rows["predict"] = ListedRows("conversations", DiskList(self._to_predict(), Conversation._make))
-            return
-        super().setup(stage)
 
     def _to_predict(self) -> Iterator[Conversation]:
         """Yield each conversation of which the template can write all that comes before the last answer."""
@@ -106,7 +125,7 @@ class InstructionDataModule(BaseDataModule):
             raise UserError(f"block_size={wanted} is beyond what the model can read: expected at most {room}.")
         return wanted or min(room or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
-    def prepare(self) -> dict[str, Rows]:
+    def _choose_packing(self) -> None:
         pack, needs = self.hparams["pack"], self._needs
         if pack and not needs.can_pack:
             raise UserError(
@@ -114,6 +133,10 @@ class InstructionDataModule(BaseDataModule):
                 "prompt or prefix tuning. Set pack=False."
             )
         self.packs = needs.can_pack if pack is None else pack
+
+    def prepare(self) -> dict[str, Rows]:
+        self._choose_packing()
+        needs = self._needs
         examples = {
             split: self._encoder.examples(source) for split, source in self.sources.items() if split != "predict"
         }

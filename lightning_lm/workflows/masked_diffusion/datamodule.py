@@ -21,6 +21,7 @@ from lightning_lm.data.sampler import Rows
 from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.streams.text import TextStream
 from lightning_lm.data.tokenizers import end_token
+from lightning_lm.data.widest import batch_of, described_rows, full_rows, tokenizer_without_data
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
 Padding = Literal["invisible", "eos"]
@@ -162,6 +163,12 @@ class MaskedDiffusionDataModule(BaseDataModule):
         if self._fill is not None:
             train = replace(train, collate=partial(_collated_and_filled, train.collate, self._fill))
         return {"train": train, **{split: _DiffusionRows(packed, None, self._fill) for split, packed in rows.items()}}
+
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of full rows, for `estimate`."""
+        self.tokenizer = tokenizer_without_data(self, self.hparams["vocab_size"])
+        rows = full_rows(self.block_size, with_mask=self.hparams["pack"])
+        return batch_of(self, rows), described_rows(self, self.block_size)
 
     def fingerprint(self) -> dict[str, Any]:
         fingerprint = super().fingerprint()

@@ -19,6 +19,7 @@ from lightning_lm.data.sources import Source
 from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.streams.text import TextStream
 from lightning_lm.data.tokenizers import load_tokenizer, start_tokens
+from lightning_lm.data.widest import batch_of, described_rows, full_rows, tokenizer_without_data
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.randomness import derive_seed
@@ -169,6 +170,18 @@ class MemorizationDataModule(BaseDataModule):
         self.sequences = SequenceSet(cached_folder("memorization", [MANIFEST_FORMAT_VERSION, "none"], build))
         options = {name: self.hparams[name] for name in ("join", "overlong", "grouping", "padding_side", "isolate")}
         return stream.rows(self.block_size, sequence_length=self.sequence_length, **options)
+
+    def widest_batch(self) -> tuple[dict[str, Any], str]:
+        """Return a made-up batch of full rows, for `estimate`."""
+        options = self.hparams
+        if options["manifest"]:
+            self._saved_sequences()
+        else:
+            self.tokenizer = tokenizer_without_data(self, options["vocab_size"])
+        grouping = options["grouping"]
+        width = self.block_size if grouping == "fit_max" else self.sequence_length * grouping
+        with_mask = options["padding_side"] == "left" or (options["isolate"] and grouping != 1)
+        return batch_of(self, full_rows(width, with_mask)), described_rows(self, width)
 
     def _held_out(self, split: str) -> np.ndarray:
         """Text was compared before it was chosen. The manifest also compares made-up and shuffled sequences."""
