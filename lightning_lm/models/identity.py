@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 from lightning_lm.hub import is_commit, model_commit
+from lightning_lm.torch_internals import is_faking
 
 _SETTINGS_FILES = (
     "config.json",
@@ -38,6 +39,8 @@ def identity_parts(identity: str) -> dict[str, str]:
 
 def what_differs(first: str, second: str) -> str | None:
     """Return "weights" or "config", or None for the same model. A part that one identity lacks is not checked."""
+    if is_faking():  # No weights were hashed.
+        return None
     others = identity_parts(second)
     for part, value in identity_parts(first).items():
         if others.get(part, value) != value:
@@ -46,6 +49,8 @@ def what_differs(first: str, second: str) -> str | None:
 
 
 def _weights_hash(folder: Path) -> str:
+    if is_faking():  # An estimate stores no identity, and reading a large model would take it minutes.
+        return "fake"
     hashed = hashlib.sha256()
     for file in sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")):
         with file.open("rb") as content:

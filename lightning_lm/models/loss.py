@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_lm.torch_internals import works_as_cpu
+
 # A CPU multiplies by a large head a quarter faster in slices of this many ids, whose logits stay in its cache.
 _IDS_AT_ONCE = 512
 
 
 def chunk_positions(vocab_size: int, device: torch.device) -> int:
     """Enough for an efficient product with the head. Beyond that, a CPU is faster while the logits fit its cache."""
-    return max(256, 2**19 // vocab_size) if device.type == "cpu" else min(16_384, max(1024, 2**28 // vocab_size))
+    return max(256, 2**19 // vocab_size) if works_as_cpu(device) else min(16_384, max(1024, 2**28 // vocab_size))
 
 
 def _is_sliced(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and len(weight) > 8 * _IDS_AT_ONCE
+    return works_as_cpu(weight.device) and weight.dtype == torch.float32 and len(weight) > 8 * _IDS_AT_ONCE
 
 
 def _product(states: Tensor, weight: Tensor, out: Tensor) -> Tensor:

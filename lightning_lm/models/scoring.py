@@ -11,11 +11,12 @@ from lightning_lm.models.decoding import Sampling, greedy
 from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.modes import device_of
 from lightning_lm.models.split_model import SplitModel
+from lightning_lm.torch_internals import works_as_cpu
 
 
 def rows_per_pass(model: nn.Module, length: int) -> int:
     """Return the fastest number of sequences in a pass, memory aside. A CPU likes few, which stay in its cache."""
-    return max(1, (2048 if device_of(model).type == "cpu" else 16_384) // length)
+    return max(1, (2048 if works_as_cpu(device_of(model)) else 16_384) // length)
 
 
 def score_tokens(
