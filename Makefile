@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mup,quantization,vq]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,evaluate,mup,quantization,vq]"
 	touch $@
 
 demo: install

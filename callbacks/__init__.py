@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_lm.callbacks.checkpoint_pruner import CheckpointPruner
     from lightning_lm.callbacks.checkpointer import Checkpointer
     from lightning_lm.callbacks.ema import EMA
+    from lightning_lm.callbacks.evaluate import Evaluate
     from lightning_lm.callbacks.generation_metrics import GenerationMetrics
     from lightning_lm.callbacks.log_texts import LogTexts
     from lightning_lm.callbacks.mmlu import MMLU
@@ -19,6 +20,7 @@ __all__ = [
     "MMLU",
     "CheckpointPruner",
     "Checkpointer",
+    "Evaluate",
     "GenerationMetrics",
     "LogTexts",
     "RunRecorder",
@@ -31,6 +33,7 @@ __getattr__, __dir__ = lazy_exports(
         "MMLU": "mmlu",
         "CheckpointPruner": "checkpoint_pruner",
         "Checkpointer": "checkpointer",
+        "Evaluate": "evaluate",
         "GenerationMetrics": "generation_metrics",
         "LogTexts": "log_texts",
         "RunRecorder": "run_recorder",

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_lm.capabilities import AddsToModel
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
-from lightning_lm.models.plain import PlainLanguageModel
+from lightning_lm.models.plain import as_language_model, lacks_head
 
 
 @runtime_checkable
@@ -44,15 +44,13 @@ def language_model(pl_module: L.LightningModule, model_attr: str) -> nn.Module:
     except AttributeError:
         is_the_model = model_attr == "model" and type(pl_module).forward is not L.LightningModule.forward
         model = pl_module if is_the_model else None
-    model = getattr(model, "_orig_mod", model)  # Without `torch.compile`'s wrapper, which would recompile for us.
-    is_hugging_face = hasattr(model, "get_output_embeddings") and hasattr(model, "config")
-    if not isinstance(model, nn.Module) or (is_hugging_face and model.get_output_embeddings() is None):  # type: ignore[operator]
+    if not isinstance(model, nn.Module) or lacks_head(model):
         children = ", ".join(repr(name) for name, _ in pl_module.named_children()) or "none"
         raise UserError(
             f"model_attr={model_attr!r}: expected a language model with an output head at this attribute of "
             f"{type(pl_module).__name__}, whose submodules are {children}. Set model_attr to the right one."
         )
-    return model if is_hugging_face else PlainLanguageModel(model, f"model_attr={model_attr!r}")
+    return as_language_model(model, f"model_attr={model_attr!r}")
 
 
 def find_tokenizer(trainer: L.Trainer, given: Any) -> Any:
@@ -61,3 +59,9 @@ def find_tokenizer(trainer: L.Trainer, given: Any) -> Any:
         return load_tokenizer(given) if isinstance(given, str) else given
     holders = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     return next((holder.tokenizer for holder in holders if getattr(holder, "tokenizer", None) is not None), None)  # type: ignore[union-attr]
+
+
+def required_tokenizer(trainer: L.Trainer, given: Any, callback: str) -> Any:
+    if (tokenizer := find_tokenizer(trainer, given)) is None:
+        raise UserError(f"{callback} needs a tokenizer, and the module has none as `tokenizer`. Give it one.")
+    return tokenizer

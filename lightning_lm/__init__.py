@@ -7,6 +7,7 @@ from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_lm.api.estimate import Estimate, estimate
+    from lightning_lm.api.evaluate import evaluate, harness_model
     from lightning_lm.api.load import load
     from lightning_lm.data.conversations.chat_format import ChatFormat
     from lightning_lm.data.datamodule import BaseDataModule
@@ -65,6 +66,8 @@ __all__ = [
     "UserError",
     "best_checkpoint",
     "estimate",
+    "evaluate",
+    "harness_model",
     "import_shards",
     "in_context_test",
     "last_checkpoint",
@@ -101,6 +104,8 @@ __getattr__, __dir__ = lazy_exports(
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "best_checkpoint": "runs.checkpoints.choice",
         "estimate": "api.estimate",
+        "evaluate": "api.evaluate",
+        "harness_model": "api.evaluate",
         "import_shards": "workflows.distance_head.original_shards",
         "in_context_test": "workflows.distance_head.in_context",
         "last_checkpoint": "runs.checkpoints.choice",

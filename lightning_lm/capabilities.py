@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from lightning_lm.data.conversations.examples import ModelNeeds
     from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
+    from lightning_lm.evaluation.scorer import Scorer
     from lightning_lm.models.decoding import Sampling
     from lightning_lm.report import SectionBuilder
 
@@ -71,10 +72,18 @@ class OpensExports(Protocol):
 
 @runtime_checkable
 class HasLanguageModel(Protocol):
-    """For `lightning-lm mmlu`."""
+    """For `lightning-lm evaluate` and `mmlu`."""
 
     def language_model(self) -> Any:
         """Return the causal or encoder-decoder model, in Hugging Face's interface."""
+
+
+@runtime_checkable
+class AnswersTasks(Protocol):
+    """For `lightning-lm evaluate` and `Evaluate`, from a module that does not read from left to right."""
+
+    def task_scorer(self, max_length: int | None) -> Scorer:
+        """Return what gives its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
 
 
 @runtime_checkable

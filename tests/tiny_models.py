@@ -1,6 +1,7 @@
 """Small random models of the real classes, saved as folders that stand in for hub names."""
 
 import copy
+import json
 import string
 from functools import cached_property
 
@@ -97,6 +98,19 @@ class TinyModels:
                 rows = [f'"{n}+{"1+" * (n % 3)}{size}=",{n},None,3,"4,5",{"ABCD"[n % 4]}\n' for n in range(size)]
                 (self.root / "mmlu" / split / f"{subject}_{split}.csv").write_text("".join(rows))
         return str(self.root / "mmlu")
+
+    @cached_property
+    def questions(self):
+        """A file of 7 questions with choices, and one of 5 with references."""
+        words = ["the list", "a tuple", "the string value", "the string object", "None"]
+        asked = [f"What is {'the type of ' * (number % 3)}item {number}?" for number in range(7)]
+        files = {
+            "choose": [{"question": q, "choices": words[n % 3 :], "answer": n % 2} for n, q in enumerate(asked)],
+            "write": [{"prompt": prompt, "reference": word} for prompt, word in zip(asked, words, strict=False)],
+        }
+        for name, rows in files.items():
+            (self.root / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return [str(self.root / f"{name}.jsonl") for name in files]
 
     @cached_property
     def digits(self):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_lm.capabilities import HasLanguageModel
 from lightning_lm.cli.main import add_run_arguments, command_parser
-from lightning_lm.cli.runs import add_moved_model_arguments, load_module
+from lightning_lm.cli.runs import add_hub_model_arguments, add_moved_model_arguments, load_module
 from lightning_lm.errors import UserError
 from lightning_lm.runs.folder import write_json_lines
 from lightning_lm.runs.ownership import has_rows_with, require_own_output
@@ -30,10 +30,7 @@ def main(command: str, arguments: list[str]) -> None:
     parser.add_argument("--chat-format", choices=["none", "template", "markers"], default="none")
     parser.add_argument("--long-prompts", choices=["drop_examples", "cut_left"], default="drop_examples")
     parser.add_argument("--max-length", type=int, help="the most tokens of a prompt (default: the model's limit)")
-    hub = parser.add_argument_group("for a model that is no run")
-    hub.add_argument("--revision")
-    hub.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
-    hub.add_argument("--quantization", choices=["8bit", "4bit"])
+    add_hub_model_arguments(parser)
     add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
     if options.output:

@@ -24,6 +24,13 @@ def require_capability(kind: type, capability: type, what: str) -> None:
     )
 
 
+def add_hub_model_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for a model that is no run")
+    group.add_argument("--revision")
+    group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    group.add_argument("--quantization", choices=["8bit", "4bit"])
+
+
 def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command that calls `load_module`."""
     group = parser.add_argument_group("if a local model of the run has moved")

@@ -16,7 +16,7 @@ _RANGES = {
     r"spearman|change": (-1.0, 1.0),
     r"r2": (-math.inf, 1.0),
     r"cider": (0.0, 10.0),
-    r"accuracy|exact_match|share|success|locality|unchanged|probability|extraction_within|average_precision"
+    r"accuracy|acc|f1|rouge|stopped|exact_match|share|success|locality|unchanged|probability|extraction_within|average_precision"
     r"|bleu|jaccard|meteor|mauve|empty|distinct_images|calibration_error": (0.0, 1.0),
 }
 
@@ -36,6 +36,44 @@ def binomial_interval(share: float, trials: float) -> tuple[float, float]:
     low = betaincinv(hits, misses + 1, _TAIL) if hits else 0.0
     high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses else 1.0
     return float(low), float(high)
+
+
+def wilson_interval(hits: int, trials: int) -> tuple[float, float]:
+    """Wilson's score interval of a share."""
+    z2 = NORMAL_QUANTILE**2
+    centre = (hits + z2 / 2) / (trials + z2)
+    margin = NORMAL_QUANTILE * math.sqrt(hits * (trials - hits) / trials + z2 / 4) / (trials + z2)
+    return centre - margin if hits else 0.0, centre + margin if hits < trials else 1.0
+
+
+def paired_share_interval(gained: int, lost: int, trials: int) -> tuple[float, float]:
+    """Tango's (1998) score interval of the difference of two shares of the same trials.
+
+    Unlike a bootstrap's, it is not too narrow when few answers have changed, nor empty when none has.
+    """
+
+    def is_plausible(difference: float) -> bool:
+        linear = (2 * trials - gained + lost) * difference - gained - lost
+        discriminant = linear**2 + 8 * trials * lost * difference * (1 - difference)
+        share_lost = (math.sqrt(max(discriminant, 0)) - linear) / (4 * trials)  # The likeliest, given the difference.
+        variance = trials * (2 * share_lost + difference * (1 - difference))
+        return (gained - lost - trials * difference) ** 2 <= NORMAL_QUANTILE**2 * variance
+
+    def end(outside: float) -> float:
+        inside = (gained - lost) / trials
+        for _ in range(50):
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if is_plausible(middle) else (inside, middle)
+        return inside
+
+    return end(-1.0), end(1.0)
+
+
+def mcnemar_p(gained: int, lost: int) -> float:
+    """McNemar's exact two-sided p-value: the chance of so uneven a split, if each change were a coin's toss."""
+    from scipy.special import bdtr
+
+    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
 
 
 def unanimous_standard_error(trials: float) -> float:

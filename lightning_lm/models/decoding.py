@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_lm.errors import UserError, require_at_least, require_known_settings
 from lightning_lm.models.finite import require_finite_logits
 from lightning_lm.models.memory_budget import MemoryBudget
 from lightning_lm.models.split_model import SplitModel
+
+# Where rows may stop early, the cache grows by this many positions at a time.
+_ROOM_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -99,9 +103,13 @@ def as_prompts(prompt: str | Sequence[str]) -> list[str]:
     return prompts  # type: ignore[return-value]
 
 
-def greedy(logits: Tensor) -> Tensor:
+def argmax(logits: Tensor) -> Tensor:
     # NumPy's is vectorized, and several times as fast as torch's on a CPU.
-    chosen = torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    return torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def greedy(logits: Tensor) -> Tensor:
+    chosen = argmax(logits)
     require_finite_logits(logits.gather(-1, chosen[..., None]))  # Both take a NaN for the largest.
     return chosen
 
@@ -123,10 +131,13 @@ def continue_prompts(
     """
     budget = budget or MemoryBudget(model)
 
+    def have_stopped(written: Tensor) -> bool:
+        return all(budget.from_each_rank(bool(torch.isin(written, written.new_tensor(stops)).any(dim=1).all())))
+
     def continued(batch: Sequence[int]) -> Tensor:
         rows = list(batch)
         own_choice = choose.for_rows(rows, len(prompts)) if isinstance(choose, SeededChoice) else choose
-        return _continue_batch(model, prompts[rows], length, own_choice, stops, budget)
+        return continue_batch(model, prompts[rows], length, own_choice, have_stopped if stops else None)
 
     whole = prompts.shape[1] + max(length, 0)
     read = prompts.shape[1] if model.separable else whole  # A plain model has no cache.
@@ -142,14 +153,18 @@ def _up_to_stop(row: Tensor, stops: Sequence[int]) -> Tensor:
     return row[: next(ends, len(row))]
 
 
-def _continue_batch(
+def continue_batch(
     model: SplitModel,
     prompts: Tensor,
     length: int,
     choose: Callable[[Tensor], Tensor],
-    stops: Sequence[int],
-    budget: MemoryBudget,
+    is_done: Callable[[Tensor], bool] | None = None,
+    real: Tensor | None = None,
 ) -> Tensor:
+    """Return up to `length` new tokens for each row, and fewer once `is_done` says so of those written so far.
+
+    `real` marks the prompts' own tokens where they are padded: on the left, or for an encoder on the right.
+    """
     from lightning_lm.models.key_value_cache import cache_argument, reserve
 
     config = model.model.config
@@ -157,27 +172,36 @@ def _continue_batch(
     encoder_inputs: dict[str, Any] = {}
     if config.is_encoder_decoder:
         tokens, tokens_name = prompts.new_full((len(prompts), 1), config.decoder_start_token_id), "decoder_input_ids"
-        encoder_inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
-    start, stop_tokens = tokens.shape[1], tokens.new_tensor(stops)
+        encoder_inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts) if real is None else real}
+    start = tokens.shape[1]
+
+    def last(count: int) -> dict[str, Any]:
+        """Return the arguments that read so many of the last tokens."""
+        inputs = {tokens_name: tokens[:, -count:]}
+        if real is not None and config.is_encoder_decoder:
+            inputs["attention_mask"] = real
+        elif real is not None:
+            mask = F.pad(real, (0, tokens.shape[1] - start), value=1)
+            inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -count:]}
+        return inputs
 
     remembered: dict[str, Any] = {}  # The arguments that stand for all but the last token.
     for step in range(length):
         if remembered:
-            states, output = model.states(**{tokens_name: tokens[:, -1:]}, **remembered, use_cache=True)
+            states, output = model.states(**last(1), **remembered, use_cache=True)
             if output.get("cache") is not remembered["cache"]:  # The model ignored it, and began another.
                 remembered = {}
         if not remembered:
-            states, output = model.states(**{tokens_name: tokens}, **encoder_inputs, use_cache=True)
+            states, output = model.states(**last(tokens.shape[1]) | encoder_inputs, use_cache=True)
         if step == 0 and (remembered := cache_argument(output)):
             if config.is_encoder_decoder:  # The encoder has read the prompt, with any virtual tokens before it.
                 remembered["encoder_outputs"] = (output.encoder_last_hidden_state,)
-            if not stops:  # With stops, most of the room might never be used.
-                reserve(remembered["cache"], length - 1)
+            reserve(remembered["cache"], length - 1 if is_done is None else min(length - 1, _ROOM_AT_ONCE))
+        elif remembered and is_done is not None and step % _ROOM_AT_ONCE == 0:
+            reserve(remembered["cache"], _ROOM_AT_ONCE)
 
         chosen = choose(model.logits(states[:, -1])).to(tokens.device)
         tokens = torch.cat([tokens, chosen[:, None]], dim=1)
-        if stops:
-            have_stopped = bool(torch.isin(tokens[:, start:], stop_tokens).any(dim=1).all())
-            if all(budget.from_each_rank(have_stopped)):
-                break
+        if is_done is not None and is_done(tokens[:, start:]):
+            break
     return tokens[:, start:]

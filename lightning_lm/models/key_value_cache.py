@@ -48,5 +48,5 @@ class _RoomyLayer(DynamicLayer):
 def reserve(cache: Any, positions: int) -> None:
     """Make room for so many more positions in each plain, filled layer of a cache."""
     for index, layer in enumerate(getattr(cache, "layers", ())):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
+        if type(layer) in (DynamicLayer, _RoomyLayer) and layer.get_seq_length():
             cache.layers[index] = _RoomyLayer(layer, positions)

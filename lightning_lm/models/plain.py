@@ -60,3 +60,19 @@ class PlainLanguageModel(nn.Module):
                 "position. Set model_attr to a module that returns those."
             )
         return logits
+
+
+def as_language_model(model: nn.Module, name: str) -> nn.Module:
+    """Return a Hugging Face model as it is, and any other in that interface. `name` is what errors call it."""
+    network = getattr(model, "_orig_mod", model)  # Without `torch.compile`'s wrapper, which would recompile for us.
+    if lacks_head(network):
+        raise UserError(f"{name} has no output head: expected a language model, as from AutoModelForCausalLM.")
+    return network if _is_hugging_face(network) else PlainLanguageModel(network, name)
+
+
+def lacks_head(model: Any) -> bool:
+    return _is_hugging_face(model) and model.get_output_embeddings() is None
+
+
+def _is_hugging_face(model: nn.Module) -> bool:
+    return hasattr(model, "get_output_embeddings") and hasattr(model, "config")

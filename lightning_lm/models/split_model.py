@@ -168,3 +168,21 @@ def seq2seq_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     decoded = F.pad(batch["labels"][:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
     inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
     return {**inputs, "decoder_input_ids": decoded, "use_cache": False}
+
+
+def maskable_width(model: Any) -> int:
+    """Return the widest row that a causal model's config lets us give a mask and positions of our own, or 0."""
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None)
+    # ALiBi, a state and virtual tokens go by a token's place in the row.
+    has_states = not set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    if not context or has_states or getattr(config, "alibi", False) or virtual_tokens(model):
+        return 0
+    if model.config.is_encoder_decoder:
+        return 0
+    return min(context, attention_window(config) or context, getattr(config, "window_size", None) or context)
+
+
+def same_up_to_rounding(found: Tensor, expected: Tensor, model: SplitModel) -> bool:
+    is_exact = model.model.dtype == torch.float32 and not torch.is_autocast_enabled(device_of(model.model).type)
+    return bool((found.float() - expected.float()).norm() <= (1e-4 if is_exact else 3e-2) * expected.float().norm())

@@ -15,5 +15,7 @@ def in_display_order(groups: Iterable[str]) -> list[str]:
 
 
 def groups_with(measure: str, metrics: Iterable[str]) -> list[str]:
-    """The groups for which `<group>/<measure>` is among `metrics`."""
-    return in_display_order(name.removesuffix(f"/{measure}") for name in metrics if name.endswith(f"/{measure}"))
+    """The groups for which `<group>/<measure>` is among `metrics`. A task, which counts `questions`, is no group."""
+    names = set(metrics)
+    groups = (name.removesuffix(f"/{measure}") for name in names if name.endswith(f"/{measure}"))
+    return in_display_order(group for group in groups if f"{group}/questions" not in names)

@@ -33,8 +33,9 @@ def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
 
 
 def mmlu_subjects_section(runs: Sequence[LoadedRun]) -> Section | None:
-    names = {name.removeprefix("mmlu/") for run in runs for name in run.final if name.startswith("mmlu/")}
-    subjects = sorted(name for name in names if name not in _NO_SUBJECTS and not name.endswith("_standard_error"))
+    # Each subject has a standard error, and the metrics of the harness's task "mmlu" have none.
+    names = {name.removeprefix("mmlu/") for run in runs for name in run.final if f"{name}_standard_error" in run.final}
+    subjects = sorted(name for name in names if name not in _NO_SUBJECTS and "/" not in name)
     return Section("MMLU by subject", [_table(runs, subjects)], collapsed=True) if subjects else None
 
 

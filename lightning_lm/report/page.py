@@ -26,6 +26,7 @@ from lightning_lm.report.sections import (
     settings_section,
 )
 from lightning_lm.report.style import render_svg
+from lightning_lm.report.tasks import tasks_section
 from lightning_lm.report.wording import counted, printable, visible_whitespace
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.ownership import is_page, is_plot_of, may_write, require_own_output, signed
@@ -37,6 +38,7 @@ _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     capacity_section,
     membership_section,
     examples_section,
+    tasks_section,
     mmlu_section,
     pictures_section,
     loss_section,

@@ -22,6 +22,7 @@ _PACKAGES = (
     "nltk",
     "peft",
     "mup",
+    "lm_eval",
 )
 
 

@@ -92,9 +92,11 @@ def final_values(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: value for row in rows for name, value in row.items() if name not in _COUNTERS}
 
 
-def log_table(trainer: L.Trainer, name: str, rows: Sequence[Mapping[str, Any]], large: bool = False) -> None:
+def log_table(
+    trainer: L.Trainer, name: str, rows: Sequence[Mapping[str, Any]], large: bool = False, even_if_empty: bool = False
+) -> None:
     """Write a table to the run folder. On request, one that is not large also goes to loggers that take tables."""
-    if not trainer.is_global_zero or not rows:
+    if not trainer.is_global_zero or not (rows or even_if_empty):
         return
     for logger in trainer.loggers:
         if isinstance(logger, MetricsLog):

@@ -13,8 +13,8 @@ from lightning_lm.models import free_memory, memory_budget
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.decoding import Sampling, continue_prompts
 from lightning_lm.models.footprint import Footprint
+from lightning_lm.models.likelihood import LikelihoodReader, Question
 from lightning_lm.models.memory_budget import MemoryBudget
-from lightning_lm.models.next_token import NextToken, PromptGroup
 from lightning_lm.models.scoring import score_tokens
 from lightning_lm.models.split_model import SplitModel
 from tests.tiny_models import tiny_model
@@ -95,7 +95,9 @@ class Peak(TorchDispatchMode):
 
 def next_tokens(split):
     prompts = [tokens(100).tolist() + rest for rest in tokens(48, 6).tolist()]
-    return NextToken(split).log_probabilities(PromptGroup(prompts), [3, 4])
+    reader = LikelihoodReader(split)
+    jobs = reader.plan([Question(tuple(prompt), ((3,), (4,))) for prompt in prompts])
+    return torch.tensor(np.stack([scores.log_p for job in jobs for scores in reader.score(job)]))
 
 
 def samples(split):

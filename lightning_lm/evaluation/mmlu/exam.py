@@ -5,9 +5,7 @@ A prompt that is cut keeps its start token and the opening of its chat turn, whi
 The categories are the authors', with anatomy in "other" and not in "stem".
 """
 
-import datetime
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import eq
@@ -23,18 +21,18 @@ from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.evaluation import next_token
 from lightning_lm.evaluation.mmlu import questions as mmlu
 from lightning_lm.evaluation.mmlu.questions import LETTERS, Split
+from lightning_lm.evaluation.scorer import CHAT_DATE, LanguageModelScorer
 from lightning_lm.metrics.calibration import reliability
 from lightning_lm.metrics.intervals import unanimous_standard_error
 from lightning_lm.metrics.memorization import matched_prefix
+from lightning_lm.models.likelihood import Question
 from lightning_lm.models.loading import prompt_limit
-from lightning_lm.models.next_token import PromptGroup
 from lightning_lm.randomness import numpy_rng
 
 Chat = Literal["none", "template", "markers"]
 LongPrompts = Literal["drop_examples", "cut_left"]
 
 _LEAD_IN = "The answer is:"
-_CHAT_DATE = datetime.date(2024, 7, 26)  # For templates that write the day, which must not move a score. Llama 3.1's.
 
 
 @dataclass(frozen=True)
@@ -77,6 +75,7 @@ class Exam:
         self.notes: list[str] = []
         self._prompts: list[np.ndarray] = []
         self._answers: list[list[int]] = []
+        self._tokenizer: Any = None
 
     @property
     def fingerprint(self) -> str:
@@ -85,7 +84,7 @@ class Exam:
         return digest(settings, [[question.subject, str(question), question.answer] for question in self.questions])
 
     def prepare(self, model: Any, tokenizer: Any) -> None:
-        protocol, chat = self.protocol, self._chat_format(tokenizer)
+        protocol, chat, self._tokenizer = self.protocol, self._chat_format(tokenizer), tokenizer
         ending = "Answer:" if chat is None else _LEAD_IN
         self._answers = [next_token.continuation_tokens(model, tokenizer, ending, f" {letter}") for letter in LETTERS]
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
@@ -129,27 +128,10 @@ class Exam:
 
     def loglikelihoods(self, model: Any) -> np.ndarray:
         """[questions, 4]. With several ranks, all call together."""
-        alike = defaultdict(list)
-        for index, (question, prompt) in enumerate(zip(self.questions, self._prompts, strict=True)):
-            # Prompts that were cut begin anywhere, and must not keep the others from sharing.
-            alike[question.subject, self.shots[index], prompt[:32].tobytes()].append(index)
-        batches = [indices for indices in alike.values() if len(indices) > 1]
-        batches += filter(None, [[indices[0] for indices in alike.values() if len(indices) == 1]])
-        # In most vocabularies a letter is one token, and then the only stem is the empty one.
-        stems = sorted({tuple(tokens[:end]) for tokens in self._answers for end in range(len(tokens))})
-        candidates = sorted({token for tokens in self._answers for token in tokens})
-        groups = [
-            PromptGroup([self._prompts[index].tolist() for index in own], stem) for stem in stems for own in batches
-        ]
-        found = next_token.log_probabilities(model, groups, candidates, label="MMLU")
-        totals = np.zeros((len(self.questions), len(LETTERS)))
-        for group, indices, log_p in zip(groups, batches * len(stems), found, strict=True):
-            for letter, tokens in enumerate(self._answers):
-                if len(tokens) > len(group.stem) and tuple(tokens[: len(group.stem)]) == group.stem:
-                    totals[indices, letter] += log_p[:, candidates.index(tokens[len(group.stem)])].numpy()
-        if np.isnan(totals).any():
-            raise UserError("The model gave NaN logits on MMLU, so it has no accuracy. Try it in float32.")
-        return totals
+        letters = tuple(map(tuple, self._answers))
+        questions = [Question(tuple(prompt.tolist()), letters) for prompt in self._prompts]
+        scores = LanguageModelScorer(model, self._tokenizer).loglikelihoods(questions, "MMLU")
+        return np.stack([one.log_p for one in scores])
 
     def correct(self, loglikelihoods: np.ndarray) -> np.ndarray:
         return loglikelihoods.argmax(1) == [question.answer for question in self.questions]
@@ -185,7 +167,7 @@ class Exam:
         if self.protocol.chat_format == "template" and not tokenizer.chat_template:
             raise UserError("chat_format='template', but the tokenizer has no chat template. Use 'markers' or 'none'.")
         template = marker_template(tokenizer) if self.protocol.chat_format == "markers" else None
-        return None if self.protocol.chat_format == "none" else ChatFormat(tokenizer, template, _CHAT_DATE)
+        return None if self.protocol.chat_format == "none" else ChatFormat(tokenizer, template, CHAT_DATE)
 
 
 def _mean_with_error(name: str, values: np.ndarray) -> Iterator[tuple[str, float]]:

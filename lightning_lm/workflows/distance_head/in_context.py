@@ -17,9 +17,9 @@ from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.models.batching import right_padded
 from lightning_lm.models.decoding import greedy
+from lightning_lm.models.likelihood import LikelihoodReader
 from lightning_lm.models.loading import context_length
 from lightning_lm.models.modes import device_of, evaluating
-from lightning_lm.models.next_token import NextToken
 from lightning_lm.models.split_model import SplitModel
 
 
@@ -102,7 +102,7 @@ class InContextTest:
 
     @cached_property
     def _cache_works(self) -> bool:
-        return NextToken(self.model).shares_prefix
+        return LikelihoodReader(self.model).shares_prefix
 
     def _log_p(self, states: Tensor) -> Tensor:
         return log_probabilities(self.model.logits(states)[:, : len(self.tokenizer)])

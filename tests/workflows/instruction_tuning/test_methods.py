@@ -13,8 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from lightning_lm import InstructionDataModule, InstructionTuningModule, RunFolder, UserError, load_model
 from lightning_lm.callbacks import MMLU, Checkpointer, RunRecorder
 from lightning_lm.cli.recipes import shipped
+from lightning_lm.evaluation.scorer import LanguageModelScorer
 from lightning_lm.models.decoding import Sampling
-from lightning_lm.models.next_token import NextToken, PromptGroup
+from lightning_lm.models.likelihood import LikelihoodReader, Question
 from lightning_lm.models.tuning.adapters import KroneckerLinear
 from lightning_lm.models.tuning.methods import PEFT_METHODS, MethodName
 from tests import running
@@ -124,13 +125,17 @@ def test_a_method_trains_what_it_should_and_reloads(method, kind, tiny):
         torch.testing.assert_close(logits(model), logits(module.model), rtol=0, atol=2e-5)
 
     assert module.generate("Say it", length=5, sampling=Sampling(0)) == [plain_answer(module, "Say it", 5)]
-    prompts = [list(range(10, 30)) + list(range(40, 40 + size)) for size in (9, 1, 8, 3)]
+    prompts = [[*range(10, 70), *range(70, 70 + size)] for size in (9, 1, 8, 3, 2, 4)]
+    choices = ((5,), (6, 7), (8, 9))
+    scorer = LanguageModelScorer(module.model, module.tokenizer)
+    found = scorer.loglikelihoods([Question(tuple(prompt), choices) for prompt in prompts], "")
+    for prompt, scores in zip(prompts, found, strict=True):
+        for choice, log_p in zip(choices, scores.log_p, strict=True):
+            read = (prompt, [0, *choice[:-1]]) if kind == "t5" else ([*prompt, *choice[:-1]], [0])
+            plain = logits(module.model, *read)[-len(choice) :].log_softmax(-1)
+            assert log_p == pytest.approx(float(plain[range(len(choice)), choice].sum()), abs=1e-4)
     with torch.no_grad():
-        reader = NextToken(module.split)
-        found = reader.log_probabilities(PromptGroup(prompts), slice(None))
-    expected = torch.stack([logits(module.model, prompt, [0])[-1].log_softmax(-1) for prompt in prompts])
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-    assert reader.shares_prefix == (kind != "t5")
+        assert LikelihoodReader(module.split).shares_prefix == (kind != "t5")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])

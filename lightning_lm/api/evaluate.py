@@ -1,0 +1,132 @@
+"""`lightning_lm.evaluate`: any model on any task."""
+
+import gc
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lightning_lm.api.models import Model, ModelSource
+from lightning_lm.console import say
+from lightning_lm.evaluation.tasks.results import TaskResults, metrics_of
+from lightning_lm.evaluation.tasks.suite import Suite, TaskNames, require_harness, task_names
+from lightning_lm.evaluation.tasks.task import TaskSettings
+from lightning_lm.files import folder_written_aside, require_free_folder
+from lightning_lm.models.loading import DType, Quantization
+from lightning_lm.ranks import rank_and_size
+from lightning_lm.report import write_report
+from lightning_lm.report.tasks import as_text, result_table
+from lightning_lm.runs.folder import RunFolder
+from lightning_lm.training.environment import package_versions
+
+
+def evaluate(
+    model: Model,
+    tasks: TaskNames,
+    to: str | Path | None = None,
+    *,
+    against: Model | None = None,
+    include_path: str | Path | None = None,
+    shots: int | None = None,
+    limit: int | None = None,
+    chat: bool = False,
+    answer_length: int | None = None,
+    max_length: int | None = None,
+    allow_code: bool = False,
+    seed: int = 1234,
+    tokenizer: Any = None,
+    dtype: DType | None = None,
+    revision: str | None = None,
+    quantization: Quantization | None = None,
+    ema: bool = True,
+    trust_remote_code: bool = False,
+    **changes: Any,
+) -> dict[str, float]:
+    """Print a table of a model's results, and return them as `<task>/<metric>`, each with its `_low` and `_high`.
+
+    Args:
+        model: A hub name; the path of a model, export, run or checkpoint; or a module or model that is in memory.
+        tasks: Names of lm-evaluation-harness's tasks, its YAML files, or files of your own questions.
+        to: A new or empty folder, which becomes a run folder with each question's answer.
+        against: Another model to put the same questions to. Each metric then has its paired `_change` from that one.
+        include_path: A folder of more tasks in the harness's YAML.
+        shots: How many solved examples come before a question. By default as the task says, or none.
+        limit: Ask only so many of each task's first questions.
+        chat: Put the prompts into the model's chat template.
+        answer_length: The most tokens of a written answer. By default as the task says, or 256.
+        max_length: The most tokens that the model reads. By default its own limit.
+        allow_code: Let a task run its own Python, or code that the model writes.
+        seed: Chooses the examples, and the tokens of a task that samples. The default is the harness's.
+        tokenizer: A tokenizer or its name, for a model in memory that has none as `tokenizer`.
+        dtype: The type of a Hugging Face `model`'s weights. By default float32.
+        revision: Its branch, tag or commit.
+        quantization: Load it in "8bit" or "4bit".
+        ema: Take a checkpoint's averaged weights if it has them.
+        trust_remote_code: Let a hub model run its own code.
+        changes: Arguments that replace those of a run, such as `pretrained=FOLDER` for a model that has moved.
+    """
+    if to is not None:
+        require_free_folder(Path(to))
+    folder = None if include_path is None else str(include_path)
+    settings = TaskSettings(folder, shots, limit, chat, answer_length, allow_code, seed)
+    suite = Suite(tasks, settings)
+    common: dict[str, Any] = {"max_length": max_length, "ema": ema, "trust_remote_code": trust_remote_code}
+    source = ModelSource(
+        model, tokenizer, dtype=dtype, revision=revision, quantization=quantization, changes=changes, **common
+    )
+    other = None
+    if against is not None:
+        needs_tokenizer = not isinstance(against, str | Path) and not hasattr(against, "tokenizer")
+        other = ModelSource(against, tokenizer if needs_tokenizer else None, **common)
+        suite.prepare(other.open()[0])  # Whatever is wrong with it shows now, and not after the first model's work.
+
+    identities: dict[str, Any] = {}
+    results = _results(suite, source, identities)
+    before = _results(suite, other, identities) if other else None
+    table = results.table(before)
+    say(as_text(result_table(table, other.name if other else "")))
+    if to is not None and rank_and_size()[0] == 0:
+        config = {"model": source.name, "against": other and other.name, "tasks": task_names(tasks), **asdict(settings)}
+        config |= {"max_length": max_length, "dtype": dtype, "quantization": quantization, "ema": ema}
+        say(*_write_run(Path(to), config, identities, table, results, before))
+    return metrics_of(table)
+
+
+def harness_model(model: Model, tokenizer: Any = None, **options: Any) -> Any:
+    """Return a model for lm-evaluation-harness's own `simple_evaluate`. `options` load it, as in `evaluate`."""
+    require_harness("harness_model")
+    from lightning_lm.evaluation.tasks.harness_model import HarnessModel
+
+    return HarnessModel(ModelSource(model, tokenizer, **options).open()[0])
+
+
+def _results(suite: Suite, source: ModelSource, identities: dict[str, Any]) -> TaskResults:
+    gc.collect()  # Only one model is in memory at a time, and a module is in reference cycles.
+    scorer, identity = source.open()
+    identities |= identity
+    say(*suite.prepare(scorer))
+    return suite.judge(suite.answers(scorer))
+
+
+def _write_run(
+    to: Path,
+    config: dict[str, Any],
+    identities: dict[str, Any],
+    table: list[dict[str, Any]],
+    results: TaskResults,
+    before: TaskResults | None,
+) -> list[str]:
+    """Write the run folder, and return what to tell the user."""
+    with folder_written_aside(to) as path:
+        run = RunFolder(path)
+        record = {"id": secrets.token_hex(6), "stage": "evaluate", "finished": True}
+        run.update_record(**record, models=identities, packages=package_versions())
+        run.write_config(config)
+        run.write_summary(metrics_of(table))
+        run.write_table("tasks", table)
+        run.write_table("answers", results.rows)
+        if before is not None:
+            run.write_table("answers_before", before.rows)
+            run.write_table("changed", results.changed(before))
+        finding = write_report([run]).finding
+    return ["", finding, f"Report: {RunFolder(to).report_file}"]

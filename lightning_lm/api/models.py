@@ -1,0 +1,103 @@
+"""From what a user gives as MODEL to the scorer that answers tasks with it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lm.capabilities import AnswersTasks, HasLanguageModel
+from lightning_lm.data.tokenizers import load_tokenizer
+from lightning_lm.errors import UserError
+from lightning_lm.evaluation.scorer import Scorer, language_model_scorer
+from lightning_lm.models.loading import DType, Quantization
+from lightning_lm.models.plain import as_language_model
+from lightning_lm.models.tuning.exports import whole_model_kind
+from lightning_lm.runs.exported_class import recorded_class
+from lightning_lm.runs.lookup import find_checkpoint, may_be_export, names_a_run
+from lightning_lm.runs.pretrained import Pretrained
+
+Model = str | Path | nn.Module
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The arguments of `evaluate` of the same names. `changes` replace a run's, as for a base model that has moved."""
+
+    model: Model
+    tokenizer: Any = None
+    max_length: int | None = None
+    dtype: DType | None = None
+    revision: str | None = None
+    quantization: Quantization | None = None
+    ema: bool = True
+    trust_remote_code: bool = False
+    changes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, nn.Module):
+            return getattr(self.model, "name_or_path", "") or type(self.model).__name__
+        return f"{self.model}@{self.revision}" if self.revision else str(self.model)
+
+    def open(self) -> tuple[Scorer, dict[str, Any]]:
+        """Return the scorer, on a GPU if there is one and the model is given by name, and what identifies the model."""
+        if isinstance(self.model, nn.Module) or _is_of_workflow(str(self.model)):
+            if self.revision or self.dtype or self.quantization:
+                raise UserError(
+                    f"revision, dtype and quantization are for a Hugging Face model. {self.name} has its own."
+                )
+            return self._open_module()
+        if self.changes:
+            raise UserError(f"{', '.join(self.changes)} is for a run or an export, and {self.name} is neither.")
+        named = Pretrained(
+            str(self.model), self.revision, self.dtype or "float32", self.quantization, self.trust_remote_code
+        )
+        tokenizer = self._given_tokenizer() or named.tokenizer()
+        model = named.load(device_map="auto" if torch.cuda.is_available() else None)
+        return language_model_scorer(model, tokenizer, self.max_length), {named.name: named.commit}
+
+    def _open_module(self) -> tuple[Scorer, dict[str, Any]]:
+        module: Any = self.model
+        identity = {}
+        if not isinstance(module, nn.Module):
+            from lightning_lm.api.load import load
+
+            if names_a_run(str(module)):
+                module = find_checkpoint(module, self.ema)
+                identity = {self.name: module.name}
+            module = load(module, self.ema, self.trust_remote_code, **self.changes)
+            module = module.cuda() if torch.cuda.is_available() else module
+        identity |= getattr(module, "revisions", {})
+        if isinstance(module, AnswersTasks):
+            return module.task_scorer(self.max_length), identity
+        if isinstance(module, HasLanguageModel):
+            model = module.language_model()
+        elif module is self.model or hasattr(getattr(module, "model", None), "config"):
+            model = module if hasattr(module, "config") else getattr(module, "model", module)
+        else:
+            raise UserError(
+                f"{self.name} is of {type(module).__name__}, which is no language model. A module of your own needs "
+                "the method of lightning_lm.capabilities.HasLanguageModel."
+            )
+        tokenizer = self._given_tokenizer() or getattr(module, "tokenizer", None)
+        if tokenizer is None:
+            raise UserError(f"This {type(module).__name__} has no `tokenizer`. Give one as tokenizer=.")
+        return language_model_scorer(as_language_model(model, self.name), tokenizer, self.max_length), identity
+
+    def _given_tokenizer(self) -> Any:
+        return load_tokenizer(self.tokenizer) if isinstance(self.tokenizer, str | Path) else self.tokenizer
+
+
+def _is_of_workflow(name: str) -> bool:
+    """Return whether a name is that of a run, or of an export that transformers alone would not open rightly."""
+    if not may_be_export(name):
+        return names_a_run(name)
+    if whole_model_kind(Path(name)) == "causal":
+        return False
+    from lightning_lm.api.load import class_of_export
+
+    if (Path(name) / "config.json").is_file():  # An encoder-decoder is claimed by none.
+        return class_of_export(name) is not None
+    return bool(recorded_class(Path(name)) or class_of_export(name))
