@@ -12,6 +12,7 @@ COMPARISONS = (
     "diffusion",
     "distance_head",
     "mmlu",
+    "evaluation",
     "instruction_tuning",
     "editing",
 )

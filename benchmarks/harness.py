@@ -75,8 +75,12 @@ def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[
         f"{figures['memory_ratio']} of the memory ({memory[0] / 1e6:.0f} MB against {memory[1] / 1e6:.0f} MB)",
         flush=True,
     )
+    record(name, {**figures, "baseline": baseline})
+
+
+def record(name: str, entry: dict[str, Any]) -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    RESULTS.write_text(json.dumps({**results, name: {**figures, "baseline": baseline}}, indent=2) + "\n")
+    RESULTS.write_text(json.dumps({**results, name: entry}, indent=2) + "\n")
 
 
 def in_own_process(function: Callable[[], Any]) -> Any:

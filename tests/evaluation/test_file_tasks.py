@@ -152,7 +152,9 @@ def test_answer_scores_are_the_usual_ones_on_english():
     for answer, reference in (("The cat sat on a mat.", "a cat, it sat upon the mat"), ("An APPLE!", "apple")):
         found = answer_scores(answer, ["nothing alike", reference])
         usual = squad({"prediction_text": answer, "id": "0"}, {"answers": {"text": [reference]}, "id": "0"})
-        assert [found["exact_match"], found["f1"]] == pytest.approx([float(usual[name]) / 100 for name in ("exact_match", "f1")])
+        assert [found["exact_match"], found["f1"]] == pytest.approx(
+            [float(usual[name]) / 100 for name in ("exact_match", "f1")]
+        )
         rouge = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(reference, answer)
         assert [found[f"rouge_{kind}"] for kind in "12l"] == pytest.approx([one.fmeasure for one in rouge.values()])
 
