@@ -182,6 +182,11 @@ def takes_device(operator: Any) -> bool:
 # FSDP2.
 
 
+def free_gathering_buffers_at_once(model: Any) -> None:
+    """FSDP2 keeps each buffer while the next is filled, so that a GPU's streams overlap. A CPU has no streams."""
+    model._set_unshard_async_op(True)
+
+
 @contextmanager
 def without_mixed_precision(model: nn.Module) -> Iterator[None]:
     """Gather a sharded model's weights in their own type, whatever its `MixedPrecisionPolicy`.

@@ -25,6 +25,7 @@ from lightning_lm.models.modes import reconcile_tf32_switches
 from lightning_lm.models.sharding import in_memory, laid_out_like, on_meta_device, reshard
 from lightning_lm.runs.checkpoints.plugin import SafeCheckpointIO, load_together
 from lightning_lm.runs.checkpoints.writing import BackgroundSave, write_sharded
+from lightning_lm.torch_internals import free_gathering_buffers_at_once, works_as_cpu
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -60,6 +61,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         with on_meta_device(model, self.mesh, self.root_device):
             for part in (*untied_embeddings(model), *transformer_blocks(model), model):
                 fully_shard(part, mesh=self.mesh, mp_policy=self._precision_policy())
+        if works_as_cpu(self.root_device):
+            free_gathering_buffers_at_once(model)
 
     def _precision_policy(self) -> MixedPrecisionPolicy:
         """Under autocast alone, each rank would keep a whole bfloat16 copy of the weights for the backward pass."""
