@@ -22,6 +22,7 @@ from lightning_lm.training.module import BaseModule
 from lightning_lm.training.simulation.memory_log import AVERAGE
 from lightning_lm.training.simulation.stand_in_data import serve_widest_batch
 from lightning_lm.training.simulation.steps import STEPS, FirstRank, Simulation
+from lightning_lm.training.strategy import FSDP2Strategy
 
 # The Trainer's other arguments change no tensor of a training step.
 _PASSED_ON = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "num_nodes", "sync_batchnorm")
@@ -128,6 +129,8 @@ def _trainer(given: Mapping[str, Any], devices: int, device_type: str, callbacks
     options = {name: given[name] for name in _PASSED_ON if name in given}
     plugins = [copy.deepcopy(plugin) for plugin in _as_list(given.get("plugins")) if isinstance(plugin, Precision)]
     if device_type == "cuda" and str(options.get("precision")) in ("16", "16-mixed"):
+        if isinstance(given.get("strategy"), FSDP2Strategy):
+            raise UserError("FSDP2 cannot train in precision 16-mixed. Use bf16-mixed or 32-true.")
         del options["precision"]  # On a CPU, Lightning would put bfloat16 in its place, which has no gradient scaler.
         plugins.append(MixedPrecision("16-mixed", "cpu"))
     return L.Trainer(

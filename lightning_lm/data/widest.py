@@ -56,4 +56,4 @@ def batch_of(data: BaseDataModule, rows: Rows) -> dict[str, Any]:
 
 
 def described_rows(data: BaseDataModule, width: int) -> str:
-    return f"Each device's batch is {data.batch_size:,} × {width:,} tokens, of a vocabulary of {len(data.tokenizer):,}."
+    return f"Each device's batch is {data.batch_size:,} × {width:,} tokens."

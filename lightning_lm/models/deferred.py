@@ -14,10 +14,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_lm import torch_internals
 from lightning_lm.models.recorded_writes import Contents, Held, Layout, Snapshot, Write
@@ -29,6 +31,7 @@ SMALLEST_DEFERRED = 2**13
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 _COPIES = (aten._to_copy, aten.clone)
+_MAPPINGS = Path("/proc/self/maps")
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
 
 
@@ -58,6 +61,9 @@ class DeferredTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _same_kind(self.detach().clone(), self)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _same_kind(computed(self), self).__reduce_ex__(protocol)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({list(self.shape)}, {self.dtype})"
 
@@ -75,6 +81,13 @@ def deferring() -> Iterator[None]:
     try:
         with recorder:
             yield
+    except (RuntimeError, ValueError) as error:
+        if "invalid python storage" in str(error) or "read-only" in str(error):
+            error.add_note(
+                "Under FSDP2, a large tensor has no memory while configure_model builds it. Change it with torch's "
+                "operations, and hand it to other libraries in a later hook, such as on_fit_start."
+            )
+        raise
     finally:
         _recorder.reset(token)
 
@@ -141,6 +154,9 @@ class _Recorder(TorchDispatchMode):
         self.held: dict[int, weakref.WeakSet[Held]] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = operator.overloadpacket in (aten.normal_, aten.uniform_)
+        if is_draw and isinstance(args[0], DTensor) and not (kwargs or {}).get("generator"):
+            return _draw_as_on_one_device(operator, args[0], args[1:], kwargs or {})
         # A DTensor sees to its own operators, and finds their shapes on fake tensors.
         if any(kind not in _PLAIN_KINDS for kind in types) or torch_internals.is_faking():
             return operator(*args, **(kwargs or {}))
@@ -236,11 +252,31 @@ def _source(tensor: Tensor, recorder: _Recorder | None, for_later: bool = False)
     if isinstance(tensor, DeferredTensor):  # It was given real memory through `.data`.
         tensor = Layout.of(tensor).over(tensor.untyped_storage())
     held = Held(tensor.detach())
-    if for_later and (recorder is None or tensor.numel() < SMALLEST_DEFERRED or not tensor.is_cpu):
-        held.tensor = held.tensor.clone()
-    elif for_later and recorder is not None:
+    if not for_later:
+        return held
+    # Memory can change behind torch's back, as a NumPy array's does. Only a mapped file is worth not copying.
+    if recorder is not None and tensor.is_cpu and tensor.numel() >= SMALLEST_DEFERRED and _is_mapped_file(tensor):
         recorder.held.setdefault(tensor.untyped_storage().data_ptr(), weakref.WeakSet()).add(held)
+    else:
+        held.tensor = held.tensor.clone()
     return held
+
+
+def _is_mapped_file(tensor: Tensor) -> bool:
+    """Return whether Linux lists the tensor's memory as a file's, and not as one that is shared for writing."""
+    address = tensor.data_ptr()
+    for line in _MAPPINGS.read_text().splitlines() if _MAPPINGS.exists() else ():
+        addresses, rights, _, _, inode, *_ = line.split()
+        start, end = (int(number, 16) for number in addresses.split("-"))
+        if start <= address < end:
+            return inode != "0" and not {"w", "s"} <= set(rights)
+    return False
+
+
+def _draw_as_on_one_device(operator: Any, target: DTensor, args: Any, kwargs: dict[str, Any]) -> DTensor:
+    """Ranks with one seed would otherwise fill their rows with the same numbers."""
+    whole = operator(torch.empty(target.shape, dtype=target.dtype, device="cpu"), *args, **kwargs)
+    return target.copy_(distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None))
 
 
 def _contents(tensor: Tensor) -> Contents | None:

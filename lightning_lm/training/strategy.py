@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lm.errors import UserError
@@ -26,6 +28,8 @@ from lightning_lm.models.sharding import in_memory, laid_out_like, on_meta_devic
 from lightning_lm.runs.checkpoints.plugin import SafeCheckpointIO, load_together
 from lightning_lm.runs.checkpoints.writing import BackgroundSave, write_sharded
 from lightning_lm.torch_internals import free_gathering_buffers_at_once, works_as_cpu
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -59,6 +63,8 @@ class FSDP2Strategy(ModelParallelStrategy):
             model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
         stop_deferring()
         with on_meta_device(model, self.mesh, self.root_device):
+            for norm in (part for part in model.modules() if isinstance(part, _BATCH_NORMS)):
+                fully_shard(norm, mesh=self.mesh)  # Its weights must keep the type of its running statistics.
             for part in (*untied_embeddings(model), *transformer_blocks(model), model):
                 fully_shard(part, mesh=self.mesh, mp_policy=self._precision_policy())
         if works_as_cpu(self.root_device):
@@ -87,6 +93,17 @@ class FSDP2Strategy(ModelParallelStrategy):
         self.set_world_ranks()
         set_data_parallel_size(self, self.cluster_environment.world_size())
         super().setup_environment()
+
+    def setup_optimizers(self, trainer: L.Trainer) -> None:
+        """Refuse to train what is not sharded: nothing averages its gradients, so the ranks would drift apart."""
+        super().setup_optimizers(trainer)
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        trained = {id(weight) for group in groups for weight in group["params"] if weight.requires_grad}
+        for name, weight in trainer.lightning_module.named_parameters():
+            if id(weight) in trained and not isinstance(weight, DTensor) and self.world_size > 1:
+                raise UserError(
+                    f"FSDP2 trains only what is sharded, and {name} is not. Shard its module, or freeze it."
+                )
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         agreeing = int(self.reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum"))

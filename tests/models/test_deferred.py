@@ -1,7 +1,9 @@
 """Whatever is built with deferred tensors has the very values that it has otherwise."""
 
 import copy
+import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -99,6 +101,11 @@ def test_whatever_else_a_users_code_does():
             source = torch.tensor([[1.0] * 16] * 12)
             copied.copy_(source)
             source += 1  # After it was copied.
+            array = np.ones((12, 16), np.float32)
+            own.add_(torch.from_numpy(array)).add_(torch.tensor(array))
+            array *= 2  # Behind torch's back.
+            torch.save(layers[0].state_dict(), "layer.pt")
+            own.add_(torch.load("layer.pt", weights_only=True, mmap=True)["weight"])
             given.data = source
             given.add_(first)
             first.zero_()  # After it was read.
@@ -113,6 +120,17 @@ def test_whatever_else_a_users_code_does():
         return nn.ModuleList([layers, copy.deepcopy(layers).double()])
 
     assert_same_either_way(build, all_deferred=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux which memory is a file's")
+def test_a_mapped_file_is_not_copied_and_keeps_its_value_for_earlier_readers():
+    torch.save(torch.ones(20, 10), "weights.pt")
+    mapped = torch.load("weights.pt", weights_only=True, mmap=True)
+    with deferring():
+        copied = mapped.clone()
+        assert computed(copied, range(20)).data_ptr() == mapped.data_ptr()
+        mapped.zero_()
+    assert copied.sum() == 200
 
 
 def test_a_deferred_tensor_reads_when_asked_and_keeps_nothing():

@@ -3,9 +3,10 @@
 import lightning as L
 import pytest
 import torch
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from lightning_lm import FSDP2Strategy
+from lightning_lm import FSDP2Strategy, UserError
 from lightning_lm.models import deferred
 from lightning_lm.models.modes import in_float32
 from lightning_lm.models.sharding import call_gathered
@@ -94,6 +95,40 @@ def test_a_users_module_trains_in_bfloat16_and_is_measured_in_float32():
             assert module.gathered == [trained_in, torch.float32, torch.float32] * 2
             assert {type(weight) for weight in module.reference.parameters()} == {torch.nn.Parameter}
 
+    running.on_ranks(check)
+
+
+class InitializedLate(L.LightningModule):
+    def __init__(self, has_unsharded_head=False):
+        super().__init__()
+        self.head = nn.Linear(4, 1).requires_grad_(has_unsharded_head)
+
+    def configure_model(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
+        if self.trainer.world_size > 1:
+            self.trainer.strategy.shard(self.model)
+        nn.init.normal_(self.model[0].weight)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+    def training_step(self, batch, batch_idx):
+        return self.head(self.model(batch)).sum()
+
+
+def test_weights_drawn_after_sharding_are_those_of_one_device_and_nothing_unsharded_is_trained():
+    def fit(module, **options):
+        trainer = running.trainer(max_steps=1, precision="bf16-mixed", callbacks=[start := Start()], **options)
+        trainer.fit(module, torch.utils.data.DataLoader(TOKENS.repeat(2, 1).float(), batch_size=2))
+        return start.weights["model.0.weight"]
+
+    def check():
+        assert torch.equal(fit(InitializedLate(), devices=2, strategy=FSDP2Strategy()), alone)
+        with pytest.raises(UserError, match=r"head\.weight is not"):
+            fit(InitializedLate(has_unsharded_head=True), devices=2, strategy=FSDP2Strategy())
+
+    alone = fit(InitializedLate())
     running.on_ranks(check)
 
 
