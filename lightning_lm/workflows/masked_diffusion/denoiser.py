@@ -47,11 +47,16 @@ class Denoiser:
         if self.split is not None and not self.split.separable:
             raise UserError(f"pretrained: the head of a {type(model).__name__} cannot be applied apart. Name another.")
 
+    @property
+    def room(self) -> int:
+        """The most tokens of a row that the network can read. A DiT has no limit."""
+        context = None if self.split is None else context_length(self.model)
+        return (context or 2**31) - self._first_position
+
     def check_rows(self, length: int) -> None:
         """Refuse rows too long for a masked LM, and find out whether a mask of ours leaves its states as they are."""
-        room = (context_length(self.model) or 2**31) - self._first_position
-        if length > room:
-            raise UserError(f"block_size={length} is beyond the model's context: expected at most {room}.")
+        if length > self.room:
+            raise UserError(f"block_size={length} is beyond the model's context: expected at most {self.room}.")
         positions = torch.arange(length)[None]
         tokens, level = self.ids - 1 - positions % 7, torch.zeros(1)
         with evaluating(self.model):

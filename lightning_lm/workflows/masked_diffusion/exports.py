@@ -1,7 +1,7 @@
 """What an export holds beside its network, and the arguments with which it opens again.
 
-`diffusion.json` has the run's noise, sampler and window. An export of release 0.1.0 lacks it, as does a masked LM from
-elsewhere, so those open with the default noise and sampler, and with no window.
+`diffusion.json` has the run's noise, sampler, window and kind of rows. An export of release 0.1.0 lacks it, as does a
+masked LM from elsewhere, so those open with the default noise and sampler, and with no window.
 """
 
 import sys
@@ -14,6 +14,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import write_json
 from lightning_lm.models.tuning.exports import whole_model_kind
 from lightning_lm.workflows.masked_diffusion import dit
+from lightning_lm.workflows.masked_diffusion.framing import RowStyle
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
 from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.mdlm_import import export_settings
@@ -32,10 +33,16 @@ class Export(NamedTuple):
     arguments: dict[str, Any]  # For `MaskedDiffusionModule`.
     window: int | None
     was_prompted: bool
+    rows: RowStyle
 
 
 def describe(
-    folder: Path, arguments: Mapping[str, Any], window: int | None, was_prompted: bool, images: ImageSetup | None
+    folder: Path,
+    arguments: Mapping[str, Any],
+    window: int | None,
+    was_prompted: bool,
+    rows: RowStyle,
+    images: ImageSetup | None,
 ) -> None:
     """Write what the network's own files do not say."""
     description = {
@@ -43,6 +50,7 @@ def describe(
         "arguments": {name: arguments[name] for name in _OF_RUN},
         "window": window,
         "was_prompted": was_prompted,
+        "rows": rows._asdict(),
     }
     write_json(folder / _DESCRIPTION, description)
     if images:
@@ -63,5 +71,6 @@ def read_export(folder: Path) -> Export:
     if not description:
         # A command's standard output may be its samples.
         print(f"{folder} records no noise schedule or sampler, so the defaults are used.", file=sys.stderr)
-        return Export(network, window=None, was_prompted=False)
-    return Export(network | description["arguments"], description["window"], description["was_prompted"])
+        return Export(network, window=None, was_prompted=False, rows=RowStyle())
+    rows = RowStyle(**description["rows"])
+    return Export(network | description["arguments"], description["window"], description["was_prompted"], rows)

@@ -41,7 +41,6 @@ from lightning_lm.workflows.masked_diffusion.backbone import Backbone
 from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, Noise, NoisyBatch
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
-from lightning_lm.workflows.masked_diffusion.generation import Generation
 from lightning_lm.workflows.masked_diffusion.images import image_report
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities, ModalityLosses
 from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
@@ -50,6 +49,7 @@ from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
 from lightning_lm.workflows.masked_diffusion.objective import Objective, Parameterization, TimeSampling
 from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
+from lightning_lm.workflows.masked_diffusion.tasks import Tasks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -64,7 +64,7 @@ _OTHER_IMAGES = (
 )
 
 
-class MaskedDiffusionModule(Generation, BaseModule):
+class MaskedDiffusionModule(Tasks, BaseModule):
     """By default SUBS in continuous time, on a DiT of 4 blocks and width 128. `val/perplexity` is an upper bound.
 
     Args:
@@ -406,7 +406,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         with self.exporting(folder) as target:
             save_model(merged_copy(self.model, target) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
-            exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.images)
+            exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.row_style, self.images)
 
     @staticmethod
     def is_export(folder: str | Path) -> bool:
@@ -427,6 +427,7 @@ class MaskedDiffusionModule(Generation, BaseModule):
         export = exports.read_export(Path(folder))
         module = cls.from_arguments({**export.arguments, **changes, "trust_remote_code": trust_remote_code})
         module.window, module.was_prompted = window or export.window, export.was_prompted
+        module.exported_rows = export.rows
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()
         return module.eval()

@@ -1,0 +1,47 @@
+"""What lets `evaluate` and `Evaluate` ask a diffusion module."""
+
+from typing import Any
+
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.scorer import Scorer
+from lightning_lm.lightning_internals import attached_trainer
+from lightning_lm.workflows.masked_diffusion.framing import Framer, RowStyle
+from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.scorer import DiffusionScorer
+
+
+class Tasks(Generation):
+    """A part of `MaskedDiffusionModule`."""
+
+    exported_rows: RowStyle | None = None
+
+    @property
+    def row_style(self) -> RowStyle:
+        """What the rows were like on which these weights were trained, or are being trained."""
+        module: Any = self
+        trainer = attached_trainer(module)
+        is_fitting = trainer is not None and trainer.state.fn == "fit"
+        if not is_fitting and self.trained_on:
+            return RowStyle.of(self.trained_on, self.tokenizer)
+        if not is_fitting and self.exported_rows:
+            return self.exported_rows
+        return RowStyle.of({} if module.data is None else module.data.hparams, self.tokenizer)
+
+    def task_scorer(self, max_length: int | None = None) -> Scorer:
+        """Return what bounds its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
+        if self.images:
+            raise UserError("Tasks are of text alone, and this model was trained on text with images. Name another.")
+        width = max_length or self.window
+        if width is None:
+            raise UserError(
+                "This export does not record how long its training rows were. Give a max_length of its run's "
+                "block_size, or export the run again."
+            )
+        if width > (most := self.window or self.denoiser.room):
+            raise UserError(f"max_length={width} is beyond the model's window: expected at most {most}.")
+        if self.sampler.guidance:
+            self._require_trained_for(self.sampler.guidance)
+        framer = Framer(self.row_style, self.tokenizer, self.denoiser.mask_id, width)
+        # A context and a continuation need a token each, and a written answer half of the rest.
+        require_at_least(width - framer.room + 3, max_length=width)
+        return DiffusionScorer(self.denoiser, self.objective, self.sampler, self.tokenizer, framer)
