@@ -22,7 +22,7 @@ from lightning_lm.data.conversations.chat_format import ChatFormat
 from lightning_lm.data.conversations.examples import Encoder, ModelNeeds
 from lightning_lm.data.conversations.layouts import Conversation, read_conversations
 from lightning_lm.data.conversations.left_out import Tally, UnfitRowError
-from lightning_lm.data.conversations.messages import split_last_answer
+from lightning_lm.data.conversations.messages import is_learned, split_last_answer
 from lightning_lm.data.datamodule import BaseDataModule, ListedRows, announce
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.sampler import BatchPlan, Rows
@@ -64,6 +64,7 @@ class InstructionDataModule(BaseDataModule):
         require_at_least(1, length_group_size=length_group_size)
         self._prepared_for: Any = None
         self.packs = False
+        self._test_hashes = np.empty(0, np.int64)  # For each example of the test source, its conversation's.
 
     def setup(self, stage: str | None = None) -> None:
         self._follow_module()
@@ -140,6 +141,8 @@ class InstructionDataModule(BaseDataModule):
         examples = {
             split: self._encoder.examples(source) for split, source in self.sources.items() if split != "predict"
         }
+        if "test" in examples:
+            self._test_hashes = examples["test"].conversation
         say(*(note for own in examples.values() for note in own.notes))
         members = {split: np.arange(len(own.store)) for split, own in examples.items()}
         trained = dict.fromkeys(examples, members["train"])  # Another source is compared with all of train.
@@ -165,6 +168,28 @@ class InstructionDataModule(BaseDataModule):
         self._note_unused_tokens(rows["train"])
         say("One example, with what is learned in ⟦ ⟧:", self._shown(rows["train"]))
         return dict(rows)
+
+    def test_conversations(self, batches: int, most: int) -> tuple[list[Conversation], int]:
+        """Return a sample of up to `most` conversations whose last answers the test's first `batches` hold.
+
+        Also return how many there are. The sample is the same for every seed.
+        """
+        rows: Any = self.rows["test"]
+        plan = self._plan("test")
+        measured = set(rows.order[: batches * plan.batch_size * plan.world_size].tolist())
+        numbers = [conversation.number for place, conversation in self._with_last_examples() if place in measured]
+        chosen = set(numpy_rng("answered conversations").permutation(numbers)[:most].tolist())
+        return [one for _, one in self._with_last_examples() if one.number in chosen], len(numbers)
+
+    def _with_last_examples(self) -> Iterator[tuple[int, Conversation]]:
+        """Yield each test conversation that gave examples, after the place of its last one."""
+        hashes, place = self._test_hashes, 0
+        for conversation in read_conversations(self.sources["test"], Counter(), tally=Tally()):
+            if place < len(hashes) and hashes[place] == int(digest(conversation.messages)[:15], 16):
+                place += sum(map(is_learned, conversation.messages)) if self._needs.encoder_decoder else 1
+                yield place - 1, conversation
+        if place != len(hashes):
+            raise UserError(f"{self.sources['test']} has changed since it was read. Run the test again.")
 
     def _note_unused_tokens(self, rows: ExampleRows) -> None:
         for name in self._needs.added_tokens:

@@ -44,15 +44,18 @@ from lightning_lm.models.split_model import (
 from lightning_lm.models.towers import outside_towers
 from lightning_lm.models.tuning import exports
 from lightning_lm.models.tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
+from lightning_lm.ranks import stopping_point
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
+from lightning_lm.training.divergence import require_finite_results
+from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import validates_during_fit
 from lightning_lm.training.strategy import FSDP2Strategy, require_shardable
-from lightning_lm.workflows.instruction_tuning import report
+from lightning_lm.workflows.instruction_tuning import judging, report
 from lightning_lm.workflows.instruction_tuning.datamodule import InstructionDataModule
 from lightning_lm.workflows.instruction_tuning.turn_ends import ends_to_train
 
@@ -87,13 +90,14 @@ class InstructionTuningModule(BaseModule):
         quantization: Load the frozen weights in "8bit" or "4bit".
         dropout: Every dropout rate of the pretrained model. By default as its config says.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        predict_length: The most tokens of an answer in `predict`, and by default in `generate`.
+        predict_length: The most tokens of an answer in `test` and `predict`, and by default in `generate`.
         learning_rate: The peak rate.
         chat_template: A Jinja file, or another model's name or folder, whose template replaces the tokenizer's.
         chat_date: The day, as YYYY-MM-DD, for a template that writes today's date. By default the run's first.
+        max_test_answers: The most conversations that `test` answers and judges. With 0 it measures only the loss.
     """
 
-    RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length"}
+    RESUMABLE = BaseModule.RESUMABLE | {"revision", "activation_checkpointing", "predict_length", "max_test_answers"}
     HOLDS_TEXT = frozenset({"added_tokens"})
     report_sections = report.SECTIONS
     model: Any
@@ -124,12 +128,14 @@ class InstructionTuningModule(BaseModule):
         learning_rate: float = 3e-4,
         chat_template: str | Path | None = None,
         chat_date: str | None = None,
+        max_test_answers: int = 200,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         require_choice("chat_format", chat_format, get_args(ChatFormatName))
         require_share(dropout=dropout)
         require_at_least(1, predict_length=predict_length)
+        require_at_least(0, max_test_answers=max_test_answers)
         self.method = Method(**{field.name: self.hparams[field.name] for field in fields(Method)})
         self.base = Pretrained(str(pretrained), revision, dtype, quantization, self.trust_remote_code)
         if quantization and method in ("full", "layer_tuning"):
@@ -338,8 +344,9 @@ class InstructionTuningModule(BaseModule):
         loader = self.data.val_dataloader() if split == "val" else self.data.test_dataloader()
         limit = getattr(self.trainer, f"limit_{split}_batches")
         loss = Ratio().to(self.device)
-        with evaluating(self), self.untuned(), self.trainer.precision_plugin.forward_context():
-            for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
+        for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
+            stopping_point()  # Outside `untuned`, so that what a stop saves is the model as it was built.
+            with evaluating(self), self.untuned(), self.trainer.precision_plugin.forward_context():
                 loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))
         return float(loss.take())
 
@@ -359,7 +366,26 @@ class InstructionTuningModule(BaseModule):
         metrics[f"{split}/perplexity"] = metrics[f"{split}/loss"].exp()
         if isinstance(self.data, InstructionDataModule) and (key := self._rows_key(split)) in self._losses_before:
             metrics[f"{split}/loss_before"] = self._losses_before[key]
+        if split == "test" and isinstance(self.data, InstructionDataModule) and self.hparams["max_test_answers"]:
+            require_finite_results(self.trainer, metrics)  # Before the long work, which would fail in other words.
+            metrics |= self._judged_answers()
         return metrics
+
+    def _judged_answers(self) -> dict[str, float]:
+        most, length = self.hparams["max_test_answers"], self.hparams["predict_length"]
+        conversations, count = self.data.test_conversations(int(self.trainer.num_test_batches[0]), most)
+        if count > most:
+            say(f"A sample of {most:,} of the {count:,} test conversations is answered, as max_test_answers says.")
+        with self.trainer.precision_plugin.forward_context():
+            rows = judging.AnswerJudge(self.model, self.chat, length, self._prompt_room()).rows(conversations)
+        log_table(self.trainer, judging.ANSWERS_TABLE, rows, large=True, even_if_empty=True)
+        judging.say_outcome(rows, length)
+        return judging.answer_metrics(rows)
+
+    def _prompt_room(self) -> int:
+        if self.base.kind == "seq2seq":
+            return self.conversation_needs().room or 2**31
+        return prompt_limit(self.model, self.tokenizer)
 
     # Output.
 
@@ -393,9 +419,9 @@ class InstructionTuningModule(BaseModule):
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         messages, tools = checked(turns, tools)
         tokens = self.chat.prompt(messages, tools=tools)
-        limit, length = prompt_limit(self.model, self.tokenizer), length or self.hparams["predict_length"]
+        limit, length = self._prompt_room(), length or self.hparams["predict_length"]
         if self.base.kind == "seq2seq":
-            tokens, limit = [*tokens, self.tokenizer.eos_token_id], self.conversation_needs().room or 2**31
+            tokens = [*tokens, self.tokenizer.eos_token_id]
         if len(tokens) > limit:
             raise UserError(f"The prompt has {len(tokens):,} tokens: expected at most {limit:,}. Shorten it.")
         length = min(length, limit - len(tokens) + 1) if self.base.kind == "causal" else length

@@ -10,13 +10,23 @@ from lightning_lm.report.conditions import data_differs
 from lightning_lm.report.findings import sentence
 from lightning_lm.report.plots import use_log_counts
 from lightning_lm.report.style import GREY, add_legend, marker_style
-from lightning_lm.report.wording import ABSENT, number
+from lightning_lm.report.wording import ABSENT, fine_percent, number, printable
+from lightning_lm.workflows.instruction_tuning.judging import ANSWERS_TABLE
 
 _COSTS: dict[str, Callable[[LoadedRun], float | None]] = {
     "Trained parameters": lambda run: (run.record.get("parameters") or {}).get("trainable"),
     "Seconds of fit": lambda run: run.final.get("perf/fit_seconds"),
     "Peak memory (GB)": lambda run: run.final.get("perf/peak_memory_gb"),
 }
+_SCORES = {
+    "exact_match": "Exact match",
+    "f1": "F1",
+    "rouge_l": "ROUGE-L",
+    "calls_match": "Right calls",
+    "stopped": "Stopped",
+}
+_COUNTS = {"questions": "Texts", "call_questions": "Calls", "unjudged": "Not judged"}
+_MOST_ANSWERS, _LONGEST_TEXT = 10, 160
 
 
 def tuning_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -43,7 +53,47 @@ def tuning_section(runs: Sequence[LoadedRun]) -> Section | None:
     return Section("Tuning", blocks, finding)
 
 
-SECTIONS = (tuning_section,)
+def answers_section(runs: Sequence[LoadedRun]) -> Section | None:
+    runs = [run for run in runs if "model.method" in run.settings and "test/questions" in run.final]
+    if not runs:
+        return None
+    counts, scores = (
+        [name for name in own if any(f"test/{name}" in run.final for run in runs)] for own in (_COUNTS, _SCORES)
+    )
+    rows = [
+        [run.name]
+        + [f"{run.final.get(f'test/{name}', 0):,.0f}" for name in counts]
+        + [_with_interval(run, f"test/{name}") for name in scores]
+        for run in runs
+    ]
+    header = ["Run", *(_COUNTS[name] for name in counts), *(_SCORES[name] for name in scores)]
+    caption = "Greedy answers to the test conversations. In brackets are 95% intervals over conversations."
+    return Section("Test answers", [Table(header, rows, caption), _first_answers(runs[0]) if len(runs) == 1 else None])
+
+
+SECTIONS = (tuning_section, answers_section)
+
+
+def _with_interval(run: LoadedRun, metric: str) -> str:
+    if metric not in run.final:
+        return ABSENT
+    low, high = run.final.get(f"{metric}_low"), run.final.get(f"{metric}_high")
+    interval = "" if low is None or high is None else f" ({fine_percent(low)} to {fine_percent(high)})"
+    return fine_percent(run.final[metric]) + interval
+
+
+def _first_answers(run: LoadedRun) -> Table | None:
+    def short(text: object) -> str:
+        whole = str(text)
+        return printable(whole[:_LONGEST_TEXT]) + "…" * (len(whole) > _LONGEST_TEXT)
+
+    answered = [row for row in run.folder.table(ANSWERS_TABLE) if "answer" in row][:_MOST_ANSWERS]
+    rows = [
+        [short(row["prompt"]), short(row["answer"]), short(row.get("reference", row.get("reference_calls")))]
+        for row in answered
+    ]
+    caption = f"The first answers. All are in tables/{ANSWERS_TABLE}.jsonl."
+    return Table(["Prompt", "Answer", "Reference"], rows, caption, text_columns=3) if rows else None
 
 
 def _cost(condition: Condition, name: str) -> float | None:
