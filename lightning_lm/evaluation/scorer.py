@@ -30,6 +30,7 @@ class Scorer(Protocol):
 
     model: Any
     tokenizer: Any
+    gives_bounds: bool  # Its log-likelihoods are lower bounds.
 
     @property
     def max_length(self) -> int:
@@ -45,6 +46,8 @@ class Scorer(Protocol):
 
 class LanguageModelScorer:
     """The `Scorer` of a causal or encoder-decoder model. Without `across_ranks`, each rank works alone."""
+
+    gives_bounds = False
 
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None, across_ranks: bool = True) -> None:
         self.model, self.tokenizer, self.across_ranks = model, tokenizer, across_ranks

@@ -63,6 +63,8 @@ def result_table(rows: Sequence[Row], other: str) -> Table:
     caption = "In brackets are 95% intervals over questions."
     if "Before" in columns:
         caption += f" Before is {other}. A share's change is in points, and p is from McNemar's exact test."
+    if any(row["from_bounds"] for row in rows):
+        caption += " A diffusion model's log-likelihoods are lower bounds, so its perplexities are upper bounds."
     if cut := {row["task"]: row["cut"] for row in rows if row["cut"]}:
         counts = ", ".join(f"{count:,} in {task}" for task, count in cut.items())
         caption += f" Some requests were cut from the left to fit the model: {counts}."

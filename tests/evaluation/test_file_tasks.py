@@ -1,5 +1,6 @@
 """A user's own questions, as they keep them."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM
 
 from lightning_lm import RunFolder, UserError
@@ -97,6 +99,16 @@ def test_choices_and_answers_are_those_of_transformers(tiny, capsys):
     assert run.summary()["choose/acc"] == np.mean(right) and run.summary()["write/questions"] == 4
     assert "On 6 questions of choose, acc is" in capsys.readouterr().out
     assert "never overwritten" in refusal(capsys, "evaluate", folder, "--tasks", tiny.questions[0], "--to=run")
+
+
+def test_an_end_token_that_the_tokenizer_appends_is_in_no_prompt(tiny):
+    closing = copy.deepcopy(tiny.tokenizer)
+    end = [(closing.eos_token, closing.eos_token_id)]
+    closing.backend_tokenizer.post_processor = TemplateProcessing(f"$A {closing.eos_token}", special_tokens=end)
+    assert closing.encode("a")[-1] == closing.eos_token_id
+    for name, tokenizer in (("plain", tiny.tokenizer), ("closing", closing)):
+        lightning_lm.evaluate(tiny.folder(), tiny.questions, name, tokenizer=tokenizer, answer_length=2)
+    assert RunFolder("closing").table("answers") == RunFolder("plain").table("answers")
 
 
 def test_a_run_against_its_starting_model(tiny, capsys):

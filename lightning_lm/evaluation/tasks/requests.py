@@ -51,7 +51,7 @@ class EncodedRequests:
     def __init__(self, requests: Sequence[Request], scorer: Scorer, name: str, seed: int = 0) -> None:
         self.name, self._requests, self._scorer = name, requests, scorer
         self._counts: Counter[str] = Counter()
-        self._tokens_of = _Encoder(scorer.tokenizer, list(self._texts()))
+        self._tokens_of = _Encoder(scorer.tokenizer, list(self._texts()), keeps_end=scorer.is_encoder_decoder)
         self._pairs: dict[int, list[tuple[Tokens, Tokens]]] = {}  # A rolling request has a pair for each window.
         self._prompts: dict[int, Prompt] = {}
         for index, request in enumerate(requests):
@@ -165,9 +165,14 @@ class EncodedRequests:
 
 
 class _Encoder(dict[tuple[str, bool], Tokens]):
-    """Texts encoded in batches. One that begins with the start token gets no second."""
+    """Texts encoded in batches. One that begins with the start token gets no second.
 
-    def __init__(self, tokenizer: Any, texts: Sequence[tuple[str, bool]]) -> None:
+    Some tokenizers of causal models append an end token, which the harness would leave between context and answer.
+    """
+
+    def __init__(self, tokenizer: Any, texts: Sequence[tuple[str, bool]], keeps_end: bool) -> None:
+        whole, bare = (tokenizer(["a"], add_special_tokens=framed)["input_ids"][0] for framed in (True, False))
+        appended = 0 if keeps_end else whole[::-1].index(bare[-1])
         start = _start_token(tokenizer)
         opening = None if start is None else tokenizer.decode(start)
         by_kind = defaultdict(list)
@@ -178,7 +183,8 @@ class _Encoder(dict[tuple[str, bool], Tokens]):
                 batch = keys[at : at + _TEXTS_AT_ONCE]
                 options = {"add_special_tokens": framed, "return_attention_mask": False, "verbose": False}
                 encoded = tokenizer([text for text, _ in batch], **options)["input_ids"]
-                self.update(zip(batch, map(tuple, encoded), strict=True))
+                for key, tokens in zip(batch, encoded, strict=True):
+                    self[key] = tuple(tokens[: len(tokens) - appended * framed])
 
 
 def _start_token(tokenizer: Any) -> int | None:

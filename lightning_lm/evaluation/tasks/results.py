@@ -16,6 +16,7 @@ class TaskResults:
     measures: dict[str, dict[str, Measure]]
     rows: list[Row]
     cut: dict[str, int]
+    from_bounds: bool
 
     def table(self, other: "TaskResults | None" = None) -> list[Row]:
         """Return a row for each metric of each task: with `other`, also that model's value and the paired change."""
@@ -26,6 +27,7 @@ class TaskResults:
                 row = {"task": task, "metric": metric, "value": measure.value, "low": low, "high": high}
                 row |= {"questions": measure.questions, "cut": self.cut.get(task), "chance": measure.chance}
                 row["higher_is_better"] = measure.higher_is_better
+                row["from_bounds"] = self.from_bounds or bool(other and other.from_bounds)
                 theirs = other.measures[task].get(metric) if other else None
                 rows.append(row if theirs is None else row | _compared(measure, theirs))
         return rows

@@ -42,6 +42,7 @@ class Suite:
             raise UserError(f"{count} tasks are named {name!r}, so their metrics would be too. Rename a file.")
         self._requests: list[list[Request]] = []
         self._encoded: list[EncodedRequests] = []
+        self._bounds = False
         self.fingerprint = ""  # After `prepare`: equal for two suites whose answers can be compared one by one.
         if not settings.chat:  # Then faults in the questions show before any model is loaded.
             self._requests = [task.requests(None) for task in self.tasks]
@@ -55,6 +56,7 @@ class Suite:
             EncodedRequests(requests, scorer, task.name, self.settings.seed)
             for task, requests in zip(self.tasks, self._requests, strict=True)
         ]
+        self._bounds = scorer.gives_bounds
         asked = [digest(task.name, list(map(repr, own))) for task, own in zip(self.tasks, self._requests, strict=True)]
         self.fingerprint = digest(asked, scorer.max_length)
         notes = [note for own in [*self.tasks, *self._encoded] for note in own.notes]
@@ -73,6 +75,7 @@ class Suite:
             measures={group.name: group.measures(measures) for group in self.groups} | measures,
             rows=[{"task": name, **row} for name, own in judged.items() for row in own.rows],
             cut={encoded.name: encoded.cut for encoded in self._encoded},
+            from_bounds=self._bounds,
         )
 
 

@@ -114,7 +114,7 @@ class _RowStart:
 class DiffusionScorer:
     """The `Scorer` of a masked diffusion model. Its log-likelihoods are lower bounds."""
 
-    is_encoder_decoder = False
+    is_encoder_decoder, gives_bounds = False, True
 
     def __init__(
         self, denoiser: Denoiser, objective: Objective, sampler: Sampler, tokenizer: Any, framer: Framer
