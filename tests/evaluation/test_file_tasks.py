@@ -11,6 +11,7 @@ from scipy import stats
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM
 
+import lightning_lm
 from lightning_lm import RunFolder, UserError
 from lightning_lm.data.sources import resolve_source
 from lightning_lm.evaluation.tasks.measures import Measure, Part
