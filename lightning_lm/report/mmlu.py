@@ -18,7 +18,6 @@ from lightning_lm.report.style import GREY, add_legend, line_style
 from lightning_lm.report.wording import ABSENT, fine_percent
 
 _CHANCE = 0.25
-_NO_SUBJECTS = ("accuracy", "accuracy_before", "change", "questions", "calibration_error", *CATEGORIES)
 
 
 def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -33,9 +32,9 @@ def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
 
 
 def mmlu_subjects_section(runs: Sequence[LoadedRun]) -> Section | None:
-    # Each subject has a standard error, and the metrics of the harness's task "mmlu" have none.
-    names = {name.removeprefix("mmlu/") for run in runs for name in run.final if f"{name}_standard_error" in run.final}
-    subjects = sorted(name for name in names if name not in _NO_SUBJECTS and "/" not in name)
+    # By the table, since the harness's task "mmlu" has metrics of its own under that name.
+    asked = {row["subject"] for run in runs for row in run.folder.table("mmlu")}
+    subjects = sorted(name for name in asked if any(f"mmlu/{name}" in run.final for run in runs))
     return Section("MMLU by subject", [_table(runs, subjects)], collapsed=True) if subjects else None
 
 

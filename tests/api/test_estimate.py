@@ -1,5 +1,6 @@
 """`estimate` against real tensors, on a user's own workflow, and with bad input."""
 
+import gc
 import importlib
 import json
 import os
@@ -51,6 +52,7 @@ def measured_peak(module, data, **options):
     """The most bytes that torch's allocator has out during real steps, by the profiler's events."""
     callbacks = [Marks(), *options.pop("callbacks", [])]
     trainer = running.trainer(max_steps=2, limit_val_batches=0, callbacks=callbacks, **options)
+    gc.collect()  # The freeing of an earlier test's tensors would be counted against this one's.
     # The profiler sees one thread, and transformers would load the weights in others.
     in_this_thread = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
     with in_this_thread, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:

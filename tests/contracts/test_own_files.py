@@ -37,6 +37,7 @@ FOLDER_OUTPUTS = {
     "import-shards": "small large --small-model llama-0 --large-model llama-0 --to {}",
     "edit": "runs/editing --prompt a --target b --to {}",
     "export": f"{RUN} --to {{}}",
+    "evaluate": "llama-0 --tasks quiz.csv --to {}",
     "coord-check": "-c masked_diffusion/quickstart --output {}",
 }
 
@@ -61,7 +62,7 @@ def stored():
 
 
 def test_every_command_that_writes_is_covered():
-    assert {*FILE_OUTPUTS, *FOLDER_OUTPUTS, "prune", "recipes"} == set(COMMANDS)
+    assert {*FILE_OUTPUTS, *FOLDER_OUTPUTS, "prune", "recipes", "estimate"} == set(COMMANDS)
 
 
 @pytest.mark.parametrize("name", FILE_OUTPUTS)

@@ -11,10 +11,10 @@ from lightning_lm.models import deferred
 from lightning_lm.models.modes import in_float32
 from lightning_lm.models.sharding import call_gathered
 from tests import running
-from tests.contracts.discovery import TRAINED, instance, tiny_config, tiny_of
+from tests.contracts.discovery import WORKFLOWS, instance, tiny_config, tiny_of
 from tests.tiny_models import tiny_model
 
-SHARDED = [workflow for workflow in TRAINED if not hasattr(tiny_of(workflow), "NO_FSDP")]
+SHARDED = [workflow for workflow in WORKFLOWS if not hasattr(tiny_of(workflow), "NO_FSDP")]
 TOKENS = torch.arange(12).view(2, 6)
 
 
