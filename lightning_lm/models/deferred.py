@@ -273,7 +273,7 @@ def _is_mapped_file(tensor: Tensor) -> bool:
     return False
 
 
-def _draw_as_on_one_device(operator: Any, target: DTensor, args: Any, kwargs: dict[str, Any]) -> DTensor:
+def _draw_as_on_one_device(operator: Any, target: DTensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Ranks with one seed would otherwise fill their rows with the same numbers."""
     whole = operator(torch.empty(target.shape, dtype=target.dtype, device="cpu"), *args, **kwargs)
     return target.copy_(distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None))

@@ -214,7 +214,7 @@ class LikelihoodReader:
         return bool(hidden) and same_up_to_rounding(packed[:, -3:], alone[:, -3:], self.model)
 
 
-def _in_token_order(continuations: Sequence[Tokens]) -> list[int]:
+def _in_token_order(continuations: Sequence[tuple[int, ...]]) -> list[int]:
     return sorted(range(len(continuations)), key=lambda index: continuations[index])
 
 

@@ -66,7 +66,7 @@ class SharedPrefix:
 
 def shared_prefixes(sequences: Sequence[Tokens]) -> list[SharedPrefix]:
     """Divide sequences into the groups whose common prefixes spare the most tokens. The rest get one of length 0."""
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index])
+    order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
     common = [_common_length(sequences[first], sequences[second]) for first, second in pairwise(order)]
     # Neighbours are joined into runs, those with most in common first. A run keeps its parts' groups, or becomes one.
     start_of, end_of = list(range(len(order))), list(range(len(order)))

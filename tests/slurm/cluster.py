@@ -12,6 +12,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
+
 CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -88,6 +90,8 @@ class Cluster:
 def running_cluster():
     host = socket.gethostname()
     address = socket.gethostbyname(host)  # SLURM's daemons listen there.
+    # torch's rendezvous listens on every interface.
+    assert all(name == "lo" or not up.isup for name, up in psutil.net_if_stats().items()), "Run `make test-slurm`."
     assert ipaddress.ip_address(address).is_loopback, f"{host} is {address}: give it a loopback address in /etc/hosts"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))  # A socket's path is short.

@@ -56,9 +56,9 @@ class FileTask:
             else:
                 judged = judged_text(next(remaining), question.references)
             rows.append({"id": question.id, "prompt": prompt, **judged})
-        names, chance = (*ANSWER_METRICS, "stopped"), None
+        names, chance = [*ANSWER_METRICS, "stopped"], None
         if self._questions[0].choices:
-            names, chance = ("acc", "acc_norm"), float(np.mean([1 / len(one.choices) for one in self._questions]))
+            names, chance = ["acc", "acc_norm"], float(np.mean([1 / len(one.choices) for one in self._questions]))
         return Judged(rows, {name: Measure([Part([row[name] for row in rows])], chance=chance) for name in names})
 
     def _prompt(self, question: FileQuestion, chat: ChatTemplate | None) -> str:

@@ -20,7 +20,7 @@ _REPLICATES_OF_TEXTS = 100
 class Part(NamedTuple):
     """One task's items, one for each question. Without an `aggregate` they are numbers, and the metric their mean."""
 
-    items: Sequence[Any]
+    items: Sequence[Any] | np.ndarray
     aggregate: Callable[[list[Any]], float] | None = None
     weight: float = 1.0
 

@@ -37,7 +37,9 @@ class Suite:
             harness_tasks, groups = require_harness(of_harness[0]).load_tasks(of_harness, settings)
             self.tasks += harness_tasks
             self.groups += groups
-        name, count = Counter(task.name for task in [*self.tasks, *self.groups]).most_common(1)[0]
+        name, count = Counter([task.name for task in self.tasks] + [group.name for group in self.groups]).most_common(
+            1
+        )[0]
         if count > 1:
             raise UserError(f"{count} tasks are named {name!r}, so their metrics would be too. Rename a file.")
         self._requests: list[list[Request]] = []
@@ -59,7 +61,8 @@ class Suite:
         self._bounds = scorer.gives_bounds
         asked = [digest(task.name, list(map(repr, own))) for task, own in zip(self.tasks, self._requests, strict=True)]
         self.fingerprint = digest(asked, scorer.max_length)
-        notes = [note for own in [*self.tasks, *self._encoded] for note in own.notes]
+        notes = [note for task in self.tasks for note in task.notes]
+        notes += [note for encoded in self._encoded for note in encoded.notes]
         if scorer.tokenizer.chat_template and not self.settings.chat:
             notes.append("The model has a chat template, which is not used. To use it, pass --chat or chat=True.")
         return notes

@@ -69,7 +69,7 @@ class AnswerJudge:
             whole, learned = self.chat.encode(conversation.messages, conversation.tools)
             end = len(learned) - learned[::-1].index(True)
             tokens = whole[end - learned[:end][::-1].index(False) : end]
-        text = self.chat.tokenizer.decode(tokens, skip_special_tokens=True)
+        text = str(self.chat.tokenizer.decode(tokens, skip_special_tokens=True))
         row = _judged(Completion(text, True), conversation, read_calls)
         if own.get("tool_calls") and not row["calls_match"]:
             raise UnfitRowError("the chat template writes tool calls in a form that cannot be read back")
