@@ -37,9 +37,8 @@ class Suite:
             harness_tasks, groups = require_harness(of_harness[0]).load_tasks(of_harness, settings)
             self.tasks += harness_tasks
             self.groups += groups
-        name, count = Counter([task.name for task in self.tasks] + [group.name for group in self.groups]).most_common(
-            1
-        )[0]
+        named = Counter([task.name for task in self.tasks] + [group.name for group in self.groups])
+        [(name, count)] = named.most_common(1)
         if count > 1:
             raise UserError(f"{count} tasks are named {name!r}, so their metrics would be too. Rename a file.")
         self._requests: list[list[Request]] = []
