@@ -36,7 +36,8 @@ class Evaluate(ScheduledEvaluation):
         max_length: The most tokens that the model reads. By default its own limit.
         allow_code: Let a task run its own Python, or code that the model writes.
         before_training: Also measure the starting model.
-        every_n_steps: Measure at every multiple of this many optimizer steps, and not at each validation.
+        every_n_steps: Measure at every multiple of this many optimizer steps, and at a validation only if a
+            metric is monitored.
         float32: Measure in float32 whatever the training precision, which is slow on a GPU.
         model_attr: The module's attribute that holds the model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
@@ -101,6 +102,9 @@ class Evaluate(ScheduledEvaluation):
             tokenizer = required_tokenizer(trainer, self.tokenizer, "Evaluate")
             self._scorer = language_model_scorer(language_model(module, self.model_attr), tokenizer, self.max_length)
         say(*self.suite.prepare(self._scorer))
+
+    def metric_groups(self) -> list[str]:
+        return self.suite.names
 
     def measure(self, trainer: L.Trainer, is_start: bool) -> dict[str, float]:
         assert self._scorer is not None

@@ -1,6 +1,6 @@
 """MMLU during training, for any module that holds a Hugging Face causal or encoder-decoder model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,12 @@ import lightning as L
 import torch
 
 from lightning_lm.callbacks.host import language_model, required_tokenizer
-from lightning_lm.callbacks.scheduled import ScheduledEvaluation
+from lightning_lm.callbacks.scheduled import ScheduledEvaluation, monitored_metrics
 from lightning_lm.console import say
 from lightning_lm.errors import UserError, require_known_format
 from lightning_lm.evaluation.mmlu.exam import Chat, Exam, LongPrompts, Protocol
 from lightning_lm.evaluation.mmlu.questions import HUB_SOURCE, Split
 from lightning_lm.models.causality import require_causal
-from lightning_lm.runs.checkpoints.choice import Monitor
 from lightning_lm.training.metrics_log import log_table
 
 STATE_FORMAT_VERSION = 1
@@ -35,7 +34,8 @@ class MMLU(ScheduledEvaluation):
         long_prompts: What a prompt loses if it does not fit. lm-evaluation-harness does "cut_left".
         max_length: The most tokens of a prompt. By default the model's own limit.
         before_training: Also measure the starting model.
-        every_n_steps: Measure at every multiple of this many optimizer steps, and not at each validation.
+        every_n_steps: Measure at every multiple of this many optimizer steps, and at a validation only if a
+            metric is monitored.
         float32: Measure in float32 whatever the training precision, which is slow on a GPU.
         model_attr: The module's attribute that holds the model: a Hugging Face one, or any that returns logits.
         tokenizer: A tokenizer or its name, if neither the module nor the data module has one as `tokenizer`.
@@ -74,7 +74,7 @@ class MMLU(ScheduledEvaluation):
         if stage != "predict":
             _ = self.exam  # A mistake in the questions is reported before the model is loaded.
         if stage == "fit":
-            self._refuse_choice_by_test_split(_monitored_by_callbacks(trainer))
+            self._refuse_choice_by_test_split(monitored_metrics(trainer))
         super().setup(trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class MMLU(ScheduledEvaluation):
         self._before = state_dict["before"]
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._refuse_choice_by_test_split(config.monitor for config in trainer.lr_scheduler_configs)
+        self._refuse_choice_by_test_split(monitored_metrics(trainer))  # The schedules are known only now.
         super().on_train_start(trainer, pl_module)
 
     def prepare(self, trainer: L.Trainer) -> None:
@@ -95,6 +95,9 @@ class MMLU(ScheduledEvaluation):
             require_causal(model)
         self.exam.prepare(model, tokenizer)
         say(*self.exam.notes)
+
+    def metric_groups(self) -> list[str]:
+        return ["mmlu"]
 
     def measure(self, trainer: L.Trainer, is_start: bool) -> dict[str, float]:
         model = language_model(trainer.lightning_module, self.model_attr)
@@ -115,11 +118,3 @@ class MMLU(ScheduledEvaluation):
                     f"monitor={name!r} would choose weights by MMLU's test questions, which then are no longer a test. "
                     "Give MMLU split='val', and measure the chosen checkpoint with `lightning-lm mmlu RUN`."
                 )
-
-
-def _monitored_by_callbacks(trainer: L.Trainer) -> Iterator[str]:
-    """Lightning's savers and its early stopping name their metric as `monitor`, and ours hold a `Monitor`."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(name := getattr(callback, "monitor", None), str):
-            yield name
-        yield from (value.name for value in vars(callback).values() if isinstance(value, Monitor))

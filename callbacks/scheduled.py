@@ -1,6 +1,6 @@
 """When a callback that puts questions to the model does so."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,9 @@ import lightning as L
 from lightning_lm.callbacks.host import evaluation_weights, starting_model
 from lightning_lm.errors import require_at_least
 from lightning_lm.models.modes import evaluating, in_float32
+from lightning_lm.runs.checkpoints.choice import Monitor
 from lightning_lm.training.metrics_log import log_at_once
-from lightning_lm.training.progress import ends_step
+from lightning_lm.training.progress import ends_step, validates_during_fit
 
 
 class ScheduledEvaluation(L.Callback):
@@ -31,6 +32,10 @@ class ScheduledEvaluation(L.Callback):
 
     def prepare(self, trainer: L.Trainer) -> None:
         """Put the questions into the model's tokens, and refuse what it cannot answer."""
+        raise NotImplementedError
+
+    def metric_groups(self) -> Collection[str]:
+        """Return the parts of the metrics' names before the slash."""
         raise NotImplementedError
 
     def measure(self, trainer: L.Trainer, is_start: bool) -> dict[str, float]:
@@ -54,13 +59,20 @@ class ScheduledEvaluation(L.Callback):
                 log_at_once(trainer, self._metrics(trainer, is_start=True))
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *arguments: Any) -> None:
+        step, metrics = self._latest
+        for name in metrics if step != trainer.global_step else ():  # Or a checkpoint would be ranked by older weights.
+            trainer.callback_metrics.pop(name, None)
         stepped = ends_step(trainer, arguments[-1])
         if self.every_n_steps and stepped and trainer.global_step % self.every_n_steps == 0:
             self._measure_outside_validation(trainer)
 
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not validates_during_fit(trainer) and self._is_monitored(trainer):
+            self._measure_outside_validation(trainer)
+
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         fitting = trainer.state.fn == "fit"
-        if not trainer.sanity_checking and not (fitting and self.every_n_steps):
+        if not trainer.sanity_checking and (not (fitting and self.every_n_steps) or self._is_monitored(trainer)):
             step, metrics = self._latest
             if not fitting or step != trainer.global_step:
                 metrics = self._metrics(trainer)
@@ -83,6 +95,9 @@ class ScheduledEvaluation(L.Callback):
             with evaluation_weights(trainer):
                 log_at_once(trainer, self._metrics(trainer))
 
+    def _is_monitored(self, trainer: L.Trainer) -> bool:
+        return any(name.partition("/")[0] in self.metric_groups() for name in monitored_metrics(trainer))
+
     def _prepare_once(self, trainer: L.Trainer) -> None:
         if not self._prepared:
             self.prepare(trainer)
@@ -92,3 +107,11 @@ class ScheduledEvaluation(L.Callback):
         self._prepare_once(trainer)
         self._latest = trainer.global_step, self.measure(trainer, is_start)
         return self._latest[1]
+
+
+def monitored_metrics(trainer: L.Trainer) -> Iterator[str]:
+    """Lightning's savers, early stopping and schedules name their metric as `monitor`, and ours hold a `Monitor`."""
+    for reader in (*trainer.callbacks, *trainer.lr_scheduler_configs):  # type: ignore[attr-defined]
+        if isinstance(name := getattr(reader, "monitor", None), str):
+            yield name
+        yield from (value.name for value in vars(reader).values() if isinstance(value, Monitor))

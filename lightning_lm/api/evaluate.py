@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_lm.api.models import Model, ModelSource
 from lightning_lm.console import say
+from lightning_lm.evaluation.scorer import Scorer
 from lightning_lm.evaluation.tasks.results import TaskResults, metrics_of
 from lightning_lm.evaluation.tasks.suite import Suite, TaskNames, require_harness, task_names
 from lightning_lm.evaluation.tasks.task import TaskSettings
@@ -78,18 +79,18 @@ def evaluate(
     if against is not None:
         needs_tokenizer = not isinstance(against, str | Path) and not hasattr(against, "tokenizer")
         other = ModelSource(against, tokenizer if needs_tokenizer else None, **common)
-        suite.prepare(other.open()[0])  # Whatever is wrong with it shows now, and not after the first model's work.
+        _check_early(suite, other.open()[0])
 
     identities: dict[str, Any] = {}
     results = _results(suite, source, identities)
-    before = _results(suite, other, identities) if other else None
-    table = results.table(before)
-    say(as_text(result_table(table, other.name if other else "")))
+    before = _results(suite, other, identities, f"For {other.name}: ") if other else None
+    tables = task_tables(results, before)
+    say(as_text(result_table(tables["tasks"], other.name if other else "")))
     if to is not None and rank_and_size()[0] == 0:
         config = {"model": source.name, "against": other and other.name, "tasks": task_names(tasks), **asdict(settings)}
         config |= {"max_length": max_length, "dtype": dtype, "quantization": quantization, "ema": ema}
-        say(*_write_run(Path(to), config, identities, table, results, before))
-    return metrics_of(table)
+        say(*_write_run(Path(to), config, identities, tables))
+    return metrics_of(tables["tasks"])
 
 
 def harness_model(model: Model, tokenizer: Any = None, **options: Any) -> Any:
@@ -100,11 +101,27 @@ def harness_model(model: Model, tokenizer: Any = None, **options: Any) -> Any:
     return HarnessModel(ModelSource(model, tokenizer, **options).open()[0])
 
 
-def _results(suite: Suite, source: ModelSource, identities: dict[str, Any]) -> TaskResults:
+def task_tables(results: TaskResults, before: TaskResults | None) -> dict[str, list[dict[str, Any]]]:
+    """Return the tables that a run folder has of some tasks, by name."""
+    tables = {"tasks": results.table(before), "answers": results.rows}
+    if before is not None:
+        tables |= {"answers_before": before.rows, "changed": list(results.changed(before))}
+    return tables
+
+
+def _check_early(suite: Suite, other: Scorer) -> None:
+    """Whatever is wrong with the other model shows now, and not after the first one's work."""
+    suite.context = other.max_length
+    if other.tokenizer.chat_template or not suite.settings.chat:  # Otherwise its prompts come from the first.
+        suite.prepare(other)
+
+
+def _results(suite: Suite, source: ModelSource, identities: dict[str, Any], whose: str = "") -> TaskResults:
     gc.collect()  # Only one model is in memory at a time, and a module is in reference cycles.
     scorer, identity = source.open()
     identities |= identity
-    say(*suite.prepare(scorer))
+    suite.context = min(scorer.max_length, suite.context or scorer.max_length)
+    say(*(whose + note for note in suite.prepare(scorer)))
     return suite.judge(suite.answers(scorer))
 
 
@@ -112,9 +129,7 @@ def _write_run(
     to: Path,
     config: dict[str, Any],
     identities: dict[str, Any],
-    table: list[dict[str, Any]],
-    results: TaskResults,
-    before: TaskResults | None,
+    tables: dict[str, list[dict[str, Any]]],
 ) -> list[str]:
     """Write the run folder, and return what to tell the user."""
     with folder_written_aside(to) as path:
@@ -122,11 +137,8 @@ def _write_run(
         record = {"id": secrets.token_hex(6), "stage": "evaluate", "finished": True}
         run.update_record(**record, models=identities, packages=package_versions())
         run.write_config(config)
-        run.write_summary(metrics_of(table))
-        run.write_table("tasks", table)
-        run.write_table("answers", results.rows)
-        if before is not None:
-            run.write_table("answers_before", before.rows)
-            run.write_table("changed", results.changed(before))
+        run.write_summary(metrics_of(tables["tasks"]))
+        for name, rows in tables.items():
+            run.write_table(name, rows)
         finding = write_report([run]).finding
     return ["", finding, f"Report: {RunFolder(to).report_file}"]

@@ -13,9 +13,18 @@ from itertools import pairwise
 import regex
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?![\w--[" + _UNSPACED + r"]])"
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?:e[-+]?\d+)?"
 _WORD = regex.compile(rf"(?V1)[{_UNSPACED}]|{_NUMBER}|[\w--[{_UNSPACED}]]+[+#]*|[\p{{S}}--[`$]]")
 _THOUSANDS = regex.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_RESPELLINGS = [
+    (regex.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<![\w)])[-\N{MINUS SIGN}\N{EN DASH}](\p{Sc}?)(?=\.?\d)", r"\1-"),  # A sign, also before a currency's.
+        (r"(?<=\p{L})['’](?=\p{L})", ""),
+        (r"(?<=\b\p{L})\.(?=\p{L}\b)", ""),  # As in "U.S."
+        (r"\ba\b(?!\s+(?!(?:and|or|\w)\b)\S)", "A"),  # The letter, as in "vitamin A", and no article.
+    )
+]
 _ARTICLES = ("a", "an", "the")
 
 ANSWER_METRICS = ("exact_match", "f1", "rouge_1", "rouge_2", "rouge_l")
@@ -27,9 +36,21 @@ def answer_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
     return {name: max(scores[name] for scores in each) for name in ANSWER_METRICS}
 
 
+def opens_with(answer: str, reference: str) -> bool:
+    """Return whether an answer's first words are the reference's, as exact match compares them."""
+    given, wanted = _words(answer), _words(reference)
+    if set(wanted) - set(_ARTICLES):
+        given, wanted = _without_articles(given), _without_articles(wanted)
+    return given[: len(wanted)] == wanted
+
+
+def _without_articles(words: list[str]) -> list[str]:
+    """SQuAD leaves them out. One that is the whole text, such as the choice "A", is kept."""
+    return [word for word in words if word not in _ARTICLES] or words
+
+
 def _scores(answer: list[str], reference: list[str]) -> dict[str, float]:
-    # SQuAD leaves out articles. One that is the whole text, such as the choice "A", is kept.
-    given, wanted = ([word for word in words if word not in _ARTICLES] or words for words in (answer, reference))
+    given, wanted = _without_articles(answer), _without_articles(reference)
     return {
         "exact_match": float(given == wanted),
         "f1": _overlap(given, wanted),
@@ -40,7 +61,10 @@ def _scores(answer: list[str], reference: list[str]) -> dict[str, float]:
 
 
 def _words(text: str) -> list[str]:
+    text = regex.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", text)  # Or 10² would become 102.
     text = unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-")
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
     words = [word.replace(",", "") if _THOUSANDS.fullmatch(word) else word for word in _WORD.findall(text)]
     return words or text.split()  # An answer may be all punctuation.
 

@@ -42,7 +42,7 @@ def _claim(final: Mapping[str, float]) -> str:
     questions = final["mmlu/questions"]
     accuracy = Estimate.of_share(final["mmlu/accuracy"], questions)
     low, high = accuracy.interval or (0, 1)
-    against = "above" if low > _CHANCE else "below" if high < _CHANCE else "no different from"
+    against = "above" if low > _CHANCE else "below" if high < _CHANCE else "indistinguishable from"
     claim = f"MMLU accuracy on {questions:,.0f} questions is {fine_percent(accuracy.mean)} "
     claim += f"(95% interval {accuracy.ends(fine_percent)}), {against} chance"
     if "mmlu/change_standard_error" in final:

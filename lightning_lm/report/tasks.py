@@ -13,7 +13,7 @@ from lightning_lm.report.blocks import Block, Paragraph, Plot, Section, Table
 from lightning_lm.report.conditions import group_conditions
 from lightning_lm.report.findings import describe_result, sentence
 from lightning_lm.report.runs import LoadedRun
-from lightning_lm.report.style import GREY, add_legend, line_style
+from lightning_lm.report.style import GREY, INK, add_legend, line_style
 from lightning_lm.report.wording import ABSENT, Format, counted, fine_percent, number
 
 Row = Mapping[str, Any]
@@ -37,6 +37,8 @@ def tasks_section(runs: Sequence[LoadedRun]) -> Section | None:
         return Section("Tasks", [_curves(runs, headlines), _comparison(tables)], finding)
     other = runs[0].settings.get("against") or _START
     claim = _claim(first, other)
+    if moved := [row["task"] for row in headlines[1:] if row.get("change") is not None and _is_beyond_noise(row)]:
+        claim += f"; the change is beyond the noise on {', '.join(moved)}"
     finding = f"On {claim}."
     if runs[0].stage == "fit":
         finding = sentence(conditions[0], _name(first), f"on {claim}")
@@ -65,9 +67,10 @@ def result_table(rows: Sequence[Row], other: str) -> Table:
         caption += f" Before is {other}. A share's change is in points, and p is from McNemar's exact test."
     if any(row["from_bounds"] for row in rows):
         caption += " A diffusion model's log-likelihoods are lower bounds, so its perplexities are upper bounds."
-    if cut := {row["task"]: row["cut"] for row in rows if row["cut"]}:
-        counts = ", ".join(f"{count:,} in {task}" for task, count in cut.items())
-        caption += f" Some requests were cut from the left to fit the model: {counts}."
+    for column, model in (("cut", "the model"), ("cut_before", other)):
+        if cut := {row["task"]: row[column] for row in rows if row.get(column)}:
+            counts = ", ".join(f"{count:,} in {task}" for task, count in cut.items())
+            caption += f" Some requests were cut from the left to fit {model}: {counts}."
     return Table(list(columns), list(zip(*columns.values(), strict=True)), caption, text_columns=2)
 
 
@@ -117,7 +120,11 @@ def _claim(row: Row, other: str) -> str:
     claim += _with_interval(row).replace("(", "(95% interval ")
     if row["chance"] is not None and row["low"] is not None:
         side = (
-            "above" if row["low"] > row["chance"] else "below" if row["high"] < row["chance"] else "no different from"
+            "above"
+            if row["low"] > row["chance"]
+            else "below"
+            if row["high"] < row["chance"]
+            else "indistinguishable from"
         )
         claim += f", {side} chance"
     if row.get("change") is not None:
@@ -163,8 +170,10 @@ def _panels(figure: Figure, rows: Sequence[Row]) -> list[Axes]:
         axes.set_title(_name(row))
         if _is_share(row):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if "perplexity" in row["metric"]:
+            axes.set_yscale("log")
         if row["chance"] is not None:
-            axes.axhline(row["chance"], color=GREY, linestyle="--", label="chance")
+            axes.axhline(row["chance"], color=GREY, linestyle="--", linewidth=0.8, label="chance")
     return panels
 
 
@@ -194,7 +203,7 @@ def _curves(runs: Sequence[LoadedRun], rows: Sequence[Row]) -> Plot | None:
                     **line_style(index),
                 )
             if len(runs) == 1 and row.get("before") is not None:
-                axes.axhline(row["before"], color=GREY, linestyle=":", label=_START)
+                axes.axhline(row["before"], color=INK, linestyle=":", label=_START)
             axes.set_xlabel("Optimizer steps")
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         _legend(figure)
@@ -212,7 +221,7 @@ def _points(rows: Sequence[Row], other: str) -> Plot | None:
             bars = [[0 if row[end] is None else abs(row[end] - row["value"])] for end in ("low", "high")]
             axes.errorbar([0], [row["value"]], bars, marker="o", capsize=3, label="this model", **line_style(0))
             if row.get("before") is not None:
-                axes.axhline(row["before"], color=GREY, linestyle=":", label=other)
+                axes.axhline(row["before"], color=INK, linestyle=":", label=other)
             axes.set_xticks([])
             axes.margins(y=0.15)
         _legend(figure)

@@ -1,9 +1,11 @@
 import signal
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 import lightning_lm
 from lightning_lm import RunFolder
+from lightning_lm.callbacks import Evaluate
 from lightning_lm.evaluation.tasks.file_tasks import FileTask
 from lightning_lm.models import likelihood
 from lightning_lm.ranks import gathered
@@ -61,3 +63,26 @@ def test_a_monitored_run_resumes_with_its_starting_model_and_builds_requests_onc
     assert running.in_processes(running.dying_at(3, signal.SIGKILL, lambda: running.fit(config, "killed"))) == [-9]
     running.fit(config, "killed", "--ckpt_path=last")
     running.assert_identical(running.results("killed"), running.results("whole"))
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_checkpoint_is_ranked_by_its_own_weights(validates, tiny):
+    measured, seen = {}, {}
+
+    class Stamped(Evaluate):
+        def measure(self, trainer, is_start):
+            measured[trainer.global_step] = super().measure(trainer, is_start)
+            return {"choose/acc": float(trainer.global_step)}
+
+    def look(trainer, *_):
+        seen[trainer.global_step] = trainer.callback_metrics.get("choose/acc")
+
+    checkpoint = ModelCheckpoint("saved", monitor="choose/acc", save_top_k=-1)
+    callbacks = [Stamped(tiny.questions[0], every_n_steps=3), checkpoint, LambdaCallback(on_train_batch_end=look)]
+    data = lightning_lm.MemorizationDataModule(tiny.text, block_size=40, max_rows=4, max_eval_rows=2, batch_size=2)
+    trainer = running.trainer(
+        max_epochs=2, limit_val_batches=int(validates), callbacks=callbacks, enable_checkpointing=True
+    )
+    trainer.fit(lightning_lm.MemorizationModule(layers=1, width=32), data)
+    assert [float(value) for value in checkpoint.best_k_models.values()] == [2, 4] and list(measured) == [0, 2, 3, 4]
+    assert seen[1] is None

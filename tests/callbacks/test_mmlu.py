@@ -173,7 +173,7 @@ def test_it_measures_the_start_every_n_steps_and_the_end_and_resumes(tiny):
     _, expected = sit(module.model, tiny.tokenizer, **{**tiny_arguments(tiny), "sample_size": None})
     np.testing.assert_allclose([row["loglikelihoods"] for row in rows], expected, atol=1e-5)
     assert rows[0]["loglikelihoods"] != before[0]["loglikelihoods"]
-    assert "no different from chance; the change from the starting model is" in run.report_file.read_text()
+    assert "indistinguishable from chance; the change from the starting model is" in run.report_file.read_text()
     fit(tiny, "run", 7, "run/checkpoints/step-000005.ckpt", accumulate_grad_batches=2)
     assert (
         run.metrics()[-1]["step"] == 7 and "mmlu/change" in [row for row in run.metrics() if "mmlu/accuracy" in row][-1]

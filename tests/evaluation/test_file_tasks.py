@@ -39,6 +39,7 @@ def lines(*rows):
             "a.csv",
             "My quiz\n\nQuestion;Choice 1;Choice 2;Choice 3;Answer\nSky?;red;blue;;Blue\n;;;;\nSun?;hot;cold;wet;hot\n",
         ),
+        ("a.csv", "question,choice_1,choice_2,choice_3,answer,topic\nSky?,red,blue,,2,x\nSun?,hot,cold,wet,1,y\n"),
         ("a.tsv", "question\tchoices\tanswer\nSky?\t['red', 'blue']\t1\nSun?\t['hot' 'cold' 'wet']\t0.0\n"),
         (
             "a.jsonl",
@@ -67,6 +68,10 @@ def test_every_spelling_gives_the_same_questions(name, text):
         ("question,A,B,answer\nSky?,red,blue,\n", "an empty answer"),
         ("question,A,B,answer\nSky?,red,blue,A\nSun?,,,hot\n", "line 3 has no choices"),
         ("question,choices,answer\nSky?,red or blue,A\n", "expected a list of two or more"),
+        ("question,opa,opb,answer\nSky?,red,blue,B\nSun?,hot,cold,A\n", "opa, opb are not read as such"),
+        ('question,candidates,answer\nSky?,"[""red"", ""blue""]",1\n', "candidates are not read as such"),
+        ("question,A,B,D,answer\nSky?,red,blue,pink,A\n", "'d' after a gap"),
+        ("context,question,answer\nBob is 3.,Age?,3\n", "'context', which the model would not be shown"),
         ("question,solution\nSky?,blue\n", "no column answer"),
     ],
 )
@@ -138,6 +143,19 @@ def test_a_run_against_its_starting_model(tiny, capsys):
     )
 
 
+def test_the_other_model_gets_the_same_template_and_answer_length_and_its_cuts_are_kept(tiny, capsys):
+    chatting = copy.deepcopy(tiny.tokenizer)
+    chatting.chat_template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    short = tiny.folder("gpt2", n_positions=24)
+    found = lightning_lm.evaluate(tiny.folder(), tiny.questions, "run", against=short, chat=True, tokenizer=chatting)
+    now, before = (RunFolder("run").table(name) for name in ("answers", "answers_before"))
+    assert [row["prompt"] for row in now] == [row["prompt"] for row in before] and now[0]["prompt"].startswith("<")
+    assert found["choose/cut_requests_before"] > 0 and "choose/cut_requests" not in found
+    assert f"cut from the left to fit {short}" in capsys.readouterr().out
+    lightning_lm.evaluate(tiny.folder(), tiny.questions, "twelve", chat=True, tokenizer=chatting, answer_length=12)
+    assert now == RunFolder("twelve").table("answers")
+
+
 def test_intervals_and_the_exact_test_have_their_known_answers():
     assert wilson_interval(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
@@ -177,6 +195,9 @@ def test_answer_scores_are_the_usual_ones_on_english():
     [
         ("-3.5", "35", 0), ("-5", "5", 0), ("1,000.", "1000", 1), ("the", "A", 0), ("", "A", 0), ("C++", "C", 0),
         ("Москва", "Киев", 0), ("москва.", "Москва", 1), ("x < 2", "x > 2", 0), ("$18", "18", 1), ("?", "!", 0),
+        ("-5kg", "5kg", 0), ("-$5", "$5", 0), ("5", "\N{EN DASH}5", 0), ("3.5kg", "3,5kg", 0), ("1e-5", "1e 5", 0),
+        ("10²", "102", 0), ("C", "A, C", 0), ("Vitamin", "Vitamin A", 0), ("US", "U.S.", 1), ("dont", "don't", 1),
+        ("5 kg", "5kg", 1), ("a cat", "cat", 1), ("1990\N{EN DASH}95", "1990-95", 1),
     ],
 )  # fmt: skip
 def test_what_the_usual_scripts_would_confuse(answer, reference, is_match):

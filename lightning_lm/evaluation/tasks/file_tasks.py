@@ -16,6 +16,8 @@ from lightning_lm.evaluation.tasks.task import Judged, TaskSettings
 from lightning_lm.metrics.answers import ANSWER_METRICS, answer_scores
 from lightning_lm.models.completion import Completion
 
+_SUFFIXES = re.compile(r"\.[a-z][a-z0-9]*(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+
 
 class FileTask:
     """Choices are scored as the harness scores ARC. Other questions are answered greedily.
@@ -24,7 +26,7 @@ class FileTask:
     """
 
     def __init__(self, spec: str, settings: TaskSettings) -> None:
-        self.name = re.sub(r"[^\w-]+", "_", re.sub(r"(\.[a-z0-9]+)+$", "", Path(spec).name, flags=re.IGNORECASE))
+        self.name = re.sub(r"[^\w-]+", "_", _SUFFIXES.sub("", Path(spec).name))
         questions, self.notes = read_questions(resolve_source(spec, "tasks"))
         shots = settings.shots or 0
         if shots >= len(questions):

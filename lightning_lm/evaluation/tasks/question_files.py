@@ -19,6 +19,8 @@ _PROMPT = ("question", "prompt")
 _CHOICES = ("choices", "options")
 _ANSWER = ("answer", "reference", "answers", "references", "answerkey")
 _CHOICE_COLUMN = re.compile(r"(?:choice|option)[ _-]?(\d+|[a-z])|([a-z])")
+# A question that was asked without one of these would be another question.
+_PARTS_OF_QUESTION = ("context", "passage", "paragraph", "article", "input", "instruction", "system")
 _EXPECTED = "expected the columns question, choices and answer, or prompt and reference"
 
 
@@ -41,6 +43,7 @@ class _Read:
     choices: tuple[str, ...]
     labels: tuple[str, ...]
     answer: Any
+    unused: dict[str, Any]
 
 
 def read_questions(source: Source) -> tuple[list[FileQuestion], list[str]]:
@@ -52,7 +55,10 @@ def read_questions(source: Source) -> tuple[list[FileQuestion], list[str]]:
             skipped["empty row"] += 1
             continue
         prompt, answer = _text(_cell(row, _PROMPT, place), place), _cell(row, _ANSWER, place)
-        rows.append(_Read(place, row.get("id", len(rows)), prompt, *_choices(row, place), answer))
+        choices, labels = _choices(row, place)
+        rows.append(
+            _Read(place, row.get("id", len(rows)), prompt, choices, labels, answer, _unused(row, place, labels))
+        )
         if bool(rows[-1].choices) != bool(rows[0].choices):
             lacking, having = (rows[0], rows[-1]) if rows[-1].choices else (rows[-1], rows[0])
             raise UserError(f"{lacking.place} has no choices, and {having.place} has. Put each kind in its own file.")
@@ -63,7 +69,46 @@ def read_questions(source: Source) -> tuple[list[FileQuestion], list[str]]:
         questions = [FileQuestion(r.id, r.prompt, r.choices, at) for r, at in zip(rows, positions, strict=True)]
     else:
         questions = [FileQuestion(row.id, row.prompt, references=_references(row)) for row in rows]
-    return questions, source_notes(source, skipped)
+        _require_no_unread_choices(rows)
+    notes = source_notes(source, skipped)
+    if unused := list(dict.fromkeys(name for row in rows for name in row.unused)):
+        notes.append(f"These columns of {source} are not used: {', '.join(unused)}.")
+    return questions, notes
+
+
+def _unused(row: Row, place: str, labels: Sequence[str]) -> dict[str, Any]:
+    """Return the filled cells that are not read. One that belongs to the question is refused."""
+    unused = {}
+    for name, value in row.items():
+        label = (match[1] or match[2]) if (match := _CHOICE_COLUMN.fullmatch(name)) else None
+        if name in (*_PROMPT, *_CHOICES, *_ANSWER, "id", "") or label in labels or _is_blank(value):
+            continue
+        if name in _PARTS_OF_QUESTION:
+            raise UserError(
+                f"{place} has the column {name!r}, which the model would not be shown. Write it into the question, or "
+                "rename the column if the question needs no such text."
+            )
+        if labels and label and (len(name) > 1 or name in "abcdefgh"):
+            raise UserError(f"{place} has the choice {name!r} after a gap in the choices' columns. Name them in order.")
+        unused[name] = value
+    return unused
+
+
+def _require_no_unread_choices(rows: Sequence[_Read]) -> None:
+    """Refuse answers that are all letters or positions, beside cells that may well be their choices."""
+    for row in rows:
+        cells = [_as_list(value) for value in row.unused.values()]
+        count = max([len(cells), *(len(cell) for cell in cells if isinstance(cell, list))])
+        if count < 2 or str(row.answer).strip("(). ").casefold() not in (
+            *ascii_lowercase[:count],
+            *map(str, range(count + 1)),
+        ):
+            return
+    raise UserError(
+        f"{rows[0].place}: the answers, such as {rows[0].answer!r}, look like those of choices, but the columns "
+        f"{', '.join(rows[0].unused)} are not read as such. Name them A, B and so on, or `choices` for a list. If the "
+        "answers are to be written, remove those columns."
+    )
 
 
 def _cell(row: Row, names: Sequence[str], place: str) -> Any:
@@ -124,6 +169,8 @@ def _right_positions(rows: Sequence[_Read]) -> list[int]:
             f"{row.place}: the answer {row.answer!r:.60} is not among the choices {list(row.choices)!r:.200}. Expected "
             "throughout the file the text of one choice, or its letter, or its position counted from 0."
         )
+    if "a choice's label" in fitting and 0 not in fitting.get("a position counted from 0", [0]):
+        del fitting["a position counted from 0"]  # The file itself counts its choices from 1.
     (name, positions), *others = fitting.items()
     rivals = [other for other, theirs in others if theirs != positions]
     if list(fitting) == ["a position counted from 0"] and 0 not in positions:
@@ -131,7 +178,7 @@ def _right_positions(rows: Sequence[_Read]) -> list[int]:
     if rivals:
         raise UserError(
             f"{rows[0].place}: the answers, such as {rows[0].answer!r}, can be read as {name} or as {rivals[0]}. "
-            "Write them in a form that fits only one way: as letters, or as the choices' texts."
+            "Write them in a form that fits only one way, such as letters."
         )
     return [at for at in positions if at is not None]
 

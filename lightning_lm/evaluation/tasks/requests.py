@@ -48,8 +48,12 @@ Request = Likelihood | Rolling | Generation
 class EncodedRequests:
     """One task's requests in a model's tokens. Making them finds every fault, so that `answers` has none left."""
 
-    def __init__(self, requests: Sequence[Request], scorer: Scorer, name: str, seed: int = 0) -> None:
+    def __init__(
+        self, requests: Sequence[Request], scorer: Scorer, name: str, seed: int = 0, context: int | None = None
+    ) -> None:
+        """`context` is the shortest of the models that are compared, which all get the same tokens to answer in."""
         self.name, self._requests, self._scorer = name, requests, scorer
+        self._default_length = min(DEFAULT_LENGTH, (context or scorer.max_length) // 2)
         self._counts: Counter[str] = Counter()
         self._tokens_of = _Encoder(scorer.tokenizer, list(self._texts()), keeps_end=scorer.is_encoder_decoder)
         self._pairs: dict[int, list[tuple[Tokens, Tokens]]] = {}  # A rolling request has a pair for each window.
@@ -144,7 +148,7 @@ class EncodedRequests:
 
     def _prompt(self, request: Generation) -> Prompt:
         limit = self._scorer.max_length
-        length = request.length or min(DEFAULT_LENGTH, limit // 2)
+        length = request.length or self._default_length
         room = limit if self._scorer.is_encoder_decoder else limit - length
         if room < 1:
             raise UserError(

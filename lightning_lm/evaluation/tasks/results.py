@@ -28,6 +28,7 @@ class TaskResults:
                 row |= {"questions": measure.questions, "cut": self.cut.get(task), "chance": measure.chance}
                 row["higher_is_better"] = measure.higher_is_better
                 row["from_bounds"] = self.from_bounds or bool(other and other.from_bounds)
+                row["cut_before"] = other.cut.get(task) if other else None
                 theirs = other.measures[task].get(metric) if other else None
                 rows.append(row if theirs is None else row | _compared(measure, theirs))
         return rows
@@ -50,8 +51,9 @@ def metrics_of(table: list[Row]) -> dict[str, float]:
             if row.get(part) is not None:
                 metrics[f"{name}_{part}"] = row[part]
         metrics.setdefault(f"{row['task']}/questions", float(row["questions"]))
-        if row["cut"]:
-            metrics[f"{row['task']}/cut_requests"] = float(row["cut"])
+        for suffix in ("", "_before"):
+            if row[f"cut{suffix}"]:
+                metrics[f"{row['task']}/cut_requests{suffix}"] = float(row[f"cut{suffix}"])
     return metrics
 
 

@@ -37,24 +37,26 @@ class Suite:
             harness_tasks, groups = require_harness(of_harness[0]).load_tasks(of_harness, settings)
             self.tasks += harness_tasks
             self.groups += groups
-        named = Counter([task.name for task in self.tasks] + [group.name for group in self.groups])
-        [(name, count)] = named.most_common(1)
+        self.names = [task.name for task in self.tasks] + [group.name for group in self.groups]
+        [(name, count)] = Counter(self.names).most_common(1)
         if count > 1:
             raise UserError(f"{count} tasks are named {name!r}, so their metrics would be too. Rename a file.")
         self._requests: list[list[Request]] = []
         self._encoded: list[EncodedRequests] = []
         self._bounds = False
+        self.context: int | None = None  # Set it to a shorter one than a model's own, to compare that with another.
         self.fingerprint = ""  # After `prepare`: equal for two suites whose answers can be compared one by one.
         if not settings.chat:  # Then faults in the questions show before any model is loaded.
             self._requests = [task.requests(None) for task in self.tasks]
 
     def prepare(self, scorer: Scorer) -> list[str]:
         """Put the requests into a model's template and tokens. Return notes for the user."""
-        if self.settings.chat:
+        borrows = self.settings.chat and self._requests and not scorer.tokenizer.chat_template
+        if self.settings.chat and not borrows:
             chat = ChatTemplate(scorer.tokenizer)
             self._requests = [task.requests(chat) for task in self.tasks]
         self._encoded = [
-            EncodedRequests(requests, scorer, task.name, self.settings.seed)
+            EncodedRequests(requests, scorer, task.name, self.settings.seed, self.context)
             for task, requests in zip(self.tasks, self._requests, strict=True)
         ]
         self._bounds = scorer.gives_bounds
@@ -62,6 +64,8 @@ class Suite:
         self.fingerprint = digest(asked, scorer.max_length)
         notes = [note for task in self.tasks for note in task.notes]
         notes += [note for encoded in self._encoded for note in encoded.notes]
+        if borrows:
+            notes.append("The model has no chat template, so it gets the prompts in the other model's.")
         if scorer.tokenizer.chat_template and not self.settings.chat:
             notes.append("The model has a chat template, which is not used. To use it, pass --chat or chat=True.")
         return notes

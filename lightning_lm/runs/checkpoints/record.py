@@ -40,7 +40,10 @@ class CheckpointRecord:
     @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> Self:
         if RECORD_KEY not in checkpoint:
-            raise UserError("This checkpoint was not written by a lightning_lm workflow. Name one that was.")
+            raise UserError(
+                "This checkpoint was not written by a lightning_lm workflow. Name one that was, or load your module "
+                "yourself and give it to a function such as lightning_lm.evaluate."
+            )
         entries = dict(checkpoint[RECORD_KEY])
         require_known_format("This checkpoint", entries.pop("format_version"), CHECKPOINT_FORMAT_VERSION)
         return cls(**{**entries, "data": migrated_fingerprint(entries["data"])})

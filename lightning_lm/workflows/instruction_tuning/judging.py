@@ -108,6 +108,9 @@ def answer_metrics(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def say_outcome(rows: Sequence[Row], length: int) -> None:
+    for name in ("exact_match", "f1", "rouge_l", "calls_match"):
+        if scores := [row[name] for row in rows if name in row]:
+            say(f"test/{name} is {sum(scores) / len(scores):.3f}, on {len(scores):,} answers.")
     if stops := [row["stopped"] for row in rows if "stopped" in row]:
         rest = f" The others reached predict_length={length}, or the end of the model's context." * (not all(stops))
         say(f"{sum(stops):,.0f} of {len(stops):,} test answers stopped by themselves.{rest}")
