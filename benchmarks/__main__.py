@@ -15,6 +15,7 @@ COMPARISONS = (
     "evaluation",
     "instruction_tuning",
     "editing",
+    "mass_editing",
 )
 
 RESULTS.unlink(missing_ok=True)  # Or a comparison that fails would keep an older figure.

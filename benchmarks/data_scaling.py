@@ -83,7 +83,7 @@ def main():
                 epochs.append(partial(one_epoch, name, file, *models))
             epochs[0]()  # Imports are no part of the figures, nor is the collector's walk over their objects.
             gc.freeze()
-            one, ten = (harness.in_own_process(partial(harness._measure, partial(partial, e))) for e in epochs[1:])
+            one, ten = (harness.in_own_process(partial(harness.measure, partial(partial, e))) for e in epochs[1:])
             print(
                 f"{name}DataModule: {ten.result / one.result:.1f}× the time for {10 * rows:,} rows as for "
                 f"{rows:,} ({ten.result:.1f} s against {one.result:.2f} s), in {ten.memory / 1e6:.0f} MB against "

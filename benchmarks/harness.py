@@ -64,7 +64,7 @@ def trainer(options: argparse.Namespace, **settings: Any) -> L.Trainer:
 
 def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[[Any, Any], None], turns: int) -> None:
     """Print the ratios of the medians, and keep them in `results.json`."""
-    pairs = [[in_own_process(partial(_measure, side)) for side in (ours, theirs)] for _ in range(turns)]
+    pairs = [[in_own_process(partial(measure, side)) for side in (ours, theirs)] for _ in range(turns)]
     for mine, other in pairs:
         check(mine.result, other.result)
     seconds = [statistics.median(side.seconds for side in sides) for sides in zip(*pairs, strict=True)]
@@ -97,7 +97,7 @@ def _own_memory(process: psutil.Process) -> int:
     return memory.rss - getattr(memory, "shared", 0)
 
 
-def _measure(side: Side) -> Measurement:
+def measure(side: Side) -> Measurement:
     process = psutil.Process()
     before = peak = _own_memory(process)
     work = side()

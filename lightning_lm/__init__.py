@@ -6,6 +6,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.api.edit import edit
     from lightning_lm.api.estimate import Estimate, estimate
     from lightning_lm.api.evaluate import evaluate, harness_model
     from lightning_lm.api.load import load
@@ -65,6 +66,7 @@ __all__ = [
     "TextImageDataModule",
     "UserError",
     "best_checkpoint",
+    "edit",
     "estimate",
     "evaluate",
     "harness_model",
@@ -103,6 +105,7 @@ __getattr__, __dir__ = lazy_exports(
         "Sampling": "models.decoding",
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "best_checkpoint": "runs.checkpoints.choice",
+        "edit": "api.edit",
         "estimate": "api.estimate",
         "evaluate": "api.evaluate",
         "harness_model": "api.evaluate",

@@ -96,16 +96,10 @@ class ScoresTokens(Protocol):
 
 @runtime_checkable
 class Edits(Protocol):
-    """For `lightning-lm edit`."""
+    """For `lightning-lm edit`, from a module that has learned how to edit its language model."""
 
-    def edit(self, prompt: Any, target: str | None = None, sequential: bool = False) -> AbstractContextManager[Any]:
-        """Keep the edits in force for a while."""
-
-    def ask(self, prompt: str, target: str, length: int) -> dict[str, Any]:
-        """Return the model's continuation of the prompt, and the target's probability."""
-
-    def save_edited(self, folder: str | Path) -> None:
-        """Write the model with the edits that are in force."""
+    def edit_method(self) -> Any:
+        """Return the method, which has `check` and `prepare` as docs/mass-editing.md describes."""
 
 
 @runtime_checkable

@@ -19,6 +19,7 @@ _ROTARY = {**_COMMON, "intermediate_size": 48, "num_key_value_heads": 1}
 _SHAPES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128},
     "llama": _ROTARY,
+    "qwen2": _ROTARY,
     "gemma2": {**_ROTARY, "head_dim": 16},
     "mixtral": {**_ROTARY, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "cohere": _ROTARY,

@@ -1,13 +1,13 @@
-"""From what a user gives as MODEL to the scorer that answers tasks with it."""
+"""From what a user gives as MODEL to its language model, or the scorer that answers tasks with it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_lm.capabilities import AnswersTasks, HasLanguageModel
+from lightning_lm.capabilities import AnswersTasks, Edits, HasLanguageModel
 from lightning_lm.data.tokenizers import load_tokenizer
 from lightning_lm.errors import UserError
 from lightning_lm.evaluation.scorer import Scorer, language_model_scorer
@@ -19,6 +19,11 @@ from lightning_lm.runs.lookup import find_checkpoint, may_be_export, names_a_run
 from lightning_lm.runs.pretrained import Pretrained
 
 Model = str | Path | nn.Module
+
+
+class _Named(NamedTuple):
+    model: Any
+    tokenizer: Any
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,25 @@ class ModelSource:
         return f"{self.model}@{self.revision}" if self.revision else str(self.model)
 
     def open(self) -> tuple[Scorer, dict[str, Any]]:
-        """Return the scorer, on a GPU if there is one and the model is given by name, and what identifies the model."""
+        """Return the scorer, and what identifies the model."""
+        holder, identity = self.load()
+        if isinstance(holder, Edits) and holder is not self.model:
+            raise UserError(
+                f"{self.name} is an editor, whose model is unedited. Make the edits and measure them in one go, with "
+                f"`lightning-lm edit {self.name} --edits FILE --tasks …`, or name a folder that `edit --to` wrote."
+            )
+        if isinstance(holder, AnswersTasks):
+            return holder.task_scorer(self.max_length), identity
+        return language_model_scorer(*self.language_model(holder), self.max_length), identity
+
+    def load(self) -> tuple[Any, dict[str, Any]]:
+        """Return the module or model, on a GPU if there is one and it is given by name, and what identifies it."""
         if isinstance(self.model, nn.Module) or _is_of_workflow(str(self.model)):
             if self.revision or self.dtype or self.quantization:
                 raise UserError(
                     f"revision, dtype and quantization are for a Hugging Face model. {self.name} has its own."
                 )
-            return self._open_module()
+            return self._load_module()
         if self.changes:
             raise UserError(f"{', '.join(self.changes)} is for a run or an export, and {self.name} is neither.")
         named = Pretrained(
@@ -56,9 +73,29 @@ class ModelSource:
         )
         tokenizer = self._given_tokenizer() or named.tokenizer()
         model = named.load(device_map="auto" if torch.cuda.is_available() else None)
-        return language_model_scorer(model, tokenizer, self.max_length), {named.name: named.commit}
+        return _Named(model, tokenizer), {named.name: named.commit}
 
-    def _open_module(self) -> tuple[Scorer, dict[str, Any]]:
+    def language_model(self, holder: Any) -> tuple[Any, Any]:
+        """Return the causal or encoder-decoder model in what `load` gave, and its tokenizer."""
+        if isinstance(holder, _Named):
+            return holder
+        if isinstance(holder, HasLanguageModel):
+            model = holder.language_model()
+        elif not isinstance(holder, AnswersTasks) and (
+            holder is self.model or hasattr(getattr(holder, "model", None), "config")
+        ):
+            model = holder if hasattr(holder, "config") else getattr(holder, "model", holder)
+        else:
+            raise UserError(
+                f"{self.name} is of {type(holder).__name__}, which is no causal or encoder-decoder language model. A "
+                "module of your own needs the method of lightning_lm.capabilities.HasLanguageModel."
+            )
+        tokenizer = self._given_tokenizer() or getattr(holder, "tokenizer", None)
+        if tokenizer is None:
+            raise UserError(f"This {type(holder).__name__} has no `tokenizer`. Give one as tokenizer=.")
+        return as_language_model(model, self.name), tokenizer
+
+    def _load_module(self) -> tuple[Any, dict[str, Any]]:
         module: Any = self.model
         identity = {}
         if not isinstance(module, nn.Module):
@@ -69,22 +106,7 @@ class ModelSource:
                 identity = {self.name: module.name}
             module = load(module, self.ema, self.trust_remote_code, **self.changes)
             module = module.cuda() if torch.cuda.is_available() else module
-        identity |= getattr(module, "revisions", {})
-        if isinstance(module, AnswersTasks):
-            return module.task_scorer(self.max_length), identity
-        if isinstance(module, HasLanguageModel):
-            model = module.language_model()
-        elif module is self.model or hasattr(getattr(module, "model", None), "config"):
-            model = module if hasattr(module, "config") else getattr(module, "model", module)
-        else:
-            raise UserError(
-                f"{self.name} is of {type(module).__name__}, which is no language model. A module of your own needs "
-                "the method of lightning_lm.capabilities.HasLanguageModel."
-            )
-        tokenizer = self._given_tokenizer() or getattr(module, "tokenizer", None)
-        if tokenizer is None:
-            raise UserError(f"This {type(module).__name__} has no `tokenizer`. Give one as tokenizer=.")
-        return language_model_scorer(as_language_model(model, self.name), tokenizer, self.max_length), identity
+        return module, identity | getattr(module, "revisions", {})
 
     def _given_tokenizer(self) -> Any:
         return load_tokenizer(self.tokenizer) if isinstance(self.tokenizer, str | Path) else self.tokenizer

@@ -20,7 +20,7 @@ COMMANDS = {
     "generate": ("generate", "sample from a finished run"),
     "score": ("score", "score each token of a file with a trained distance head"),
     "import-shards": ("import_shards", "make a distance head's store from the original tools' shards"),
-    "edit": ("edit", "change a fact in a model with a trained editor"),
+    "edit": ("edit", "change facts in a model, and measure the damage"),
     "evaluate": ("evaluate", "measure a model or a run on any task, or compare two"),
     "mmlu": ("mmlu", "measure a model or a run on MMLU"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),

@@ -29,7 +29,7 @@ def digest(*parts: object) -> str:
 
 def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     """The folder for `key`, which `build` fills on first use and again if it is damaged. One process builds."""
-    target = cache_root() / kind / digest(CACHE_VERSION, key)
+    target = _entry(kind, key)
     # With no lock, so that ranks read a large entry side by side, and the disk is read once.
     if find_damage(target) is None:
         return target
@@ -44,6 +44,11 @@ def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path
             build(folder)
             write_checksums(target, folder)
     return target
+
+
+def is_cached(kind: str, key: object) -> bool:
+    """Return whether `cached_folder` would find the folder whole, and so build nothing."""
+    return find_damage(_entry(kind, key)) is None
 
 
 def checksums_file(target: Path) -> Path:
@@ -78,6 +83,10 @@ def find_damage(target: Path) -> str | None:
 def announce_rebuild(entry: Path, damage: str) -> None:
     """Whichever rank rebuilds says so, on stderr, since some commands write their results to stdout."""
     print(f"Rebuilding the cache entry {entry} ({damage}).", file=sys.stderr, flush=True)
+
+
+def _entry(kind: str, key: object) -> Path:
+    return cache_root() / kind / digest(CACHE_VERSION, key)
 
 
 def _checksum(file: Path) -> str:

@@ -17,7 +17,7 @@ _RANGES = {
     r"r2": (-math.inf, 1.0),
     r"cider": (0.0, 10.0),
     r"accuracy|acc|f1|rouge|stopped|exact_match|share|success|locality|unchanged|probability|extraction_within|average_precision"
-    r"|bleu|jaccard|meteor|mauve|empty|distinct_images|calibration_error": (0.0, 1.0),
+    r"|bleu|jaccard|meteor|mauve|empty|distinct_images|calibration_error|efficacy|paraphrase|neighbourhood": (0.0, 1.0),
 }
 
 

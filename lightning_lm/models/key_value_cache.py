@@ -45,6 +45,28 @@ class _RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
 
+class _ReadOnlyLayer(DynamicLayer):
+    """Shows some rows of a layer's first positions before the new ones, and stores nothing."""
+
+    def __init__(self, layer: DynamicLayer, rows: Tensor, length: int) -> None:
+        vars(self).update(vars(layer))
+        filled: Any = (layer.keys, layer.values)
+        self.keys, self.values = (old[:, :, :length] for old in filled)
+        self._rows = rows
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        pairs: Any = ((self.keys, key_states), (self.values, value_states))
+        keys, values = (torch.cat([old[self._rows.to(old.device)], new], 2) for old, new in pairs)
+        return keys, values
+
+
+def read_only(cache: Any, rows: Tensor, length: int) -> Any:
+    """Return a cache of some rows and the first positions of a plain one, which a pass leaves as it is."""
+    view = copy.copy(cache)
+    view.layers = [_ReadOnlyLayer(layer, rows, length) for layer in cache.layers]
+    return view
+
+
 def reserve(cache: Any, positions: int) -> None:
     """Make room for so many more positions in each plain, filled layer of a cache."""
     for index, layer in enumerate(getattr(cache, "layers", ())):

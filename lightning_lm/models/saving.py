@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
+
+from lightning_lm.errors import UserError
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Many licences ask that a derived model carry them.
@@ -34,6 +37,24 @@ def save_model(model: Any, folder: Path, **options: Any) -> None:
     if base := getattr(model, "name_or_path", ""):
         for file in _companion_files(base, model.config):
             shutil.copyfile(file, folder / file.name)
+
+
+def require_savable(model: Any, name: str) -> None:
+    """Refuse a model that `from_pretrained` would not give back: a quantized one, or one with parts added."""
+    from transformers import PreTrainedModel
+
+    if getattr(model, "is_quantized", False):
+        raise UserError(
+            f"{name} is quantized, so a change to its weights cannot be saved. Use its unquantized weights."
+        )
+    if isinstance(model, PreTrainedModel):
+        with torch.device("meta"):
+            if type(model)(model.config).state_dict().keys() == model.state_dict().keys():
+                return
+    raise UserError(
+        f"{name} has adapters, or is no Hugging Face model, so it cannot be saved as one. Export it with its adapters "
+        "merged, and name that folder."
+    )
 
 
 def save_generation_config(config: Any, folder: Path) -> None:

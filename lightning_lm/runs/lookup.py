@@ -20,6 +20,8 @@ def run_of_checkpoint(checkpoint: str | Path) -> RunFolder | None:
 def names_a_run(name: str) -> bool:
     """Return whether MODEL is the path of a run or a checkpoint. It is never matched by a part of a run's name."""
     path = Path(name)
+    if (path / "config.json").is_file() and not (path / "checkpoints").exists():
+        return False  # A model, with the scores that `edit` leaves beside it.
     return is_checkpoint(path) or RunFolder(path).holds_run() or any(path.glob("*.ckpt"))
 
 

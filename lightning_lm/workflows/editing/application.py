@@ -6,26 +6,22 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.models.answering import answer_tokens
 from lightning_lm.models.decoding import greedy
-from lightning_lm.models.finite import DivergedError, require_sound_weights
+from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.saving import save_model
 from lightning_lm.workflows.editing.cases import Case, Encoder
 from lightning_lm.workflows.editing.evaluation import in_sequence
-from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, is_sound_edit, summed
-from lightning_lm.workflows.editing.methods.mend import Editor
-from lightning_lm.workflows.editing.objective import Grouped, Items, edit_factors
+from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, summed
+from lightning_lm.workflows.editing.methods.mend import Editor, Mend, require_sound
+from lightning_lm.workflows.editing.objective import Grouped, Items
 from lightning_lm.workflows.editing.records import Record
 
 Edits = Sequence[tuple[str, str] | Record]
-
-_EDITS_IN_A_PASS = 128
 
 
 class Application:
@@ -46,12 +42,9 @@ class Application:
 
         Give a prompt and its target, or a list of such pairs. Those are made at once, or `sequential`ly.
         """
-        edit = self._made([(prompt, target or "")] if isinstance(prompt, str) else prompt, sequential)
-        if not is_sound_edit(edit):
-            raise DivergedError(
-                "The edit is non-finite or has blown up, so it is not made.",
-                "If the editor has diverged, use an earlier checkpoint. Otherwise make fewer edits in sequence.",
-            )
+        cases = self._cases([(prompt, target or "")] if isinstance(prompt, str) else prompt)
+        edit = in_sequence(self._by_editor, [cases]) if sequential else self.edit_method().at_once(cases)
+        require_sound(edit)
         self._open_edits += (edit,)
         try:
             with self.editable.applied(edit):
@@ -86,19 +79,12 @@ class Application:
         holds = bool((logits.argmax(-1) == items.targets(logits.device)).all())
         return {"continuation": text, "probability": float((-items.nll(logits).sum()).exp()), "holds": holds}
 
-    def _by_editor(self, groups: Grouped, earlier: Edit) -> Edit:
-        factors = edit_factors(self.editable, groups, earlier)
-        with torch.inference_mode(False), torch.no_grad():  # The next edit may take a gradient through this one.
-            return summed(earlier, self.editor(factors, len(groups)))
+    def edit_method(self) -> Mend:
+        """Return the editor as a method of `lightning_lm.edit`."""
+        return Mend(self.editable, self.editor)
 
-    def _made(self, edits: Edits, sequential: bool) -> Edit:
-        cases = self._cases(edits)
-        if sequential:
-            return in_sequence(self._by_editor, [cases])
-        edit: Edit = {}
-        for start in range(0, len(cases), _EDITS_IN_A_PASS):
-            edit = summed(edit, self._by_editor([cases[start : start + _EDITS_IN_A_PASS]], {}))
-        return edit
+    def _by_editor(self, groups: Grouped, earlier: Edit) -> Edit:
+        return self.edit_method().by_groups(groups, earlier)
 
     def _cases(self, edits: Edits) -> list[Case]:
         records = [

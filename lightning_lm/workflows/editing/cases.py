@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import cycle
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -29,6 +29,14 @@ class Item(NamedTuple):
     answer: list[int]
 
 
+class Contest(NamedTuple):
+    """One prompt with two answers. It is won if the mean NLL of `wanted` is below that of `rival`."""
+
+    score: str
+    wanted: Item
+    rival: Item
+
+
 @dataclass(frozen=True)
 class Case:
     """One edit, with what it is judged on. The last three come from other records."""
@@ -37,9 +45,14 @@ class Case:
     edit: Item
     rephrasings: Sequence[Item] = ()
     neighbours: Sequence[Item] = ()
+    contests: Sequence[Contest] = ()
     unrelated: Sequence[Item] = ()
     text: Sequence[Item] = ()  # An unrelated sentence, for the drawdown.
     spare: Sequence[Item] = ()  # For the baseline's KL penalty, which must not see what it is judged on.
+
+    @property
+    def contestants(self) -> list[Item]:
+        return [item for contest in self.contests for item in (contest.wanted, contest.rival)]
 
 
 class Groups:
@@ -62,8 +75,13 @@ class Encoder:
     encoder_decoder: bool
     context: int | None
 
+    @classmethod
+    def of(cls, config: Any, tokenizer: Any) -> "Encoder":
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        return cls(tokenizer, bool(config.is_encoder_decoder), context)
+
     @cached_property
-    def _start(self) -> list[int]:
+    def start(self) -> list[int]:
         return tokenizers.start_tokens(self.tokenizer)
 
     def item(self, prompt: str, answer: str, place: str) -> Item:
@@ -72,13 +90,13 @@ class Encoder:
         read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, prompt + joined])
         if self.encoder_decoder:
             end = [self.tokenizer.eos_token_id]
-            item = Item(self._start + read + end, alone + end)
+            item = Item(self.start + read + end, alone + end)
             length = max(map(len, item))
         else:
             following = whole[len(read) :]
             if whole[: len(read)] != read:  # A token spans the two.
                 following = tokenizers.encode_continuation(self.tokenizer, joined)
-            item = Item(self._start + read, following if answer else [0])
+            item = Item(self.start + read, following if answer else [0])
             length = sum(map(len, item)) - 1
         if not read or (answer and not alone):
             raise UserError(f"{place}: the tokenizer makes nothing of {answer if read else prompt!r}. Reword it.")
@@ -90,11 +108,21 @@ class Encoder:
         return item
 
     def case(self, record: Record) -> Case:
+        item = cache(partial(self.item, place=record.place))
+        # CounterFact's three scores. Each needs a true answer that differs from the new one.
+        pairs = [("efficacy", record.prompt, record.target, record.truth)]
+        pairs += [("paraphrase", text, record.target, record.truth) for text in record.rephrasings]
+        pairs += [("neighbourhood", text, truth, record.target) for text, truth in record.neighbours]
         return Case(
             record,
-            self.item(record.prompt, record.target, record.place),
-            [self.item(text, record.target, record.place) for text in record.rephrasings],
-            [self.item(*pair, record.place) for pair in record.neighbours],
+            item(record.prompt, record.target),
+            [item(text, record.target) for text in record.rephrasings],
+            [item(*pair) for pair in record.neighbours],
+            [
+                Contest(score, item(prompt, wanted), item(prompt, rival))
+                for score, prompt, wanted, rival in pairs
+                if wanted and rival and wanted != rival
+            ],
         )
 
     def statement(self, record: Record) -> tuple[Item, Item]:

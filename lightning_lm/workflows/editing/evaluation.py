@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_lm.workflows.editing.cases import Case
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel
 from lightning_lm.workflows.editing.objective import Grouped, Items, divergence
 
 # Makes each group's edit, on top of an earlier one.
-Method = Callable[[Grouped, Edit], Edit]
+LowRankMethod = Callable[[Grouped, Edit], Edit]
 Scores = dict[str, Any]
 
-_MEANS = ("edit_success", "rephrase_success", "locality", "locality_kl", "unrelated_unchanged", "unrelated_kl")
+CONTESTS = ("efficacy", "paraphrase", "neighbourhood")
+_FIELDS = ("edit", "rephrasings", "neighbours", "contestants", "unrelated", "text")
+_MEANS = ("edit_success", "unrelated_unchanged", "unrelated_kl")
 # Not every edit has rephrasings or locality prompts. Each such mean, with the share that is NaN where it has none.
 _OPTIONAL = {"rephrase_success": "rephrase_success", "locality": "locality", "locality_kl": "locality"}
+_OPTIONAL |= {name: name for name in CONTESTS}
 
 
-def in_sequence(method: Method, groups: Grouped) -> Edit:
+def in_sequence(method: LowRankMethod, groups: Grouped) -> Edit:
     """Return each group's edit, made one case at a time on the model as the earlier ones left it.
 
     All groups are of one size.
@@ -33,30 +37,40 @@ def in_sequence(method: Method, groups: Grouped) -> Edit:
 
 
 class Assessment:
-    """Scores edits of some groups. The unedited model's states are computed once, for all methods."""
+    """Scores edits of some groups, against the model as it is now. Its states are computed once, for all methods."""
 
-    def __init__(self, model: EditableModel, groups: Grouped, edit_weight: float) -> None:
-        self.model, self.edit_weight, self.cases = model, edit_weight, sum(map(len, groups))
-        self.fields = {
-            name: Items.of(groups, name) for name in ("edit", "rephrasings", "neighbours", "unrelated", "text")
-        }
+    def __init__(self, model: EditableModel, groups: Grouped, edit_weight: float = 1.0) -> None:
+        self.model, self.edit_weight, self.cases = model, edit_weight, [case for group in groups for case in group]
+        self.fields = {name: Items.of(groups, name) for name in _FIELDS}
         self._before = self._states({})
 
-    @torch.no_grad()
     def scores(self, edit: Edit) -> list[Scores]:
-        states = self._states(edit) if edit else self._before
-        by_case: list[dict[str, list[dict[str, Tensor]]]] = [defaultdict(list) for _ in range(self.cases)]
+        """Return each case's scores with its group's low-rank edit."""
+        return self._scores(self._states(edit) if edit else self._before)
+
+    def scores_of_weights(self) -> list[Scores]:
+        """Return each case's scores after the model's weights were changed."""
+        return self._scores(self._states({}))
+
+    @torch.no_grad()
+    def _scores(self, states: Mapping[str, Tensor]) -> list[Scores]:
+        by_case: list[dict[str, list[dict[str, Tensor]]]] = [defaultdict(list) for _ in self.cases]
         for name, items in self.fields.items():
             for case, scores in zip(items.cases, self._by_item(name, states[name]), strict=True):
                 by_case[case][name].append(scores)
-        return [self._of_case(own) for own in by_case]
+        return [self._of_case(case, own) for case, own in zip(self.cases, by_case, strict=True)]
 
     @torch.no_grad()
     def _states(self, edit: Edit) -> dict[str, Tensor]:
         every = self.fields.values()
-        states = self.model.states(
-            [item for own in every for item in own.items], [at for own in every for at in own.owners], edit
-        )
+        owned = [pair for own in every for pair in zip(own.items, own.owners, strict=True)]
+        # An answer's last token is never read, so a prompt's answers of one token share a row.
+        inputs = [(owner, tuple(item.prompt), tuple(item.answer[:-1])) for item, owner in owned]
+        distinct = dict(zip(inputs, owned, strict=True))
+        items, owners = zip(*distinct.values(), strict=True)
+        read = self.model.states(items, owners, edit).split([len(item.answer) for item in items])
+        by_input = dict(zip(distinct, read, strict=True))
+        states = torch.cat([by_input[one] for one in inputs])
         return dict(zip(self.fields, states.split([sum(own.sizes) for own in every]), strict=True))
 
     def _by_item(self, name: str, states: Tensor) -> Iterator[dict[str, Tensor]]:
@@ -81,14 +95,17 @@ class Assessment:
         )
         return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
-    def _of_case(self, own: Mapping[str, list[dict[str, Tensor]]]) -> Scores:
+    def _of_case(self, case: Case, own: Mapping[str, list[dict[str, Tensor]]]) -> Scores:
         def all_of(items: Sequence[Mapping[str, Tensor]], key: str) -> float:
             return fmean(bool(item[key].all()) for item in items) if items else math.nan
 
         def mean_of(items: Sequence[Mapping[str, Tensor]], key: str) -> float:
             return fmean(float(item[key].mean()) for item in items) if items else math.nan
 
-        (text,) = own["text"]
+        losses = [float(item["nll"].mean()) for item in own["contestants"]]
+        won = defaultdict(list)
+        for contest, wanted, rival in zip(case.contests, losses[::2], losses[1::2], strict=True):
+            won[contest.score].append(wanted < rival)
         changed, kept = own["edit"] + own["rephrasings"], own["neighbours"] + own["unrelated"]
         return {
             "loss": self.edit_weight * mean_of(changed, "nll") + mean_of(kept, "kl"),
@@ -96,10 +113,11 @@ class Assessment:
             "rephrase_success": all_of(own["rephrasings"], "hit"),
             "locality": all_of(own["neighbours"], "same"),
             "locality_kl": mean_of(own["neighbours"], "kl"),
+            **{name: fmean(won[name] or [math.nan]) for name in CONTESTS},
             "unrelated_unchanged": all_of(own["unrelated"], "same"),
             "unrelated_kl": mean_of(own["unrelated"], "kl"),
-            "text_nll": float(text["nll"].sum()),
-            "text_tokens": len(text["nll"]),
+            "text_nll": math.fsum(float(text["nll"].sum()) for text in own["text"]),
+            "text_tokens": sum(len(text["nll"]) for text in own["text"]),
             "target_probability": math.exp(-float(own["edit"][0]["nll"].sum())),
             "top": {name: int(own[name][0]["top"][0]) for name in ("edit", "rephrasings", "neighbours") if own[name]},
         }
@@ -115,9 +133,9 @@ def summary(group: str, by_method: Mapping[str, Sequence[Scores]]) -> dict[str, 
         f"{group}/edits": float(len(by_method["editor"])),
         f"{group}/loss": fmean(one["loss"] for one in by_method["editor"]),
     }
-    for kind, share in (("rephrase", "rephrase_success"), ("locality", "locality")):
+    for share in dict.fromkeys(_OPTIONAL.values()):
         if judged := sum(not math.isnan(one[share]) for one in by_method["editor"]):
-            metrics[f"{group}/{kind}_edits"] = float(judged)
+            metrics[f"{group}/{share.removesuffix('_success')}_edits"] = float(judged)
     for method, scores in by_method.items():
         values = {name: [one[name] for one in scores] for name in _MEANS}
         for name, share in _OPTIONAL.items():

@@ -30,10 +30,10 @@ from lightning_lm.training.part_export import PartExport
 from lightning_lm.training.strategy import FSDP2Strategy
 from lightning_lm.workflows.editing import evaluation, report
 from lightning_lm.workflows.editing.application import Application
+from lightning_lm.workflows.editing.baselines import FineTuning
 from lightning_lm.workflows.editing.cases import EditBatch, Encoder
-from lightning_lm.workflows.editing.evaluation import Assessment, Method, Scores
+from lightning_lm.workflows.editing.evaluation import Assessment, LowRankMethod, Scores
 from lightning_lm.workflows.editing.low_rank import EditableModel, edited_layers, is_sound_edit
-from lightning_lm.workflows.editing.methods.finetune import FineTuning
 from lightning_lm.workflows.editing.methods.mend import Editor
 from lightning_lm.workflows.editing.objective import (
     CHANGED,
@@ -130,8 +130,7 @@ class EditingModule(Application, BaseModule):
 
     @property
     def encoder(self) -> Encoder:
-        context = getattr(self.base.config.get_text_config(), "max_position_embeddings", None)
-        return Encoder(self.required_tokenizer(), self.base.kind == "seq2seq", context)
+        return Encoder.of(self.base.config, self.required_tokenizer())
 
     def setup(self, stage: str) -> None:
         self._baselines, self._results = {}, []
@@ -250,16 +249,16 @@ class EditingModule(Application, BaseModule):
 
     on_test_start = on_predict_start = on_validation_start
 
-    def _methods(self, together: int) -> dict[str, Method]:
+    def _methods(self, together: int) -> dict[str, LowRankMethod]:
         options = self.hparams
         tuned = partial(FineTuning, self.editable, options["finetune_nats"], options["finetune_steps"])
-        methods: dict[str, Method] = {"editor": self._by_editor, "no_edit": lambda _, earlier: earlier}
+        methods: dict[str, LowRankMethod] = {"editor": self._by_editor, "no_edit": lambda _, earlier: earlier}
         if together <= (options["finetune_up_to"] or together):
             methods |= {"finetune": tuned(0), "finetune_kl": tuned(1 / options["edit_weight"])}
         return methods
 
     def _scored(
-        self, groups: Grouped, methods: Mapping[str, Method], sequential: bool = False
+        self, groups: Grouped, methods: Mapping[str, LowRankMethod], sequential: bool = False
     ) -> dict[str, list[Scores]]:
         with torch.inference_mode(False), torch.no_grad():
             assessment = Assessment(self.editable, groups, self.hparams["edit_weight"])

@@ -1,7 +1,7 @@
 """The losses of edits: the one whose gradient is edited, and the one that trains the editor."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from lightning_lm.models.flops import attention_flops, body_flops, forward_flops
 from lightning_lm.models.towers import of_text
 from lightning_lm.workflows.editing.cases import Case, Item
 from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors
-from lightning_lm.workflows.editing.methods.mend import Editor
+
+if TYPE_CHECKING:
+    from lightning_lm.workflows.editing.methods.mend import Editor
 
 Grouped = Sequence[Sequence[Case]]
 CHANGED, KEPT = ("edit", "rephrasings"), ("neighbours", "unrelated")
@@ -75,7 +77,7 @@ def editor_loss(model: EditableModel, groups: Grouped, edit: Edit, edit_weight: 
     return edit_weight * changed.summed_means(changed.nll(answers)) + kept.summed_means(divergence(before, after))
 
 
-def loss_flops(model: EditableModel, editor: Editor, groups: Grouped) -> int:
+def loss_flops(model: EditableModel, editor: "Editor", groups: Grouped) -> int:
     """Return the FLOPs of `edit_factors`, the editor and `editor_loss`, with their backward passes."""
     body = body_flops(model.model)
     if body is None:

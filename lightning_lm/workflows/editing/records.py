@@ -52,8 +52,8 @@ class Record:
         return unicodedata.normalize("NFC", self.subject or self.prompt).casefold()
 
 
-def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
-    records, empty = DiskList(restore=_restored), []
+def read_records(source: Source, skipped: Counter[str], needs_target: bool = True) -> DiskList[Record]:
+    records, empty = DiskList(restore=restored), []
     has_portability = False
     for place, cells in read_rows(source, _LEADING_COLUMNS, skipped):
         row = _fields(cells, place)
@@ -62,7 +62,7 @@ def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
         if row.get("alt") == "" or row.get("alternatives") == []:  # Both zsRE files are published with such rows.
             empty.append(place)
         else:
-            records.extend([vars(_record(place, row))])
+            records.extend([vars(_record(place, row, needs_target))])
     if empty:
         say(f"Left out {len(empty):,} records with an empty alt or alternatives, first {empty[0]}.")
     if has_portability:
@@ -72,8 +72,32 @@ def read_records(source: Source, skipped: Counter[str]) -> DiskList[Record]:
     return records
 
 
+def given_records(edits: Iterable[Any]) -> list[Record]:
+    """Return the records of rows in memory. A tuple is (prompt, target) or (prompt, target, subject)."""
+    records = []
+    for number, given in enumerate(edits, start=1):
+        place = f"Edit {number}"
+        if isinstance(given, tuple | list) and len(given) in (2, 3):
+            given = dict(zip(("prompt", "target", "subject"), given, strict=False))
+        if not isinstance(given, Mapping):
+            raise UserError(f"{place} is {reprlib.repr(given)}: expected a dict, or (prompt, target, subject).")
+        _require_known_columns(row := _fields(given, place), place)
+        records.append(_record(place, row))
+    if not records:
+        raise UserError("edits is empty: expected rows with a prompt and a target.")
+    return records
+
+
 def stored(records: Iterable[Record]) -> DiskList[Record]:
-    return DiskList(map(vars, records), _restored)
+    return DiskList(map(vars, records), restored)
+
+
+def restored(fields: dict[str, Any]) -> Record:
+    """Return the record of its fields, as JSON holds them."""
+    fields["rephrasings"] = tuple(fields["rephrasings"])
+    for name in ("neighbours", "held_out_neighbours"):
+        fields[name] = tuple(map(tuple, fields[name]))
+    return Record(**fields)
 
 
 def _fields(cells: Mapping[Any, Any], place: str) -> dict[str, Any]:
@@ -96,14 +120,7 @@ def _require_known_columns(row: Mapping[str, Any], place: str) -> None:
             )
 
 
-def _restored(fields: dict[str, Any]) -> Record:
-    fields["rephrasings"] = tuple(fields["rephrasings"])
-    for name in ("neighbours", "held_out_neighbours"):
-        fields[name] = tuple(map(tuple, fields[name]))
-    return Record(**fields)
-
-
-def _record(place: str, row: Mapping[str, Any]) -> Record:
+def _record(place: str, row: Mapping[str, Any], needs_target: bool = True) -> Record:
     def texts(*names: str, within: Mapping[str, Any] = row) -> list[str]:
         return next((found for name in names if any(found := list(_texts(within.get(name), name, place)))), [])
 
@@ -118,10 +135,10 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
     own = own if own is row else _fields(own, place)
     prompt, subject = first("prompt", "src", "input", within=own), first("subject", within=own)
     target = first("target_new", "target", "alt", "alternatives", within=own)
-    truth = first("ground_truth", "target_true", "answers", "output", within=own)
+    truth = first("ground_truth", "target_true", "answers", "output", "attribute", within=own)
     for what, value, names in (
         ("prompt", prompt, "prompt, src or input"),
-        ("target", target, "target_new, target, alt or alternatives"),
+        ("target", target or not needs_target, "target_new, target, alt or alternatives"),
     ):
         if not value:
             raise UserError(f"{place} has no {what}: expected text in {names}. Fix this row, or remove it.")

@@ -23,11 +23,14 @@ from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.findings import sentence
 from lightning_lm.report.style import add_legend, line_style, marker_style
 from lightning_lm.report.wording import ABSENT, fine_percent, number, percent, visible_whitespace
+from lightning_lm.workflows.editing.evaluation import CONTESTS
+from lightning_lm.workflows.editing.mass.report import edits_section, tracing_section
 
 _METHODS = {"": "editor", "_finetune": "fine-tuning", "_finetune_kl": "fine-tuning with KL", "_no_edit": "no edit"}
 _SUCCESSES = {"edit_success": "Success on the prompt", "rephrase_success": "On rephrasings"}
 _TITLES = {
     **_SUCCESSES,
+    **{name: name.capitalize() for name in CONTESTS},
     "locality": "Locality",
     "unrelated_unchanged": "Unrelated unchanged",
     "locality_kl": "Locality KL",
@@ -39,6 +42,7 @@ _KEPT_PROMPTS = {"locality": "locality prompts", "unrelated_unchanged": "unrelat
 _KEPT_KL = {"locality": "locality_kl", "unrelated_unchanged": "unrelated_kl"}
 # The count of the edits that a share is over, where not every edit has such prompts.
 _EDITS_WITH = {"rephrase_success": "rephrase_edits", "locality": "locality_edits"}
+_EDITS_WITH |= {name: f"{name}_edits" for name in CONTESTS}
 _EXAMPLES = 6
 
 
@@ -72,7 +76,7 @@ def editing_section(runs: Sequence[LoadedRun]) -> Section | None:
         names = [*_SUCCESSES, _kept_share(conditions, "val")]
         curves = [Curve.of(conditions[0], f"val/{name}", _TITLES[name].lower()) for name in names]
         progress = line_plot("editing", "The editor during training.", curves, "Share of validation edits", shares=True)
-    tables = [_table(conditions, one) for one in splits]
+    tables = [table(conditions, one) for one in splits for table in (_contest_table, _table)]
     return Section("Against the baselines", [_trade_off(conditions, split), *tables, progress], finding)
 
 
@@ -126,7 +130,7 @@ def examples_section(runs: Sequence[LoadedRun]) -> Section | None:
     return Section("Examples", [Table(["", "Prompt", "Before", "After"], cells, caption, 4)]) if cells else None
 
 
-SECTIONS = (editing_section, many_edits_section, examples_section)
+SECTIONS = (edits_section, tracing_section, editing_section, many_edits_section, examples_section)
 
 
 def _kept_share(conditions: Sequence[Condition], split: str) -> str:
@@ -168,6 +172,16 @@ def _rows(conditions: Sequence[Condition]) -> list[tuple[str, Condition, str]]:
         for one in conditions
         for suffix, name in _METHODS.items()
     ]
+
+
+def _contest_table(conditions: Sequence[Condition], split: str) -> Table | None:
+    rows = [
+        [label, *(one.text(f"{split}/{name}{suffix}", fine_percent, _trials(one, split, name)) for name in CONTESTS)]
+        for label, one, suffix in _rows(conditions)
+    ]
+    rows = [row for row in rows if set(row[1:]) != {ABSENT}]
+    caption = f"{split}: CounterFact's scores, which compare the probabilities of the new and the true answer."
+    return Table(["Method", *(_TITLES[name] for name in CONTESTS)], rows, caption) if rows else None
 
 
 def _table(conditions: Sequence[Condition], split: str) -> Table:

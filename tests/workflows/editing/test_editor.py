@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,8 @@ import torch
 from lightning_lm import EditingDataModule, EditingModule, FSDP2Strategy, UserError, load_model
 from lightning_lm.callbacks import Checkpointer
 from lightning_lm.workflows.editing import evaluation
+from lightning_lm.workflows.editing.baselines import FineTuning
 from lightning_lm.workflows.editing.low_rank import Term, edited_layers
-from lightning_lm.workflows.editing.methods.finetune import FineTuning
 from lightning_lm.workflows.editing.objective import Items, edit_factors
 from tests import running
 from tests.contracts.discovery import tiny_config
@@ -189,6 +190,14 @@ def test_the_metrics_are_those_of_really_edited_weights(kind, tiny):
         def top(item, weights=None):
             return plain.logits(model, item, weights).argmax(-1).tolist()
 
+        def wins(case, score, weights):
+            record = case.record
+            prompt, *answers = (record.prompt, record.target, record.truth)
+            if score == "neighbourhood":
+                prompt, *answers = (*record.neighbours[0], record.target)
+            wanted, rival = (plain.nll(model, module.encoder.item(prompt, one, ""), weights) for one in answers)
+            return math.nan if answers[0] == answers[1] else float(wanted < rival)
+
         tokens = [len(case.text[0].answer) for case, _ in pairs]
         return {
             "edit_success": np.mean([top(case.edit, weights) == case.edit.answer for case, weights in pairs]),
@@ -198,6 +207,8 @@ def test_the_metrics_are_those_of_really_edited_weights(kind, tiny):
             "locality": np.mean(
                 [top(case.neighbours[0], weights) == top(case.neighbours[0]) for case, weights in pairs]
             ),
+            "efficacy": np.mean([wins(case, "efficacy", weights) for case, weights in pairs]),
+            "neighbourhood": np.nanmean([wins(case, "neighbourhood", weights) for case, weights in pairs]),
             "locality_kl": np.mean([plain.kl(model, case.neighbours[0], weights) for case, weights in pairs]),
             "drawdown": np.average(
                 [plain.nll(model, case.text[0], weights) - plain.nll(model, case.text[0]) for case, weights in pairs],
@@ -354,6 +365,14 @@ def test_the_commands(tiny, capsys):
     Path("edits.csv").write_text("Prompt;Target\nThe sky is;green\nGrass is;None\n")
     running.command("edit", "run", "--edits", "edits.csv", "--to", "edited")
     assert "of 2 edits hold" in capsys.readouterr().out
+    with module.edit([("The sky is", "green"), ("Grass is", "None")]) as model:
+        item = module.encoder.item("The sky is", "green", "")
+        torch.testing.assert_close(
+            plain.logits(load_model("edited"), item), plain.logits(model, item), rtol=0, atol=1e-4
+        )
+    assert "is an editor, whose model is unedited" in running.refusal(
+        capsys, "evaluate", "run", "--tasks", tiny.questions[0]
+    )
     running.command("mmlu", "edited", "--data", tiny.mmlu, "--shots", "0")
     running.command("predict", "--ckpt_path=run", "--data.predict=edits.csv", "--trainer.default_root_dir=out")
     row = json.loads(Path("out/tables/predictions.jsonl").read_text().splitlines()[0])

@@ -1,1 +1,1 @@
-"""The ways of making an edit, one in each file."""
+"""The ways of making edits, one in each file, behind the interface in `interface.py`."""

@@ -1,62 +1,72 @@
-"""The baselines: gradient descent on the same weights until the edit holds, with or without a KL penalty.
+"""Plain fine-tuning: Adam on one MLP matrix, with the loss on the target's tokens alone."""
 
-Each step is a low-rank term, so a batch holds many edits here too. That rules out Adam. A step is sized to lower the
-loss by a set number of nats to first order, so no rate has to be tuned for each model.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from tqdm.auto import tqdm
 
-from lightning_lm.models.modes import device_of
-from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Term, summed
-from lightning_lm.workflows.editing.objective import Grouped, Items, divergence
+from lightning_lm.errors import require_at_least
+from lightning_lm.models.anatomy import linear_shape
+from lightning_lm.randomness import numpy_rng
+from lightning_lm.workflows.editing.low_rank import EditableModel
+from lightning_lm.workflows.editing.mass.edited_model import EditedModel, added_to_outputs
+from lightning_lm.workflows.editing.methods.interface import MakeEdits
+from lightning_lm.workflows.editing.records import Record
+
+_EDITS_IN_A_STEP = 32
 
 
 @dataclass(frozen=True)
-class FineTuning:
-    model: EditableModel
-    nats: float
-    steps: int
-    kl_weight: float
+class FineTune:
+    """Stops after the first epoch in which every target was already the likeliest continuation.
 
-    def __call__(self, groups: Grouped, edit: Edit) -> Edit:
-        """Return `edit` with each group's own on top of it. A group stops as soon as all its edits hold."""
-        spares = Items.of(groups, "spare")
-        with torch.no_grad():
-            penalized = self.kl_weight and spares.items
-            read = self.model.states(spares.items, spares.owners, edit).split(spares.sizes) if penalized else ()
-        unfinished = set(range(len(groups)))
-        for _ in range(self.steps):
-            before = [states for states, owner in zip(read, spares.owners, strict=False) if owner in unfinished]
-            step, wanted = self._step(
-                [group if at in unfinished else [] for at, group in enumerate(groups)], edit, before
-            )
-            if not (unfinished := set(wanted.nonzero()[:, 0].tolist())):
-                break
-            edit = summed(edit, step)
-        return edit
+    Args:
+        epochs: The most passes over a batch of edits.
+        rate: Adam's rate, as a share of the root mean square of the matrix.
+    """
 
-    def _step(self, groups: Grouped, edit: Edit, before: list[Tensor]) -> tuple[Edit, Tensor]:
-        """Return one gradient step, and the fall in loss that it aims at for each group: 0 where all edits hold."""
-        edits, spares = Items.of(groups, "edit"), Items.of(groups, *["spare"] * bool(before))
-        wanted = torch.zeros(len(groups))
+    epochs: int = 25
+    rate: float = 0.005
 
-        def loss(logits: Tensor) -> Tensor:
-            answers, after = logits.split([sum(edits.sizes), sum(spares.sizes)])
-            nll, hits = edits.nll(answers), answers.argmax(-1) == edits.targets(answers.device)
-            pieces = nll.detach().cpu().split(edits.sizes), hits.cpu().split(edits.sizes)
-            for owner, own_nll, own_hits in zip(edits.owners, *pieces, strict=True):
-                wanted[owner] += 0 if own_hits.all() else min(self.nats, float(own_nll.mean()) / 2)
-            if not before:
-                return edits.summed_means(nll)
-            penalty = spares.summed_means(divergence(self.model.split.logits(torch.cat(before)), after))
-            return edits.summed_means(nll) + self.kl_weight * penalty
+    def __post_init__(self) -> None:
+        require_at_least(1, epochs=self.epochs)
+        require_at_least(1e-9, rate=self.rate)
 
-        factors = self.model.factors(edits.items + spares.items, edits.owners + spares.owners, edit, loss)
-        with torch.autocast(device_of(self.model.model).type, enabled=False):  # Squares overflow float16.
-            gradient = {name: own.term(len(groups)).compact() for name, own in factors.items()}
-            squared_norm = torch.stack([((u @ u.mT) * (d @ d.mT)).sum((1, 2)) for u, d in gradient.values()]).sum(0)
-        rate = (wanted.to(squared_norm.device) / squared_norm.clamp(min=1e-20))[:, None, None]
-        return {name: Term(u, -rate * d) for name, (u, d) in gradient.items()}, wanted
+    def check(self, edited: EditedModel, records: Sequence[Record]) -> None:
+        edited.require_layers(most=1)
+
+    def prepare(self, edited: EditedModel) -> MakeEdits:
+        return partial(self._make, edited, EditableModel(edited.model, {}))
+
+    @torch.enable_grad()
+    def _make(self, edited: EditedModel, model: EditableModel, records: Sequence[Record]) -> None:
+        # With nothing to preserve ordinary text, a late layer does several times less damage than an early one.
+        is_chosen = edited.given_layers is not None or edited.trace is not None
+        layer = edited.layers(most=1)[0] if is_chosen else len(edited.blocks) - 2
+        matrix: Any = edited.blocks.matrices[layer]
+        items = [edited.encoder.item(record.prompt, record.target, record.place) for record in records]
+        change = torch.zeros((linear_shape(matrix) or ())[::-1], device=matrix.weight.device, requires_grad=True)
+        optimizer = torch.optim.Adam([change], lr=self.rate * float(matrix.weight.float().square().mean().sqrt()))
+
+        def step(members: Sequence[int]) -> bool:
+            """Take a step unless these edits all hold, and return whether they did."""
+            own = [items[index] for index in members]
+            logits = model.split.logits(model.states(own, [0] * len(own), {}))
+            targets = torch.tensor([token for item in own for token in item.answer], device=logits.device)
+            if (logits.argmax(-1) == targets).all():
+                return True
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(logits, targets).backward(inputs=[change])
+            optimizer.step()
+            return False
+
+        with added_to_outputs(matrix, lambda: change):
+            for epoch in tqdm(range(self.epochs), "Fine-tuning", leave=False, unit="epoch", delay=2):
+                order = numpy_rng(edited.seed, "finetune", epoch).permutation(len(items)).tolist()
+                held = [step(order[at : at + _EDITS_IN_A_STEP]) for at in range(0, len(order), _EDITS_IN_A_STEP)]
+                if all(held):
+                    break
+        edited.add(edited.blocks.names[layer], change.detach())

@@ -4,17 +4,25 @@ Unlike there, each layer has running statistics of its own, and they move once f
 neither ranks nor accumulation change the result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from lightning_lm.errors import UserError
+from lightning_lm.models.finite import DivergedError
 from lightning_lm.models.flops import step_flops
 from lightning_lm.ranks import summed_over_ranks
-from lightning_lm.workflows.editing.low_rank import Edit, Factors
+from lightning_lm.workflows.editing.cases import Case
+from lightning_lm.workflows.editing.low_rank import Edit, EditableModel, Factors, is_sound_edit, summed
+from lightning_lm.workflows.editing.mass.edited_model import EditedModel
+from lightning_lm.workflows.editing.methods.interface import MakeEdits
+from lightning_lm.workflows.editing.objective import Grouped, edit_factors
+from lightning_lm.workflows.editing.records import Record
 
 _BLOCKS = 2
 _FIRST_STEP = 1e-4
+_EDITS_IN_A_PASS = 128
 
 
 class _SharedBlock(nn.Module):
@@ -112,3 +120,47 @@ class Editor(nn.Module):
 
     def _layer(self, name: str) -> _Layer:
         return self.layers[name.replace(".", "-")]  # type: ignore[return-value]
+
+
+class Mend:
+    """A trained editor as a method."""
+
+    def __init__(self, model: EditableModel, editor: Editor) -> None:
+        self.model, self.editor = model, editor
+
+    def check(self, edited: EditedModel, records: Sequence[Record]) -> None:
+        if edited.given_layers is not None or edited.wants_trace:
+            raise UserError("An editor changes the layers that it was trained for. Leave out layers and trace.")
+
+    def prepare(self, edited: EditedModel) -> MakeEdits:
+        def make(records: Sequence[Record]) -> None:
+            cases = [
+                Case(record, edited.encoder.item(record.prompt, record.target, record.place)) for record in records
+            ]
+            edit = self.at_once(cases)
+            if not edited.changed:  # Later, it is the earlier edits that blew up, and the damage will show that.
+                require_sound(edit)
+            for name, term in edit.items():
+                edited.add(name, term.change()[0])
+
+        return make
+
+    def by_groups(self, groups: Grouped, earlier: Edit) -> Edit:
+        """Return each group's edit, on top of an earlier one."""
+        factors = edit_factors(self.model, groups, earlier)
+        with torch.inference_mode(False), torch.no_grad():  # The next edit may take a gradient through this one.
+            return summed(earlier, self.editor(factors, len(groups)))
+
+    def at_once(self, cases: Sequence[Case]) -> Edit:
+        edit: Edit = {}
+        for start in range(0, len(cases), _EDITS_IN_A_PASS):
+            edit = summed(edit, self.by_groups([cases[start : start + _EDITS_IN_A_PASS]], {}))
+        return edit
+
+
+def require_sound(edit: Edit) -> None:
+    if not is_sound_edit(edit):
+        raise DivergedError(
+            "The edit is non-finite or has blown up, so it is not made.",
+            "If the editor has diverged, use an earlier checkpoint. Otherwise make fewer edits in sequence.",
+        )
