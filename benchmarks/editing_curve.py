@@ -46,6 +46,7 @@ def small_groups(name, method, corpus):
         EditedModel(model, encoder, Corpus(model, encoder, corpus)),
         choice.method_for(holder, name, method, {}),
     )
+    edited.edits = 10  # One edit is made with the same λ as ten.
     with frozen(model):
         prepared = chosen.prepare(edited)
         for size in (1, 10):
@@ -73,18 +74,19 @@ if __name__ == "__main__":
     parser.add_argument("--editor", help="a run of editing/counterfact on the same model, for mend")
     parser.add_argument("--edits", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=100)
-    parser.add_argument("--small-groups", action="store_true", help="also score groups of 1 and of 10")
+    parser.add_argument("--small-groups", action="store_true", help="score groups of 1 and of 10 instead")
     parser.add_argument("--to", type=Path, default=Path("runs/editing-curve"))
     options = parser.parse_args()
     models = dict.fromkeys(options.methods, options.model) | ({"mend": options.editor} if options.editor else {})
     for method, name in models.items():
+        if options.small_groups:
+            small_groups(name, method, CORPUS)
+            continue
         start, settings = time.monotonic(), {"corpus": CORPUS, "batch_size": options.batch_size}
         lightning_lm.edit(
             name, counterfact(options.edits), method, options.to / method, max_loss_rise=math.inf, **settings
         )
         print(f"{method} took {time.monotonic() - start:.0f} s, with its scoring.")
         print(*lightning_lm.RunFolder(options.to / method).table("curve"), sep="\n", flush=True)
-        if options.small_groups:
-            small_groups(name, method, CORPUS)
-    runs = [lightning_lm.RunFolder(folder.parent) for folder in sorted(options.to.glob("*/run.json"))]
-    print(write_report(runs, options.to / "comparison.html", lightning_lm.EditingModule.report_sections).path)
+    if runs := [lightning_lm.RunFolder(file.parent) for file in sorted(options.to.glob("*/run.json"))]:
+        print(write_report(runs, options.to / "comparison.html", lightning_lm.EditingModule.report_sections).path)

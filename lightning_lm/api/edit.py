@@ -22,6 +22,7 @@ from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.models.loading import DType
 from lightning_lm.models.saving import require_savable, save_model
 from lightning_lm.models.sharding import require_unsharded
+from lightning_lm.ranks import rank_and_size
 from lightning_lm.report import write_report
 from lightning_lm.report.tasks import as_text, result_table
 from lightning_lm.runs.folder import RunFolder
@@ -106,9 +107,13 @@ def edit(
     if tasks is None and asking != TaskSettings():
         raise UserError("include_path, shots, limit, chat and allow_code are for tasks. Name some, or leave them out.")
     suite = None if tasks is None else Suite(tasks, asking)
+    if suite and {"edit", "earlier"} & set(suite.names):
+        raise UserError("A task is named edit or earlier, as the edits' own scores are. Rename its file.")
 
     loading: dict[str, Any] = {"dtype": dtype, "revision": revision, "ema": ema, "trust_remote_code": trust_remote_code}
     source = ModelSource(model, tokenizer, changes=changes, **loading)
+    if "sequential" in changes:
+        raise UserError("sequential is the command's name for batch_size=1. Pass that.")
     holder, identity = source.load()
     network, tokenizer = source.language_model(holder)
     require_unsharded(network, "be edited")
@@ -118,8 +123,10 @@ def edit(
         require_savable(network, source.name)
     history = History.of(network, _folder_of(model, network))
     encoder, earlier = Encoder.of(network.config, tokenizer), conflicts.not_replaced(history.records, records)
-    text = Corpus(network, encoder, corpus, column, history.unedited)
-    edited = EditedModel(network, encoder, text, earlier, seed, layers, wants_trace=trace is not None)
+    text = Corpus(network, encoder, corpus, column, history.unedited, history.own_text)
+    edited = EditedModel(
+        network, encoder, text, earlier, seed, layers, wants_trace=trace is not None, edits=len(records)
+    )
     if replaced := len(history.records) - len(earlier):
         edited.notes.append(f"{replaced:,} of the model's {len(history.records):,} earlier edits are replaced.")
     editing = Editing(edited, chosen, records, length)
@@ -130,18 +137,27 @@ def edit(
         tasks_before = suite.judge(suite.answers(scorer)) if suite else None
         found = editing.run(batch_size, facts)
         is_saved = to is not None and found.loss_rise + history.loss_rise <= max_loss_rise
-        say(*outcome_lines(found.outcomes, is_saved), "", as_text(score_table(found.tables["scores"])))
+        say(
+            *outcome_lines(found.outcomes, is_saved),
+            "",
+            as_text(score_table(found.tables["scores"], found.metrics, text.name)),
+        )
         require_not_wrecked(found.loss_rise, history.loss_rise, max_loss_rise, text.name)
         if suite:
             found.tables.update(task_tables(suite.judge(suite.answers(scorer)), tasks_before))
             found.metrics.update(metrics_of(found.tables["tasks"]))
             say("", as_text(result_table(found.tables["tasks"], _UNEDITED)))
-        now = History([*earlier, *records], history.loss_rise + found.loss_rise, text.cache.unedited)
-        if to is not None:
+        rise = history.loss_rise + found.loss_rise
+        now = History([*earlier, *records], rise, text.cache.unedited, History.mark(network), text.own_text)
+        if to is not None and rank_and_size()[0] == 0:
             config = {"model": source.name, "edits": str(edits) if isinstance(edits, str | Path) else None}
             config |= choice.described(chosen)
-            own = {"batch_size": batch_size, "layers": layers and list(layers), "trace": trace and str(trace)}
-            own |= {"corpus": corpus and str(corpus), "column": column, "seed": seed, "dtype": dtype}
+            own = {
+                "batch_size": batch_size,
+                "layers": None if layers is None else edited.layers(),
+                "trace": trace and str(trace),
+            }
+            own |= {"corpus": text.name, "column": column, "seed": seed, "dtype": dtype}
             compared = {"tasks": task_names(tasks), "against": _UNEDITED, **vars(asking)} if tasks else {}
             _save(Path(to), edited, found, now, {**compared, **config, **own}, identity)
         on_error.pop_all()

@@ -20,7 +20,7 @@ _RESPELLINGS = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<![\w)])[-\N{MINUS SIGN}\N{EN DASH}](\p{Sc}?)(?=\.?\d)", r"\1-"),  # A sign, also before a currency's.
-        (r"(?<=\p{L})['’](?=\p{L})", ""),
+        (r"(?<=\p{L})['’](?=\p{L})(?!s\b)", ""),  # As in "don't". A possessive leaves its noun a word.
         (r"(?<=\b\p{L})\.(?=\p{L}\b)", ""),  # As in "U.S."
         (r"\ba\b(?!\s+(?!(?:and|or|\w)\b)\S)", "A"),  # The letter, as in "vitamin A", and no article.
     )

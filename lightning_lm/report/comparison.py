@@ -27,7 +27,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
     group = next(iter(groups_with("exact_match", metrics)), None)
     columns = [column for column in _headline_columns(group, metrics) if column.key in metrics]
     blocks = [
-        _results_table(conditions, columns),
+        _results_table(conditions, columns) if columns or any(run.parameters or run.steps for run in runs) else None,
         _note_on_seeds(conditions),
         _note_on_data(conditions),
         *(_note_on_other_data(*pair) for pair in seeds_of_other_data(runs)),

@@ -18,6 +18,7 @@ from lightning_lm.workflows.editing.locating.facts import encoded_fact, mean_key
 from lightning_lm.workflows.editing.mass.corpus import Corpus
 from lightning_lm.workflows.editing.mass.damage import Damage, generation_scores
 from lightning_lm.workflows.editing.mass.editing import is_on_curve
+from lightning_lm.workflows.editing.mass.model_cache import weights_hash
 from lightning_lm.workflows.editing.records import given_records
 from tests import running
 from tests.workflows.editing import plain
@@ -39,7 +40,7 @@ ROWS = [
         ("Java", "is", "to", "Bali"),
     ]
 ]
-STRONG = {"clip": 4.0, "preserve": 0.1, "steps": 25}  # A random model knows nothing to build on.
+STRONG = {"clip": 4.0, "preserve": 1.0, "steps": 25}  # A random model knows nothing to build on.
 
 
 @pytest.fixture
@@ -135,6 +136,20 @@ def test_a_later_batch_keeps_the_earlier_ones(edit, folder, monkeypatch, capsys)
     assert drift(second) < 0.2 * drift(edit("first", [again, ROWS[3]], settings=STRONG))
 
 
+def test_the_damage_is_measured_on_the_same_text_anywhere_and_other_weights_have_no_earlier_edits(
+    edit, folder, monkeypatch, capsys
+):
+    options = {"method": "finetune", "settings": {"epochs": 2, "rate": 0.1}, "corpus": None}
+    first = edit(edits=ROWS[:2], to="first", **options)
+    monkeypatch.setenv("LIGHTNING_LM_CACHE", "another")
+    second = edit("first", ROWS[2:], dtype="bfloat16", **options).metrics
+    assert second["edit/text_loss_before"] == pytest.approx(first.metrics["edit/text_loss"], abs=5e-3)
+    assert second["earlier/edits"] == 2 and "earlier/locality" not in second
+    first.model.load_state_dict(load_model(folder).state_dict())
+    assert "earlier/edits" not in edit(first.model, ROWS[2:], tokenizer=folder, **options).metrics
+    assert "The weights have changed since" in capsys.readouterr().out
+
+
 def test_a_wrecked_model_is_put_back_and_not_saved(edit, folder):
     class Adds:
         def __init__(self, value):
@@ -155,7 +170,7 @@ def test_a_wrecked_model_is_put_back_and_not_saved(edit, folder):
     assert kept["edit/efficacy"] == kept["edit/neighbourhood"] == kept["edit/generation_success"] == 0
 
     edit(method=Adds(0), to="worn")
-    RunFolder("worn").update_record(edits={"format_version": 1, "loss_rise": 0.6, "unedited": None})
+    RunFolder("worn").update_record(edits=RunFolder("worn").record()["edits"] | {"loss_rise": 0.6})
     with pytest.raises(UserError, match=r"rose by 0\.00 nats for each token, after 0\.60 from the earlier edits"):
         edit("worn", method=Adds(0), max_loss_rise=0.5)
 
@@ -166,8 +181,10 @@ def test_a_wrecked_model_is_put_back_and_not_saved(edit, folder):
         ({"edits": [("Peru is", "a")]}, "Edit 1 has no subject.*finetune needs none"),
         ({"edits": [("Peru is", "a", "Chile")]}, "'Chile', which is not in its prompt"),
         ({"edits": [("Peru is", "a", "Peru"), ("peru  is", "b", "Peru")]}, "Edit 1 and Edit 2 contradict"),
+        ({"edits": [("Romania is", "a", "Oman")]}, "'Oman', which is not in its prompt"),
+        ({"corpus": None, "column": "text"}, "Name a corpus"),
         ({"edits": []}, "edits is empty"),
-        ({"corpus": "short.txt"}, "too little text for the statistics.*at least 448 tokens"),
+        ({"corpus": "short.txt"}, "too little text for the statistics.*at least 896 tokens"),
         ({"layers": [2]}, "expected some of 0 to 1"),
         ({"layers": [0, 1], "method": "rome"}, "edits 1 layer"),
         ({"settings": {"step": 3}}, "Did you mean 'steps'"),
@@ -179,7 +196,7 @@ def test_a_wrecked_model_is_put_back_and_not_saved(edit, folder):
     ],
 )
 def test_bad_input_is_named_before_any_work(options, message, edit, monkeypatch):
-    Path("short.txt").write_text("Too few words. " * 15)
+    Path("short.txt").write_text("Too few words. " * 70)
     monkeypatch.setattr(Damage, "before", lambda _: pytest.fail("The work began."))
     with pytest.raises(UserError, match=message):
         edit(**options)
@@ -192,6 +209,10 @@ def test_a_quantized_or_adapted_model_is_refused(edit, tiny):
     folder = tiny.folder("llama", hidden_size=64, intermediate_size=64)
     with pytest.raises(UserError, match="layers are quantized"):
         edit(load_model(folder, quantization="4bit"), tokenizer=folder)
+    offloaded = load_model(folder)
+    offloaded.model.layers[1].mlp.down_proj.weight = torch.nn.Parameter(torch.empty(64, 64, device="meta"))
+    with pytest.raises(UserError, match="is offloaded"):
+        weights_hash(offloaded)
     adapted = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), load_model(folder))
     with pytest.raises(UserError, match="has adapters"):
         edit(adapted, tokenizer=folder, to="out")
@@ -202,7 +223,7 @@ def test_scores_without_their_columns_are_left_out_and_edited_neighbours_too(edi
     metrics, said = edit(edits=rows, method="finetune", settings={"epochs": 1}).metrics, capsys.readouterr().out
     assert not {"edit/efficacy", "edit/paraphrase", "edit/neighbourhood", "edit/locality", "edit/score"} & set(metrics)
     assert "edit/efficacy is left out" in said and "1 of 1 locality prompts are themselves edited" in said
-    assert "These 2 do not hold" in said and "Edit 2: 'Oslo is' → 'in', but it writes" in said
+    assert "the target for 2 of them" in said and "Edit 2: 'Oslo is' → 'in', but it writes" in said
 
 
 def test_the_commands(edit, tiny, capsys):
@@ -227,7 +248,7 @@ def test_the_commands(edit, tiny, capsys):
     running.command(*common, "--to=b", "--method=finetune", "--batch-size=2", "--set", "epochs=2")
     assert [row["edits"] for row in RunFolder("b").table("curve")] == [2, 4, 5]
     running.command("report", "a", "b")
-    assert "scores highest" in capsys.readouterr().out and Path("comparison_plots/edit_curve.svg").exists()
+    assert "edit/score is" in capsys.readouterr().out and Path("comparison_plots/edit_curve.svg").exists()
 
 
 @pytest.mark.parametrize(
@@ -236,10 +257,12 @@ def test_the_commands(edit, tiny, capsys):
         (" Rome. It is", "Rome", 1, 1),
         (" the Rome\nof", "rome", 1, 1),
         (" Rome, which is", "Rome", 1, 0),
+        (" Rome's walls", "Rome", 1, 0),
         (" Romeo.", "Rome", 0, 0),
         (" Paris or Rome.", "Rome", 0, 0),
         (" 3.5 million", "3", 0, 0),
-        (" St. Louis\n", "St. Louis", 1, 1),
+        (" St. Louis. It is", "St. Louis", 1, 1),
+        (" Apple Inc. It", "Apple Inc.", 1, 1),
         ("", "Rome", 0, 0),
     ],
 )

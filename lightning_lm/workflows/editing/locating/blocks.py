@@ -56,7 +56,7 @@ class Blocks:
         with self.matrices[0].register_forward_hook(lambda _, __, output: output + push.to(output)):
             moved = self.states(tokens, 0) - before
         if not (moved - push).norm() < 0.05 * push.norm():
-            raise self._unsupported("scales or normalizes its MLP's output, so no closed form gives the wanted state")
+            raise self._unsupported("scales or normalizes its MLP's output", "use the method finetune, or ")
         require_isolation(self.model, "Use the method finetune")
 
     def keys(self, sequences: Sequence[Sequence[int]], layer: int) -> Tensor:
@@ -100,10 +100,10 @@ class Blocks:
                 found.update(zip(members, values[range(len(members)), real.sum(1) - 1].float(), strict=True))
         return torch.stack([found[index].to(self.device) for index in range(len(sequences))])
 
-    def _unsupported(self, reason: str) -> UserError:
+    def _unsupported(self, reason: str, way_out: str = "") -> UserError:
         return UserError(
             f"This {self.model.config.model_type} model {reason}, so this method cannot edit it. It serves {_SERVED}. "
-            "For others, train an editor: see `lightning-lm recipes`."
+            f"For this one, {way_out}train an editor: see `lightning-lm recipes`."
         )
 
 

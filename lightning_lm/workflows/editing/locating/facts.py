@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError
+from lightning_lm.metrics.words import is_unspaced
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.decoding import Sampling
 from lightning_lm.workflows.editing.cases import Encoder
@@ -32,15 +33,27 @@ class Fact(NamedTuple):
     subject: list[int]  # The subject alone. What the model expects after it should not change.
 
 
+def has_subject(record: Record) -> bool:
+    try:
+        subject_span(record)
+    except UserError:
+        return False
+    return True
+
+
 def subject_span(record: Record) -> tuple[int, int]:
-    """Return where the subject stands in the prompt: as whole words if it does so, and in any letter case."""
+    """Return where the subject stands in the prompt, as whole words and in any letter case."""
     if not record.subject:
         raise UserError(
             f"{record.place} has no subject, which this method needs: expected the words of the prompt that the fact "
             "is about, in a column `subject` or as --subject. The method finetune needs none."
         )
     text = re.escape(record.subject)
-    for pattern in (rf"(?<!\w){text}(?!\w)", rf"(?i)(?<!\w){text}(?!\w)", rf"(?i){text}"):
+    patterns = [rf"(?<!\w){text}(?!\w)", rf"(?i)(?<!\w){text}(?!\w)"]
+    # Scripts without capitals join words or their endings, and a name of several words is no chance part of another.
+    if record.subject.lower() == record.subject.upper() or " " in record.subject or is_unspaced(record.prompt):
+        patterns.append(rf"(?i){text}")
+    for pattern in patterns:
         if found := re.search(pattern, record.prompt):
             return found.span()
     raise UserError(

@@ -24,6 +24,7 @@ from lightning_lm.workflows.editing.locating.facts import subject_span, tokens_t
 from lightning_lm.workflows.editing.records import Record
 
 PLACES = ("first subject token", "last subject token", "next token", "last token")
+_SUBJECT = PLACES.index("last subject token")
 NOISE = 3.0  # Standard deviations of the embeddings.
 DRAWS = 4
 _MOST_FACTS, _LEAST_FACTS = 24, 3
@@ -50,9 +51,13 @@ class Trace:
     effects: Tensor
     facts: int
 
+    @property
+    def is_weak(self) -> bool:
+        return bool(self.effects[_SUBJECT].max() < 0.01)
+
     def best_layers(self, count: int) -> list[int]:
         """Return the run of layers that restores most at the subject's last token. The last layer is no choice."""
-        first = int(self.effects[PLACES.index("last subject token"), :-1].unfold(0, count, 1).sum(1).argmax())
+        first = int(self.effects[_SUBJECT, :-1].unfold(0, count, 1).sum(1).argmax())
         return list(range(first, first + count))
 
     def rows(self) -> list[dict[str, Any]]:

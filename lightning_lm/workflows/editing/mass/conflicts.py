@@ -2,11 +2,13 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lightning_lm.errors import UserError
 from lightning_lm.workflows.editing.locating.facts import subject_span
 from lightning_lm.workflows.editing.records import Record
+
+_MOST_NAMED = 10
 
 
 def plain(text: str) -> str:
@@ -19,11 +21,26 @@ def require_no_contradiction(records: Sequence[Record]) -> None:
     pairs = [(first_of.setdefault(plain(record.prompt), record), record) for record in records]
     if opposed := [(first, other) for first, other in pairs if plain(first.target) != plain(other.target)]:
         first, other = opposed[0]
-        more = f" There are {len(opposed):,} such rows in all." if len(opposed) > 1 else ""
+        places = "; ".join(record.place for _, record in opposed[1:_MOST_NAMED])
+        more = f" Of {len(opposed):,} such rows, the next are {places}." if places else ""
         raise UserError(
             f"{first.place} and {other.place} contradict each other: {first.prompt!r} cannot go on with both "
             f"{first.target!r} and {other.target!r}. Remove one.{more}"
         )
+
+
+def overlap_notes(records: Sequence[Record]) -> Iterator[str]:
+    """Yield what is odd about the edits, and yet no contradiction."""
+    targets = {plain(record.prompt): plain(record.target) for record in records}
+    if repeats := len(records) - len(targets):
+        yield f"{repeats:,} of the edits repeat another, and count again in the scores."
+    opposed = [
+        record
+        for record in records
+        if any(targets.get(plain(text)) not in (None, plain(record.target)) for text in record.rephrasings)
+    ]
+    if opposed:
+        yield f"{len(opposed):,} of the edits have a rephrasing that is edited otherwise, first {opposed[0].place}."
 
 
 def not_replaced(earlier: Sequence[Record], records: Sequence[Record]) -> list[Record]:

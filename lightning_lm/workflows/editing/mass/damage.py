@@ -33,6 +33,7 @@ _NEEDS = {
     "paraphrase": "a rephrase_prompt and a ground_truth",
     "neighbourhood": "a locality_prompt and a locality_ground_truth",
 }
+_END = re.compile(r"\n|\.(?=\s|$)")
 _CASES_AT_ONCE = 256
 _CASES_ON_THE_WAY = 100
 _TOKENS_AFTER_TARGET = 4  # Enough to show whether an answer ends with the target.
@@ -80,7 +81,7 @@ class Damage:
         """Return a point of the curve, from an evenly spaced sample of the edits that are made so far."""
         cases = self.cases[self.earlier : self.earlier + made]
         sample = [cases[at] for at in np.unique(np.linspace(0, made - 1, _CASES_ON_THE_WAY).round().astype(int))]
-        return curve_point(made, Assessment(self.model, [sample]).scores({}), self._text_losses())
+        return curve_point(self.earlier + made, Assessment(self.model, [sample]).scores({}), self._text_losses())
 
     def table(self, before: Measurement, after: Measurement) -> list[Row]:
         """Return a row for each score, with its interval and its paired change, as a task's results have."""
@@ -101,6 +102,7 @@ class Damage:
             "edit": measures(measurement.rows[self.earlier :]),
             "earlier": measures(measurement.rows[: self.earlier]),
         }
+        groups["earlier"].pop("locality", None)  # It is a change from this batch's start, and so would hide theirs.
         groups["edit"]["text_loss"] = Measure([Part(measurement.text_losses)], higher_is_better=False)
         return TaskResults(groups, [], {}, from_bounds=False)
 
@@ -140,8 +142,9 @@ class Damage:
 
 def generation_scores(continuation: str, target: str) -> dict[str, float]:
     """Judge what the model writes by itself. As in QAEdit, its answer ends with its first sentence or line."""
-    ends = [end for end in (r"\n", r"\.(\s|$)") if not re.search(end, target)]
-    answer = re.split("|".join(ends), continuation.lstrip())[0] if ends else continuation
+    text, within_target = continuation.lstrip(), len(_END.findall(target.rstrip(".")))
+    ends = [found.start() for found in _END.finditer(text)][within_target:]
+    answer = text[: min(ends, default=None)]
     return {
         "generation_success": float(opens_with(answer, target)),
         "generation_exact_match": answer_scores(answer, [target])["exact_match"],

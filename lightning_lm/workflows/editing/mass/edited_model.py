@@ -14,13 +14,14 @@ from lightning_lm.models.anatomy import is_transposed
 from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.locating import statistics
 from lightning_lm.workflows.editing.locating.blocks import Blocks
-from lightning_lm.workflows.editing.locating.facts import subject_span
+from lightning_lm.workflows.editing.locating.facts import encoded_fact, has_subject
 from lightning_lm.workflows.editing.locating.tracing import Trace
 from lightning_lm.workflows.editing.mass.conflicts import sharing_keys
 from lightning_lm.workflows.editing.mass.corpus import Corpus
 from lightning_lm.workflows.editing.records import Record
 
 _MOST_LAYERS = 5
+_MANY_EDITS = 100
 
 
 @dataclass
@@ -34,6 +35,7 @@ class EditedModel:
     seed: int = 0
     given_layers: Sequence[int] | None = None
     wants_trace: bool = False
+    edits: int = _MANY_EDITS  # How many are to be made, in all batches.
     trace: Trace | None = None  # It is there by the time that a method prepares.
     notes: list[str] = field(default_factory=list)  # What a method has to tell the user.
     _originals: dict[str, Tensor] = field(default_factory=dict)
@@ -49,10 +51,15 @@ class EditedModel:
         """The names of the layers that were changed."""
         return list(self._changes)
 
+    @property
+    def caution(self) -> float:
+        """The share of λ or ρ that applies. Few edits can afford less, and a common word's key needs that to move."""
+        return min(1.0, max(0.1, (len(self.earlier) + self.edits) / _MANY_EDITS))
+
     def layers(self, most: int = _MOST_LAYERS) -> list[int]:
         """Return the layers to edit. By default they end a third of the way up, near those that the papers chose."""
         if self.given_layers is not None:
-            return sorted(set(self.given_layers))
+            return sorted(set(map(int, self.given_layers)))
         last = len(self.blocks) // 3
         count = min(most, last + 1)
         return self.trace.best_layers(count) if self.trace else list(range(last + 1 - count, last + 1))
@@ -74,9 +81,13 @@ class EditedModel:
         """Refuse what ROME, MEMIT and AlphaEdit cannot do."""
         self.require_layers(most_layers)
         self.blocks.require_closed_form()
-        for record in records:  # Each must have a subject.
-            subject_span(record)
-        if sharing := sharing_keys(records):
+        first = [record for record in records if len(encoded_fact(record, self.encoder).contexts[0].head) == 1]
+        if first:
+            self.notes.append(
+                f"{len(first):,} of the prompts open with a subject of one token, as {first[0].prompt!r} does. A "
+                "text's first token hardly takes an edit, so put a word before the subject."
+            )
+        if sharing := sharing_keys([*filter(has_subject, self.earlier), *records]):
             self.notes.append(f"{sharing:,} edits read as another does up to the subject's end, so they share its key.")
         self.corpus.require_enough(self.blocks.key_width)
 

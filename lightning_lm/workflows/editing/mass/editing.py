@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from tqdm.auto import tqdm
@@ -15,6 +16,7 @@ from lightning_lm.console import say
 from lightning_lm.errors import UserError
 from lightning_lm.models.modes import evaluating
 from lightning_lm.workflows.editing.locating.tracing import trace
+from lightning_lm.workflows.editing.mass.conflicts import overlap_notes
 from lightning_lm.workflows.editing.mass.damage import Damage, curve_point
 from lightning_lm.workflows.editing.mass.edited_model import EditedModel
 from lightning_lm.workflows.editing.mass.result import edit_metrics, failures
@@ -46,7 +48,7 @@ class Editing:
         with frozen(edited.model):
             method.check(edited, records)
             self.damage = Damage(edited, records, length)
-        edited.notes += self.damage.notes
+        edited.notes += [*overlap_notes(records), *self.damage.notes]
 
     def run(self, batch_size: int | None, facts_to_trace: Sequence[Record] | None) -> Edited:
         """Make the edits, which stay in force even after an error."""
@@ -57,7 +59,11 @@ class Editing:
             self._say_notes()
             if facts_to_trace is not None:
                 edited.trace = trace(edited.blocks, edited.encoder, facts_to_trace, edited.seed)
+                if edited.trace.is_weak:
+                    say("Causal tracing found hardly any effect at the subject, so its choice of layers is a guess.")
             before = damage.before()
+            if not np.isfinite(before.text_losses).all():
+                raise UserError("The model's loss on ordinary text is not finite before any edit. Name a sound model.")
             make = self.method.prepare(edited)
             self._say_notes()
             bar = tqdm(batches, "Batches", leave=False, unit="batch", delay=2, disable=len(batches) == 1)
@@ -67,8 +73,9 @@ class Editing:
                 seconds += time.perf_counter() - start
                 if is_on_curve(number, len(batches)):
                     curve.append(damage.on_the_way(number * size))
+            say(f"Changed {', '.join(edited.changed)}.")
             after = damage.after()
-        curve.append(curve_point(len(self.records), after.rows[damage.earlier :], after.text_losses))
+        curve.append(curve_point(len(damage.records), after.rows[damage.earlier :], after.text_losses))
         scores, outcomes = damage.table(before, after), damage.outcomes(before, after)
         shown = ("place", "prompt", "target", "continuation")
         failed = [{name: row[name] for name in shown} for row in failures(outcomes)]

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_lm.data.cache import cached_folder, digest, is_cached
+from lightning_lm.errors import UserError
 
 _FILE = "tensor.safetensors"
 # Saving or loading a model rewrites these, and no output depends on them.
@@ -32,9 +33,22 @@ class ModelCache:
         return safetensors.torch.load_file(folder / _FILE)[kind]
 
 
-def _fingerprint(model: Any) -> str:
+def weights_hash(model: Any, dtype: torch.dtype | None = None) -> str:
+    """Return a hash of a model's weights, as they are or rounded to a type."""
     hashed = xxhash.xxh3_128()
-    for tensor in model.state_dict().values():
-        hashed.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy())
+    for name, tensor in model.state_dict().items():
+        if not isinstance(tensor, Tensor) or tensor.is_quantized:
+            raise UserError(f"The model's {name} is quantized by torch, so it cannot be edited. Use its plain weights.")
+        if tensor.is_meta:
+            raise UserError(
+                f"The model's {name} is offloaded, so it cannot be edited. Load it with dtype='bfloat16', or use "
+                "devices with more memory."
+            )
+        rounded = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+        hashed.update(rounded.detach().flatten().cpu().view(torch.uint8).numpy())
+    return hashed.hexdigest()
+
+
+def _fingerprint(model: Any) -> str:
     settings = {name: value for name, value in model.config.to_dict().items() if name not in _PROVENANCE}
-    return digest(hashed.hexdigest(), repr(sorted(settings.items())))
+    return digest(weights_hash(model), repr(sorted(settings.items())))

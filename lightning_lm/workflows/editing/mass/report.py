@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from lightning_lm.report import LoadedRun, Paragraph, Plot, Section, Table
-from lightning_lm.report.style import GREY, add_legend, line_style
+from lightning_lm.report.style import GREY, add_legend, line_style, marker_style
 from lightning_lm.report.wording import ABSENT, counted, fine_percent
 
 Row = Mapping[str, Any]
@@ -19,6 +19,7 @@ _TITLES = {
     "efficacy": "Efficacy",
     "paraphrase": "Paraphrase",
     "neighbourhood": "Neighbourhood",
+    "score": "Overall score",
     "generation_success": "Free generation",
     "text_loss": "Loss on ordinary text",
 }
@@ -27,7 +28,7 @@ _CURVE_TITLES = {**_TITLES, "edit_success": "Target is the likeliest"}
 _MOST_FAILURES = 20
 
 
-def score_table(rows: Sequence[Row]) -> Table:
+def score_table(rows: Sequence[Row], metrics: Mapping[str, float], corpus: str) -> Table:
     """Return the rows of `tables/scores.jsonl` for reading."""
     cells = [
         [
@@ -39,9 +40,12 @@ def score_table(rows: Sequence[Row]) -> Table:
         ]
         for row in rows
     ]
+    if "edit/score" in metrics:
+        overall = [_text("score", metrics[f"edit/score{suffix}"]) for suffix in ("_before", "")]
+        cells.insert(3, ["edit/score", ABSENT, *overall, ABSENT])
     caption = (
-        "In brackets are 95% intervals over the edits that have the score, or over passages for the loss, which is in "
-        "nats for each token. A share's change is in points."
+        f"The loss is on {corpus}, in nats for each token. In brackets are 95% intervals over the edits that have the "
+        "score, or over passages. A share's change is in points."
     )
     return Table(["Score", "Count", "Before", "After", "Change"], cells, caption)
 
@@ -51,11 +55,16 @@ def edits_section(runs: Sequence[LoadedRun]) -> Section | None:
     if not runs:
         return None
     if len(runs) > 1:
-        best = max(runs, key=lambda run: run.final.get("edit/score", run.final["edit/edit_success"]))
-        finding = f"Of {len(runs)} runs, {best.name} scores highest: {_claim(best)}"
+        name = "score" if all("edit/score" in run.final for run in runs) else "generation_success"
+        values = ", ".join(f"{_text(name, run.final[f'edit/{name}'])} for {run.name}" for run in runs)
+        finding = f"After the edits, edit/{name} is {values}."
         return Section("Edits", [_comparison(runs), _curves(runs)], finding)
     [run] = runs
-    blocks = [score_table(run.folder.table("scores")), _curves(runs), *_failures(run)]
+    blocks = [
+        score_table(run.folder.table("scores"), run.final, run.settings["corpus"]),
+        _curves(runs),
+        *_failures(run),
+    ]
     return Section("Edits", blocks, f"With {run.settings['method']}, {_claim(run)}")
 
 
@@ -105,7 +114,7 @@ def _claim(run: LoadedRun) -> str:
         before, after = (_text(name, run.final.get(f"edit/{name}{suffix}")) for suffix in ("_before", ""))
         return f"{_TITLES[name].lower()} from {before} to {after}"
 
-    moves = [moved(name) for name in _TITLES if f"edit/{name}_before" in run.final]
+    moves = [moved(name) for name in _TITLES if name != "score" and f"edit/{name}_before" in run.final]
     return f"{counted(run.final['edit/edits'], 'edit')} moved {', '.join(moves[:-1])}, and {moves[-1]}."
 
 
@@ -145,6 +154,8 @@ def _curves(runs: Sequence[LoadedRun]) -> Plot | None:
         return None
     names = [name for name in _CURVES if any(name in row for row in points)]
     largest = max(runs, key=lambda run: run.final["edit/edits"])
+    has_one_start = len({(run.settings["model"], run.settings["corpus"]) for run in runs}) == 1
+    counts = [row["edits"] for row in points]
 
     def draw(figure: Figure) -> None:
         handles = {}
@@ -152,18 +163,22 @@ def _curves(runs: Sequence[LoadedRun]) -> Plot | None:
             axes = figure.add_subplot(math.ceil(len(names) / 3), 3, at + 1)
             for index, (label, own) in enumerate(series.items()):
                 values = [math.nan if row.get(name) is None else row[name] for row in own]
-                style = {"marker": "o", "markersize": 3, **line_style(index)}
+                style = {"markersize": 4, "fillstyle": "none", **line_style(index), **marker_style(index)}
                 [handles[label]] = axes.plot([row["edits"] for row in own], values, **style)
-            if (before := largest.final.get(f"edit/{name}_before")) is not None:
-                handles["no edit"] = axes.axhline(before, color=GREY, linestyle=":")
-            axes.set(title=_CURVE_TITLES[name], xlabel="Edits made", xscale="log")
+            if has_one_start and (before := largest.final.get(f"edit/{name}_before")) is not None:
+                handles["before the edits"] = axes.axhline(before, color=GREY, linestyle=":")
+            axes.set(title=_CURVE_TITLES[name], xlabel="Edits in the model")
+            if max(counts) > 20 * min(counts):
+                axes.set_xscale("log")
+            else:
+                axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             axes.xaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_formatter=NullFormatter())
             if name != "text_loss":
                 axes.set_ylim(-0.04, 1.04)
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
         add_legend(figure, list(handles.values()), list(handles))
 
-    caption = "Scores of all edits made so far. Before a run's last batch, they are of a sample of up to 100."
+    caption = "Scores of the edits that each run has made so far: before its last batch, of a sample of up to 100."
     return Plot("edit_curve", caption, draw, (8.0, 0.3 + 2.2 * math.ceil(len(names) / 3)))
 
 

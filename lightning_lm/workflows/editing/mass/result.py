@@ -65,7 +65,7 @@ def outcome_lines(outcomes: Sequence[Row], is_saved: bool) -> Iterator[str]:
         yield "The edit does not hold: greedy decoding does not give the target."
     elif failed:
         shown = failed[: 2 * _MOST_SHOWN] if is_saved else failed
-        yield f"These {len(failed):,} do not hold, since greedy decoding does not give the target:"
+        yield f"Greedy decoding does not give the target for {len(failed):,} of them:"
         for row in shown:
             yield f"  {row['place']}: {row['prompt']!r} → {row['target']!r}, but it writes {row['continuation']!r}"
         if len(shown) < len(failed):

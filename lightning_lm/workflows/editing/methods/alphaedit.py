@@ -45,7 +45,7 @@ class AlphaEdit(TargetSearch):
         for layer, second_moment in edited.second_moments(edited.layers()).items():
             values, vectors = torch.linalg.eigh(statistics.regularized(second_moment, edited.blocks.device))
             rank = max(1, round(self.null_share * len(values)))
-            ridge = self.preserve * len(values) * float(values[:rank].mean())
+            ridge = edited.caution * self.preserve * len(values) * float(values[:rank].mean())
             solvers[layer] = null_space_solver(vectors[:, :rank], ridge)
             edited.notes.append(
                 f"In layer {layer}, P has rank {rank:,} of {len(values):,}, with eigenvalues up to "

@@ -1,7 +1,7 @@
 """MEMIT (Meng et al. 2023, "Mass-Editing Memory in a Transformer"): many facts, spread over several MLP matrices.
 
 Unlike there, the keys of earlier batches are kept as AlphaEdit keeps them, so that a later batch does not undo them,
-and λ follows the width of a key.
+and λ follows the width of a key and the number of edits.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.errors import require_at_least
 from lightning_lm.workflows.editing.locating import statistics
-from lightning_lm.workflows.editing.locating.facts import bare_states, encoded_fact, mean_keys, written_prefixes
+from lightning_lm.workflows.editing.locating.facts import (
+    bare_states,
+    encoded_fact,
+    has_subject,
+    mean_keys,
+    written_prefixes,
+)
 from lightning_lm.workflows.editing.locating.least_squares import LeastSquares
 from lightning_lm.workflows.editing.locating.targets import TargetSearch, state_sizes
 from lightning_lm.workflows.editing.mass.edited_model import EditedModel
@@ -38,7 +44,7 @@ class Memit(TargetSearch):
 
     def prepare(self, edited: EditedModel) -> MakeEdits:
         solvers = {
-            layer: self.solver(statistics.regularized(second_moment, edited.blocks.device))
+            layer: self.solver(edited.caution * statistics.regularized(second_moment, edited.blocks.device))
             for layer, second_moment in edited.second_moments(edited.layers()).items()
         }
         return Spreading(edited, self, solvers)
@@ -66,12 +72,8 @@ class Spreading:
 
     def _keep_earlier(self) -> None:
         """The papers store the sum of the earlier KKᵀ. From the edits themselves, it serves any layers and method."""
-        facts = []
-        for record in self.edited.earlier:
-            try:
-                facts.append(encoded_fact(record, self.edited.encoder, self.prefixes))
-            except UserError:  # Its method needed no subject.
-                continue
+        with_subjects = filter(has_subject, self.edited.earlier)
+        facts = [encoded_fact(record, self.edited.encoder, self.prefixes) for record in with_subjects]
         if without := len(self.edited.earlier) - len(facts):
             self.edited.notes.append(f"{without:,} of the earlier edits have no subject, so nothing protects them.")
         for layer, solver in self.solvers.items() if facts else ():
