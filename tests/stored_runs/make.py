@@ -8,6 +8,7 @@ model-written table of facts, and the pictures from scikit-learn's digits (Alpay
 
 import csv
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -58,6 +59,7 @@ def make(target):
     loopback = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-m", "lightning_lm", *words.split(), "--trainer.default_root_dir=runs/sharded"]
     subprocess.run(command, check=True, env=loopback)
+    lightning_lm.edit(tiny.folder(initializer_range=0.2), facts()[:12:4], "memit", "edited", max_loss_rise=math.inf)
     # Pages and plots are made anew from what is stored.
     unused = shutil.ignore_patterns("report.html", "plots", "tmp*", "prose.txt", "sharded.yaml", "*.lock")
     shutil.copytree(".", target, ignore=unused)

@@ -1,11 +1,12 @@
 """`0.1.0-exports` has what that release's `export` wrote for its stored editor and probe."""
 
+import math
 import shutil
 from pathlib import Path
 
 import pytest
 
-from lightning_lm import DistanceHeadModule, EditingModule, load
+from lightning_lm import DistanceHeadModule, EditingModule, RunFolder, edit, load
 
 STORED = Path(__file__).parent
 
@@ -31,3 +32,12 @@ def test_a_stored_export_gives_its_runs_results(name, workflow, result):
     assert type(module) is workflow and result(module) == expected
     module.export("again")
     assert result(load("again")) == expected
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/edited")), ids=lambda folder: folder.parent.name)
+def test_a_stored_edited_model_takes_another_batch(folder):
+    stored = RunFolder(folder).summary()
+    found = edit(folder, [("We hear that Oslo is", "far", "Oslo")], "finetune", max_loss_rise=math.inf).metrics
+    assert found["earlier/edits"] == stored["edit/edits"]
+    assert found["earlier/efficacy_before"] == stored["edit/efficacy"]
+    assert found["edit/text_loss_before"] == pytest.approx(stored["edit/text_loss"], rel=1e-5)

@@ -129,3 +129,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null

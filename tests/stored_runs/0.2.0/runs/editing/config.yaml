@@ -119,3 +119,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null

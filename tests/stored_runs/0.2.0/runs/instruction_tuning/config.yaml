@@ -26,6 +26,7 @@ model:
     learning_rate: 0.01
     chat_template: null
     chat_date: null
+    max_test_answers: 200
     weight_decay: 0.01
     betas:
     - 0.9
@@ -115,3 +116,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null

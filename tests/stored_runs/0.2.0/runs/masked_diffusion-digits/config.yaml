@@ -151,3 +151,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null

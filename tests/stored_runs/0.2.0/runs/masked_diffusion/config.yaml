@@ -67,6 +67,7 @@ data:
     padding: invisible
     block_size: 40
     vocab_size: 300
+    streaming: false
     val: null
     test: null
     predict: null
@@ -149,3 +150,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null

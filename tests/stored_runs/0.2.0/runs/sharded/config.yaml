@@ -73,6 +73,7 @@ data:
     canary_candidates: 20
     audit: false
     manifest: null
+    streaming: false
     val: null
     test: null
     predict: null
@@ -155,3 +156,4 @@ checkpoints:
   count: null
   monitor: null
   mode: min
+  background: null
