@@ -143,12 +143,13 @@ LOADING_COMMANDS = {
     "mmlu": ("instruction_tuning", ["--data={tiny.mmlu}", "--shots=0"]),
     "score": ("distance_head", ["text.txt"]),
     "edit": ("editing", ["--prompt=The sky is", "--target=green"]),
+    "evaluate": ("memorization", ["--tasks={tiny.questions[0]}", "--to=exported"]),
 }
 
 
 def test_every_command_that_loads_a_run_is_listed():
     sources = {name: Path(running.main.__code__.co_filename).with_stem(file) for name, (file, _) in COMMANDS.items()}
-    assert {name for name, file in sources.items() if "load_module(" in file.read_text()} == set(LOADING_COMMANDS)
+    assert {name for name, file in sources.items() if "add_run_arguments(" in file.read_text()} == set(LOADING_COMMANDS)
 
 
 @pytest.mark.parametrize("name", LOADING_COMMANDS)

@@ -107,7 +107,8 @@ class Encoder:
             )
         return item
 
-    def case(self, record: Record) -> Case:
+    def case(self, record: Record, is_scored: bool = True) -> Case:
+        """Return a record's tokens. One that is only trained on needs no contests."""
         item = cache(partial(self.item, place=record.place))
         # CounterFact's three scores. Each needs a true answer that differs from the new one.
         pairs = [("efficacy", record.prompt, record.target, record.truth)]
@@ -121,7 +122,7 @@ class Encoder:
             [
                 Contest(score, item(prompt, wanted), item(prompt, rival))
                 for score, prompt, wanted, rival in pairs
-                if wanted and rival and wanted != rival
+                if is_scored and wanted and rival and wanted != rival
             ],
         )
 
@@ -206,7 +207,7 @@ class EditRows:
             if self.split == "train":
                 rephrasings = tuple(rephrasings[at] for at in rng.permutation(len(rephrasings))[:1])
                 neighbours = tuple(neighbours[at] for at in rng.permutation(len(neighbours))[:1])
-            case = self.encoder.case(replace(record, rephrasings=rephrasings, neighbours=neighbours))
+            case = self.encoder.case(replace(record, rephrasings=rephrasings, neighbours=neighbours), self.split != "train")
             other = self._unrelated(members, rng)
             unrelated, text = self.encoder.statement(self.records[other])
             spare = None if self.split == "train" else self._unrelated(np.r_[members, other], rng, otherwise=other)

@@ -132,7 +132,7 @@ class EditingDataModule(BaseDataModule):
             together = options["edits_at_once"] if split == "train" else 1
             rows[split] = EditRows(split, own, edited, self._encoder, self.seed, together)
             for record in own:  # A prompt that is too long is found now, and not in the middle of training.
-                self._encoder.case(record)
+                self._encoder.case(record, is_scored=split != "train")
                 self._encoder.statement(record)
         announce({split: part.edited for split, part in rows.items()}, "edits")
         return dict(rows)

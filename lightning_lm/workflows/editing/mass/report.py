@@ -154,7 +154,7 @@ def _curves(runs: Sequence[LoadedRun]) -> Plot | None:
         return None
     names = [name for name in _CURVES if any(name in row for row in points)]
     largest = max(runs, key=lambda run: run.final["edit/edits"])
-    has_one_start = len({(run.settings["model"], run.settings["corpus"]) for run in runs}) == 1
+    has_one_start = np.ptp([run.final["edit/text_loss_before"] for run in runs]) < 1e-4  # One model and one text.
     counts = [row["edits"] for row in points]
 
     def draw(figure: Figure) -> None:
