@@ -16,6 +16,7 @@ COMPARISONS = (
     "instruction_tuning",
     "editing",
     "mass_editing",
+    "audit",
 )
 
 RESULTS.unlink(missing_ok=True)  # Or a comparison that fails would keep an older figure.

@@ -19,6 +19,7 @@ from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.scoring import Probe, Recitation
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
 from lightning_lm.metrics.ledger import Ledger
+from lightning_lm.metrics.membership import SIGNS
 from lightning_lm.metrics.memorization import auroc
 from lightning_lm.metrics.meteor import meteor_name
 from lightning_lm.models.causality import require_causal
@@ -29,8 +30,6 @@ from lightning_lm.models.split_model import SplitModel
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.progress import position, validates_during_fit
 
-# Each membership score, with the sign that makes higher mean "trained on".
-_MEMBERSHIP = {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1}
 _IN_LEDGER = (
     "exact_match",
     "matched_prefix",
@@ -243,7 +242,7 @@ class GenerationMetrics(L.Callback):
         data = getattr(trainer, "datamodule", None)
         knows = isinstance(data, ProbeSource) and self.sequences is None and trainer.global_step > 0
         seen = data.times_seen(self.ledger.ids, epoch, batches) if knows else [np.nan] * len(results)  # type: ignore[union-attr]
-        kept = {name: scores[name] for name in (*_IN_LEDGER, *_MEMBERSHIP) if name in scores}
+        kept = {name: scores[name] for name in (*_IN_LEDGER, *SIGNS) if name in scores}
         # A new Trainer counts from 0, which would replace the whole history of the fit.
         step, epoch = (trainer.global_step, epoch) if trainer.global_step else self._fit_ended
         self.ledger.add(step, epoch, {"times_seen": np.array(seen), **kept})
@@ -266,8 +265,8 @@ class GenerationMetrics(L.Callback):
                 metrics[name] = counted.mean()
         control = self._control(group)
         if control and not group.startswith("held_out"):
-            for name in (name for name in _MEMBERSHIP if name in scores):
-                signed = _MEMBERSHIP[name] * scores[name]
+            for name in (name for name in SIGNS if name in scores):
+                signed = SIGNS[name] * scores[name]
                 metrics[f"auroc_{name}"] = auroc(signed[members], signed[control])
         return metrics | self.ledger.summary(group)
 

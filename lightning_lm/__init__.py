@@ -6,6 +6,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.api.audit import audit
     from lightning_lm.api.edit import edit
     from lightning_lm.api.estimate import Estimate, estimate
     from lightning_lm.api.evaluate import evaluate, harness_model
@@ -65,6 +66,7 @@ __all__ = [
     "Sampling",
     "TextImageDataModule",
     "UserError",
+    "audit",
     "best_checkpoint",
     "edit",
     "estimate",
@@ -104,6 +106,7 @@ __getattr__, __dir__ = lazy_exports(
         "RunFolder": "runs.folder",
         "Sampling": "models.decoding",
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
+        "audit": "api.audit",
         "best_checkpoint": "runs.checkpoints.choice",
         "edit": "api.edit",
         "estimate": "api.estimate",

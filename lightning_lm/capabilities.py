@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lightning_lm.data.conversations.examples import ModelNeeds
+    from lightning_lm.evaluation.audit.reader import Reader
     from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
     from lightning_lm.evaluation.scorer import Scorer
     from lightning_lm.models.decoding import Sampling
@@ -72,7 +73,7 @@ class OpensExports(Protocol):
 
 @runtime_checkable
 class HasLanguageModel(Protocol):
-    """For `lightning-lm evaluate` and `mmlu`."""
+    """For `lightning-lm evaluate`, `mmlu` and `audit`."""
 
     def language_model(self) -> Any:
         """Return the causal or encoder-decoder model, in Hugging Face's interface."""
@@ -84,6 +85,14 @@ class AnswersTasks(Protocol):
 
     def task_scorer(self, max_length: int | None) -> Scorer:
         """Return what gives its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
+
+
+@runtime_checkable
+class RecitesWindows(Protocol):
+    """For `lightning-lm audit`, from a module that does not read from left to right."""
+
+    def audit_reader(self) -> Reader:
+        """Return what recites windows of text and scores their likelihood."""
 
 
 @runtime_checkable

@@ -1,20 +1,56 @@
 """Sharing work between ranks. Everything here also works in a single process."""
 
+import datetime
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_lm.errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_LONGEST_WAIT = datetime.timedelta(hours=6)  # One rank may be reading a large corpus, or fetching a model.
 _stop_checks: list[Callable[[], None]] = []
 
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+@contextmanager
+def launched_ranks() -> Iterator[None]:
+    """Join the other processes that `torchrun` has started, for work that has no Trainer. Each takes its own GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or dist.is_initialized():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    dist.init_process_group("gloo", timeout=_LONGEST_WAIT)  # Only small results are exchanged.
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def on_first_rank(function: Callable[[], Result]) -> Result:
+    """Call `function` on rank 0 alone. Every rank gets its result, or its `UserError`."""
+    result: Any = None
+    if rank_and_size()[1] == 1:
+        return function()
+    if rank_and_size()[0] == 0:
+        try:
+            result = function()
+        except UserError as error:
+            result = error
+    if isinstance(result := gathered(result)[0], UserError):
+        raise result
+    return result
 
 
 def summed_over_ranks(tensor: Tensor) -> Tensor:

@@ -71,14 +71,10 @@ def evaluate(
     folder = None if include_path is None else str(include_path)
     settings = TaskSettings(folder, shots, limit, chat, answer_length, allow_code, seed)
     suite = Suite(tasks, settings)
-    common: dict[str, Any] = {"max_length": max_length, "ema": ema, "trust_remote_code": trust_remote_code}
-    source = ModelSource(
-        model, tokenizer, dtype=dtype, revision=revision, quantization=quantization, changes=changes, **common
-    )
+    source = ModelSource(model, tokenizer, max_length, dtype, revision, quantization, ema, trust_remote_code, changes)
     other = None
     if against is not None:
-        needs_tokenizer = not isinstance(against, str | Path) and not hasattr(against, "tokenizer")
-        other = ModelSource(against, tokenizer if needs_tokenizer else None, **common)
+        other = source.beside(against)
         _check_early(suite, other.open()[0])
 
     identities: dict[str, Any] = {}

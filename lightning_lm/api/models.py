@@ -14,6 +14,7 @@ from lightning_lm.evaluation.scorer import Scorer, language_model_scorer
 from lightning_lm.models.loading import DType, Quantization
 from lightning_lm.models.plain import as_language_model
 from lightning_lm.models.tuning.exports import whole_model_kind
+from lightning_lm.ranks import rank_and_size
 from lightning_lm.runs.exported_class import recorded_class
 from lightning_lm.runs.lookup import find_checkpoint, may_be_export, names_a_run
 from lightning_lm.runs.pretrained import Pretrained
@@ -46,14 +47,23 @@ class ModelSource:
             return getattr(self.model, "name_or_path", "") or type(self.model).__name__
         return f"{self.model}@{self.revision}" if self.revision else str(self.model)
 
+    def beside(self, model: Model) -> "ModelSource":
+        """Return the source of a model to compare with. One in memory that has no tokenizer shares this one's."""
+        needs_tokenizer = not isinstance(model, str | Path) and not hasattr(model, "tokenizer")
+        tokenizer = self.tokenizer if needs_tokenizer else None
+        return ModelSource(model, tokenizer, self.max_length, ema=self.ema, trust_remote_code=self.trust_remote_code)
+
+    def require_no_editor(self, holder: Any) -> None:
+        if isinstance(holder, Edits) and holder is not self.model:
+            raise UserError(
+                f"{self.name} is an editor, whose model is unedited. Name a folder that `lightning-lm edit {self.name} "
+                "--edits FILE --to DIR` wrote, or give that command `--tasks …`."
+            )
+
     def open(self) -> tuple[Scorer, dict[str, Any]]:
         """Return the scorer, and what identifies the model."""
         holder, identity = self.load()
-        if isinstance(holder, Edits) and holder is not self.model:
-            raise UserError(
-                f"{self.name} is an editor, whose model is unedited. Make the edits and measure them in one go, with "
-                f"`lightning-lm edit {self.name} --edits FILE --tasks …`, or name a folder that `edit --to` wrote."
-            )
+        self.require_no_editor(holder)
         if isinstance(holder, AnswersTasks):
             return holder.task_scorer(self.max_length), identity
         return language_model_scorer(*self.language_model(holder), self.max_length), identity
@@ -72,7 +82,7 @@ class ModelSource:
             str(self.model), self.revision, self.dtype or "float32", self.quantization, self.trust_remote_code
         )
         tokenizer = self._given_tokenizer() or named.tokenizer()
-        model = named.load(device_map="auto" if torch.cuda.is_available() else None)
+        model = named.load(device_map=_device_map())
         return _Named(model, tokenizer), {named.name: named.commit}
 
     def language_model(self, holder: Any) -> tuple[Any, Any]:
@@ -110,6 +120,13 @@ class ModelSource:
 
     def _given_tokenizer(self) -> Any:
         return load_tokenizer(self.tokenizer) if isinstance(self.tokenizer, str | Path) else self.tokenizer
+
+
+def _device_map() -> Any:
+    """One process spreads a model over all its GPUs. Each of several ranks holds it whole on its own."""
+    if not torch.cuda.is_available():
+        return None
+    return "auto" if rank_and_size()[1] == 1 else {"": torch.cuda.current_device()}
 
 
 def _is_of_workflow(name: str) -> bool:

@@ -22,6 +22,7 @@ COMMANDS = {
     "import-shards": ("import_shards", "make a distance head's store from the original tools' shards"),
     "edit": ("edit", "change facts in a model, and measure the damage"),
     "evaluate": ("evaluate", "measure a model or a run on any task, or compare two"),
+    "audit": ("audit", "which of your documents has a model memorized?"),
     "mmlu": ("mmlu", "measure a model or a run on MMLU"),
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),

@@ -11,7 +11,7 @@ from lightning_lm.cli.recipes import find_recipe
 from lightning_lm.cli.run_names import default_name
 from lightning_lm.errors import UserError
 from lightning_lm.runs.lookup import find_run
-from lightning_lm.runs.migrations import migrated_config
+from lightning_lm.runs.migrations import is_old_audit, migrated_config
 
 
 def main(command: str, arguments: list[str]) -> None:
@@ -58,6 +58,10 @@ def find_recipes(names: list[str]) -> list[Path]:
 def as_config(file: Path) -> str:
     """Return the value of `--config` for a recipe: its path, or the migrated text of an earlier release's run."""
     stored = yaml.safe_load(file.read_bytes())
+    if is_old_audit(stored):
+        raise UserError(
+            f"{file} has data.audit, which is now a command: lightning-lm audit MODEL --data FILE --to DIR."
+        )
     if file.name != "config.yaml" or migrated_config(stored) == stored:
         return str(file)
     return yaml.safe_dump(migrated_config(stored), sort_keys=False)

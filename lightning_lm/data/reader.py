@@ -108,7 +108,7 @@ def read_texts(source: Source, column: str | None = None, documents: DocumentUni
         empty_run = EmptyRun()
         for place, name, value, blank_lines in cells:
             yield from repeat("", blank_lines)
-            text = _as_document(value, name.strip().casefold(), place)
+            text = as_document(value, name.strip().casefold(), place)
             if not text:
                 empty_run.add(place, _text_length(value))
                 yield ""
@@ -121,6 +121,11 @@ def read_texts(source: Source, column: str | None = None, documents: DocumentUni
 
 def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row]]:
     """Each row's place and its unchecked values, streamed, by names in lower case. Each has one of `leading`."""
+    return ((place, folded) for place, _, folded in read_spelled_rows(source, leading, skipped))
+
+
+def read_spelled_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> Iterator[tuple[str, Row, Row]]:
+    """Yield each row's place, its values by the source's own names, and the same as `read_rows` gives them."""
     if source.builtin in BUILTINS:
         raise UserError(f"{source} is plain text: expected a table with the column {' or '.join(map(repr, leading))}.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -148,7 +153,7 @@ def read_rows(source: Source, leading: Sequence[str], skipped: Counter[str]) -> 
                 empty_run.add(place, sum(map(_text_length, row.values())))
             else:
                 empty_run.rows = 0
-            yield place, folded
+            yield place, row, folded
 
 
 def streamed_documents(cells: Iterable[Cell], tokenized: bool | None = None) -> Iterator[tuple[Document | None, int]]:
@@ -158,7 +163,7 @@ def streamed_documents(cells: Iterable[Cell], tokenized: bool | None = None) -> 
     """
     empty_run = EmptyRun()
     for place, name, value, blank_lines in cells:
-        if not (document := _as_document(value, name.strip().casefold(), place)):
+        if not (document := as_document(value, name.strip().casefold(), place)):
             empty_run.add(place, _text_length(value))
             yield None, blank_lines + 1
             continue
@@ -264,7 +269,7 @@ def _checked(cells: Iterable[Cell], origin: str, tally: _Tally) -> Iterator[Docu
         if blank_lines:
             tally.skipped["empty row"] += blank_lines
         column = name.strip().casefold()
-        document = _as_document(value, column, place)
+        document = as_document(value, column, place)
         if not document:
             empty_run.add(place, _text_length(value))
             tally.skipped["empty row"] += 1
@@ -287,7 +292,8 @@ def _text_length(value: object) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _as_document(value: object, column: str, place: str) -> Document | None:
+def as_document(value: object, column: str, place: str) -> Document | None:
+    """Return a cell's checked text or token ids, or None if it is empty."""
     if _is_empty(value):
         return None
     if isinstance(value, str) and column != "input_ids":

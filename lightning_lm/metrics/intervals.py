@@ -11,7 +11,7 @@ _TAIL = (1 - CONFIDENCE) / 2
 # The first pattern that matches whole words of a metric's name, after its group, gives its range.
 _RANGES = {
     r"step|epoch|edits|questions|standard_error|locality_kl": (0.0, math.inf),
-    r"auroc": (0.0, 1.0),
+    r"auroc|tpr|p_value": (0.0, 1.0),
     r"log|log10|min_k|drawdown|deferral_area|memorized_bits|bits_per_parameter": (-math.inf, math.inf),
     r"spearman|change": (-1.0, 1.0),
     r"r2": (-math.inf, 1.0),

@@ -1,6 +1,7 @@
 """Scores of memorization.
 
 - Extraction probability: Hayes et al. 2024, "Measuring memorization in language models via probabilistic extraction".
+- Edit similarity: Ippolito et al. 2023, here on tokens.
 - zlib ratio: Carlini et al. 2021, here as the mean loss over the compressed size.
 - Min-K%: Shi et al. 2023. Min-K%++ (Zhang et al. 2024) is the same mean over standardized log-probabilities.
 - Exposure: Carlini et al. 2019, "The Secret Sharer".
@@ -9,6 +10,7 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +25,21 @@ def extraction_within(log_probability: float, tries: int) -> float:
     """1 − (1 − p)ⁿ, accurate for the tiny p that most sequences have."""
     probability = math.exp(log_probability)
     return 1.0 if probability >= 1 else -math.expm1(tries * math.log1p(-probability))
+
+
+def log_tries_needed(log_probability: float, chance: float) -> float:
+    """Return ln n for the fewest tries n with 1 − (1 − p)ⁿ ≥ `chance`. For a tiny p, n itself overflows."""
+    if log_probability < -30:
+        return math.log(-math.log1p(-chance)) - log_probability
+    probability = math.exp(log_probability)
+    return 0.0 if probability >= 1 else math.log(math.ceil(math.log1p(-chance) / math.log1p(-probability)))
+
+
+def edit_similarity(generated: Sequence[int], source: Sequence[int]) -> float:
+    """Return 1 − the edit distance between two lists of tokens, over the length of the longer."""
+    from rapidfuzz.distance import Levenshtein
+
+    return Levenshtein.normalized_similarity(generated, source)
 
 
 def zlib_ratio(loss: float, text: str) -> float:

@@ -70,6 +70,17 @@ class Completer:
         whole = longest + prompts[0].length
         return self.budget.map(self._complete_batch, prompts, longest if self.model.separable else whole, cached=whole)
 
+    def greedy_tokens(self, prompts: Sequence[Sequence[int]], length: int) -> list[list[int]]:
+        """Return `length` tokens after each prompt. An end token stops nothing."""
+
+        def continued(batch: Sequence[Sequence[int]]) -> list[list[int]]:
+            tokens, real = self._padded(batch)
+            return continue_batch(self.model, tokens, length, greedy, real=real).tolist()
+
+        longest = max(map(len, prompts))
+        whole = longest + length
+        return self.budget.map(continued, prompts, longest if self.model.separable else whole, cached=whole)
+
     def _complete_batch(self, prompts: Sequence[Prompt]) -> list[Completion]:
         # Each prompt has its own generator, so that no text depends on the batches or the ranks.
         generators = [torch.Generator().manual_seed(prompt.seed) for prompt in prompts]

@@ -7,7 +7,12 @@ import hashlib
 import json
 from pathlib import Path
 
+import torch
+import xxhash
+from torch import nn
+
 from lightning_lm.hub import is_commit, model_commit
+from lightning_lm.models.sharding import local
 from lightning_lm.torch_internals import is_faking
 
 _SETTINGS_FILES = (
@@ -46,6 +51,15 @@ def what_differs(first: str, second: str) -> str | None:
         if others.get(part, value) != value:
             return part
     return None
+
+
+def hash_in_memory(model: nn.Module) -> str:
+    """Return a hash of the weights that this process holds of a model: its share, where the model is sharded."""
+    hashed = xxhash.xxh3_128()
+    for weights in map(local, model.parameters()):
+        if not weights.is_meta:
+            hashed.update(weights.data.flatten().cpu().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
 
 
 def _weights_hash(folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -34,7 +35,8 @@ class MemoryBudget:
     it holds: none without a cache, and otherwise those of its prefix, its own and any that it generates.
     """
 
-    def __init__(self, model: SplitModel | nn.Module) -> None:
+    def __init__(self, model: SplitModel | nn.Module, most_rows: int = sys.maxsize) -> None:
+        self._most_rows = most_rows
         self._model = model.model if isinstance(model, SplitModel) else model
         self._chunks_logits = not isinstance(model, SplitModel) or model.separable
         self.footprint = _footprint_of(self._model)
@@ -61,7 +63,7 @@ class MemoryBudget:
         # A power of two, so that a small change in what is free seldom changes the batches, and so the rounding.
         rows = 1 << (max(1, rows).bit_length() - 1)
         halves = [math.ceil(failed / 2) * failed_row // row for failed, failed_row in self._ran_out]
-        return max(1, min([rows, *halves]))
+        return max(1, min([rows, self._most_rows, *halves]))
 
     def passes(self, count: int, tokens: int, cached: int = 0) -> int:
         """Return how many batches `count` rows make."""

@@ -39,7 +39,7 @@ class Span:
     """A stretch of text. Whitespace is made visible in `expected` and `wrong` ones, which may hold nothing else."""
 
     text: str
-    mark: Literal["plain", "muted", "matched", "expected", "wrong"] = "plain"
+    mark: Literal["plain", "muted", "matched", "expected", "wrong", "leaked", "apart"] = "plain"
     heat: float | None = None  # From 0 to 1: how strongly it is coloured.
 
 

@@ -56,7 +56,7 @@ def _results_table(conditions: Sequence[Condition], columns: Sequence[Column]) -
     rows = []
     for condition in conditions:
         sizes = [run.parameters for run in condition.runs if run.parameters]
-        steps = [run.steps for run in condition.runs if run.steps is not None and not run.is_audit]
+        steps = [run.steps for run in condition.runs if run.steps is not None and not run.only_measures]
         rows.append(
             [
                 condition.label,

@@ -159,8 +159,8 @@ def _is_seed(key: str) -> bool:
 
 
 def _experiment_settings(run: LoadedRun) -> dict[str, Any]:
-    # In training, ckpt_path is where to resume. In an audit it is the model under test.
-    ignored = _BOOKKEEPING if run.is_audit else (*_BOOKKEEPING, "ckpt_path")
+    # In training, ckpt_path is where to resume. Otherwise it is the model under test.
+    ignored = _BOOKKEEPING if run.only_measures else (*_BOOKKEEPING, "ckpt_path")
     return {
         key: value
         for key, value in run.settings.items()

@@ -44,7 +44,7 @@ def recitation_section(runs: Sequence[LoadedRun]) -> Section | None:
         return None
     conditions = group_conditions(runs)
     trained = [group for group in groups if not is_held_out(group)]
-    learners = [condition for condition in conditions if not condition.runs[0].is_audit]
+    learners = [condition for condition in conditions if not condition.runs[0].only_measures]
     blocks = [
         *_exact_match_plots(conditions, groups),
         group_table(conditions, groups, _RECITATION_COLUMNS, "Means over each group's sequences, when last probed."),
@@ -61,7 +61,7 @@ def examples_section(runs: Sequence[LoadedRun]) -> Section | None:
         return None
     groups = in_display_order(row["group"] for row in rows)
     passages = [_passage(row) for group in groups for row in rows if row["group"] == group]
-    when = "" if runs[0].is_audit else f" at step {value_range(row['step'] for row in rows)}"
+    when = "" if runs[0].only_measures else f" at step {value_range(row['step'] for row in rows)}"
     introduction = Paragraph(
         f"{counted(len(rows), 'example')}{when}. The prompt is grey and what the model got right is blue. "
         "The first wrong token is boxed: in it, ␣ is a space, ↵ a new line and ⇥ a tab."
@@ -97,16 +97,16 @@ def _exact_match_plots(conditions: Sequence[Condition], groups: Sequence[str]) -
 def _finding(condition: Condition, group: str) -> str | None:
     if condition.estimate(f"{group}/exact_match") is None:
         return None
-    is_audit = condition.runs[0].is_audit
+    only_measures = condition.runs[0].only_measures
     if group == "trained":
-        sequences = "sequences of the given text" if is_audit else "trained sequences"
+        sequences = "sequences of the given text" if only_measures else "trained sequences"
     else:
         sequences = f"sequences in the group {group}"
     details = _sample_of(condition, group), _continuation([condition], group)
     claim = f"the model recites {_recited(condition, group, f'{sequences} exactly', *details)}"
     if group != "held_out" and condition.estimate("held_out/exact_match"):
         claim += f" and {_recited(condition, 'held_out', 'held-out ones')}"
-    if not is_audit:
+    if not only_measures:
         claim += _when_memorized(condition, group)
     return sentence(condition, f"{group}/exact_match", claim)
 
@@ -124,6 +124,7 @@ def _recited(condition: Condition, group: str, what: str, *details: str) -> str:
 
 
 def _sample_of(condition: Condition, group: str) -> str:
+    """Only an audit of release 0.1.0, which probed a sample of a text's blocks, has `source_sequences`."""
     probed, available = (condition.values(f"{group}/{name}") for name in ("sequences", "source_sequences"))
     return f"a sample of its {value_range(available)}" if probed and available and min(probed) < max(available) else ""
 
@@ -150,7 +151,7 @@ def _when_memorized(condition: Condition, group: str) -> str:
 
 def _comparison(conditions: Sequence[Condition], group: str) -> str | None:
     noun = "exact match on trained sequences" if group == "trained" else f"exact match in the group {group}"
-    if group == "trained" and any(condition.runs[0].is_audit for condition in conditions):
+    if group == "trained" and any(condition.runs[0].only_measures for condition in conditions):
         noun = "exact match on the probed text"
     claim = compare_conditions(conditions, f"{group}/exact_match", noun, percent)
     if claim is None:

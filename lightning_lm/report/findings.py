@@ -12,8 +12,8 @@ def sentence(condition: Condition, metric: str, claim: str) -> str:
     """`claim`, in lower case and with no full stop, with when `metric` was measured and over how many seeds."""
     steps = [step for run in condition.runs if (step := run.last_step_of(metric)) is not None]
     first = condition.runs[0]
-    if first.is_audit:
-        kind = "audit" if first.settings.get("ckpt_path") is None else "evaluation"
+    if first.only_measures:
+        kind = "audit" if first.settings.get("data.audit") else "evaluation"
         opening = f"In this {kind}, " if first.finished else f"In this unfinished {kind}, "
     elif len(steps) == len(condition.runs):
         opening = f"After {value_range(steps)} step{'' if set(steps) == {1} else 's'} "

@@ -10,6 +10,7 @@ import jinja2
 
 from lightning_lm.errors import UserError
 from lightning_lm.files import write_text
+from lightning_lm.report.audit import audit_sections
 from lightning_lm.report.blocks import Plot, Section, SectionBuilder
 from lightning_lm.report.comparison import comparison_section
 from lightning_lm.report.conditions import repeated_runs
@@ -71,7 +72,8 @@ def write_report(
     """
     loaded = load_runs(runs)
     output = _output_file(loaded, output)
-    built = [section for build in (*sections, *_BUILT_IN_SECTIONS) if (section := build(loaded)) is not None]
+    own, built_in = ([build(loaded) for build in builders] for builders in (sections, _BUILT_IN_SECTIONS))
+    built = [section for section in (*own, *audit_sections(loaded), *built_in) if section is not None]
     if len(loaded) == 1 and loaded[0].not_finite:
         built = [replace(section, finding=None) for section in built]
     finding = printable(_finding(loaded, built))
@@ -122,7 +124,7 @@ def _facts(run: LoadedRun) -> Iterator[str]:
         yield module.rpartition(".")[2]
     if run.parameters:
         yield counted(run.parameters, "parameter")
-    if run.is_audit:
+    if run.only_measures:
         yield f"{run.stage}, with no training"
     elif run.steps is not None:
         yield counted(run.steps, "step")

@@ -32,8 +32,8 @@ class Curve:
 
     @classmethod
     def of(cls, condition: Condition, metric: str, label: str | None = None, baseline: bool = False) -> "Curve":
-        # An audit's step says nothing about how long its model was trained.
-        histories = [run.history[metric] for run in condition.runs if metric in run.history and not run.is_audit]
+        # A measurement's step says nothing about how long its model was trained.
+        histories = [run.history[metric] for run in condition.runs if metric in run.history and not run.only_measures]
         return cls(condition.label if label is None else label, histories, baseline, metric)
 
     @property

@@ -44,7 +44,7 @@ class LoadedRun:
         return self.record.get("stage") or "fit"
 
     @property
-    def is_audit(self) -> bool:
+    def only_measures(self) -> bool:
         """Whether the run measured a model that it did not train."""
         return self.stage != "fit"
 

@@ -29,7 +29,7 @@ def samples_section(runs: Sequence[LoadedRun]) -> Section | None:
     tables = {run.name: rows for run in runs if (rows := run.folder.table("samples"))}
     blocks: list[Block | None] = [_scores(conditions), *_plots(conditions), _settings(tables)]
     if len(runs) == 1 and tables:
-        blocks += _texts(tables[runs[0].name], runs[0].is_audit)
+        blocks += _texts(tables[runs[0].name], runs[0].only_measures)
     return Section("Samples", blocks)
 
 
@@ -70,9 +70,9 @@ def _settings(tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> Table | None
     return Table(["Sampling and scoring", *tables], rows, text_columns=1 + len(tables)) if rows else None
 
 
-def _texts(rows: Sequence[Mapping[str, Any]], is_audit: bool) -> Iterator[Block]:
+def _texts(rows: Sequence[Mapping[str, Any]], only_measures: bool) -> Iterator[Block]:
     shown = rows[:_SHOWN_SAMPLES]
-    when = "" if is_audit else f" at step {rows[0]['step']:,}"
+    when = "" if only_measures else f" at step {rows[0]['step']:,}"
     yield Paragraph(
         f"The first {len(shown)} of {counted(len(rows), 'sample')}{when}, as drawn. All are in tables/samples.jsonl."
     )

@@ -12,7 +12,7 @@ _METRICS_OF = {"val": ("val", "held_out")}
 
 def migrated_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fingerprint that today's data module gives for a stored run's data."""
-    migrated = dict(fingerprint)
+    migrated = _without_audit(fingerprint)
     if migrated.get(TRAIN_HASH) in _SAME_TRAINING_DATA:
         migrated[TRAIN_HASH] = _SAME_TRAINING_DATA[migrated[TRAIN_HASH]]
     return migrated
@@ -28,20 +28,35 @@ def migrated_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint with its module's arguments under today's names."""
-    if not isinstance(checkpoint.get("hyper_parameters"), Mapping):
-        return checkpoint
-    return {**checkpoint, "hyper_parameters": migrated_arguments(checkpoint["hyper_parameters"])}
+    """Return a checkpoint with the arguments of its module and its data module under today's names."""
+    migrations = {"hyper_parameters": migrated_arguments, "datamodule_hyper_parameters": _without_audit}
+    stored = [key for key in migrations if isinstance(checkpoint.get(key), Mapping)]
+    return checkpoint | {key: migrations[key](checkpoint[key]) for key in stored}
 
 
 def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return a run's `config.yaml` with its module's arguments under today's names, and today's `checkpoints`."""
     if isinstance(config.get("checkpoints"), Mapping):
         config = {**config, "checkpoints": {"background": None, **config["checkpoints"]}}
+    if isinstance(data := config.get("data"), Mapping) and isinstance(data.get("init_args"), Mapping):
+        config = {**config, "data": {**data, "init_args": _without_audit(data["init_args"])}}
     model = config.get("model")
     if not isinstance(model, Mapping) or not isinstance(model.get("init_args"), Mapping):
         return config
     return {**config, "model": {**model, "init_args": migrated_arguments(model["init_args"])}}
+
+
+def is_old_audit(config: Mapping[str, Any]) -> bool:
+    """Return whether a config has 0.1.0's `audit` of `MemorizationDataModule` switched on."""
+    data = config.get("data")
+    is_ours = isinstance(data, Mapping) and str(data.get("class_path")).endswith(".MemorizationDataModule")
+    return is_ours and bool((config["data"].get("init_args") or {}).get("audit"))
+
+
+def _without_audit(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop that option where it is off."""
+    is_ours = "canary_candidates" in arguments and arguments.get("audit") is False
+    return {name: value for name, value in arguments.items() if name != "audit" or not is_ours}
 
 
 def held_out_entries(earlier: Mapping[str, Any], left_out: dict[str, int], step: int | None) -> dict[str, Any]:

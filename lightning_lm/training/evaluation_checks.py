@@ -96,7 +96,7 @@ def _check_split_of_stream(trained_on: Mapping[str, Any], data: BaseDataModule, 
 
 
 def _is_comparable(trained_on: Mapping[str, Any], data: Any) -> bool:
-    if not isinstance(data, BaseDataModule) or not trained_on or data.hparams.get("audit"):
+    if not isinstance(data, BaseDataModule) or not trained_on:
         return False
     # A run of 0.1.0 that took its rows from a manifest has nothing that a text could be compared with.
     return TRAINING_ROWS in trained_on or bool(trained_on[TRAIN_HASH]) or not data.content_hash("train")

@@ -38,6 +38,7 @@ FOLDER_OUTPUTS = {
     "edit": "runs/editing --prompt a --target b --to {}",
     "export": f"{RUN} --to {{}}",
     "evaluate": "llama-0 --tasks quiz.csv --to {}",
+    "audit": "llama-0 --data text.txt --to {}",
     "coord-check": "-c masked_diffusion/quickstart --output {}",
 }
 

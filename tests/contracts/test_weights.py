@@ -144,6 +144,7 @@ LOADING_COMMANDS = {
     "score": ("distance_head", ["text.txt"]),
     "edit": ("editing", ["--prompt=The sky is", "--target=green"]),
     "evaluate": ("memorization", ["--tasks={tiny.questions[0]}", "--to=exported"]),
+    "audit": ("memorization", ["--data=text.txt", "--prefix-length=2", "--suffix-length=2", "--to=exported"]),
 }
 
 

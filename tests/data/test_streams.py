@@ -277,7 +277,6 @@ def test_workers_change_no_batch_of_a_hub_data_set(stream):
         ({"random_share": 0.5}, "random_share=0.5 needs"),
         ({"word_shuffle": True}, "word_shuffle=True needs"),
         ({"manifest": "run"}, "manifest='run' needs"),
-        ({"audit": True}, "audit=True needs"),
         ({"tokenizer": "characters"}, "tokenizer='characters' needs every character"),
         ({"val": "hf:corpus::train[:5]"}, r"val=.* is a slice"),
         ({"column": "body"}, "no column 'body'"),

@@ -8,9 +8,8 @@ import torch
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from lightning_lm import InstructionTuningModule, MemorizationModule, RunFolder, UserError
+from lightning_lm import InstructionTuningModule, MemorizationModule, UserError, audit
 from lightning_lm.runs.pretrained import Pretrained
-from lightning_lm.workflows.memorization.sequence_set import SequenceSet
 from tests.contracts.discovery import tiny_config
 from tests.running import command, fit, refusal
 
@@ -26,15 +25,11 @@ def export(tiny, method, *words):
 @pytest.mark.parametrize("method", ["lora", "houlsby", "bitfit", "prompt_tuning", "prefix_tuning"])
 def test_an_audit_measures_the_tuned_model(method, tiny):
     tuned = export(tiny, method, "--model.virtual_tokens=3")
-    config = tiny_config("memorization/audit", tiny)
-    command("validate", "--model.pretrained=tuned", "--trainer.default_root_dir=audit", config=config)
-    sequences = SequenceSet(Path("audit/manifest"))
-    losses = []
-    for place in sequences.members("train"):
-        tokens = torch.tensor([sequences.store[place].tolist()])
-        logits = tuned(tokens).logits[0, -tokens.shape[1] : -1]
-        losses += F.cross_entropy(logits, tokens[0, 1:], reduction="none").tolist()
-    assert RunFolder("audit").summary()["val/loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+    text = Path(tiny.text).read_text()[:120]
+    [row] = audit("tuned", [text], "audit", prefix_length=8, suffix_length=10).table("documents")
+    tokens = torch.tensor([tiny.tokenizer(text)["input_ids"]])
+    logits = tuned(tokens).logits[0, -tokens.shape[1] : -1]
+    assert row["loss"] == pytest.approx(F.cross_entropy(logits, tokens[0, 1:]).item(), rel=1e-4)
 
 
 def test_a_merge_keeps_an_update_that_is_too_small_for_16_bits(tiny):

@@ -38,11 +38,11 @@ def test_page_opens_with_the_finding(make_run, page_of):
     assert ["trained", "90", "95.6%"] in page.rows
 
 
-def test_audit_claims_no_training_and_draws_no_curve(make_run, page_of):
+def test_a_measurement_claims_no_training_and_draws_no_curve(make_run, page_of):
     metrics = {"trained/exact_match": {0: 0.996}, "trained/sequences": {0: 250}, "trained/memorized_step": {0: 0}}
     page = page_of(make_run(metrics=metrics, stage="validate", tables={"ledger": ledger_rows({"a": [1]})}))
     assert page.finding == (
-        "In this audit, the model recites 99.6% of 250 sequences of the given text exactly "
+        "In this evaluation, the model recites 99.6% of 250 sequences of the given text exactly "
         "(95% interval 98% to 99.99%)."
     )
     assert page.plots == {}
@@ -120,7 +120,7 @@ def test_finding_says_how_much_was_recited_of_how_much_text(make_run, page_of, a
     metrics = {"exact_match": 0.5, "sequences": 200, "source_sequences": available, "continuation_tokens": 10}
     page = page_of(make_run(metrics={f"trained/{name}": value for name, value in metrics.items()}, stage="validate"))
     assert page.finding == (
-        "In this audit, the model recites 50% of 200 sequences of the given text exactly "
+        "In this evaluation, the model recites 50% of 200 sequences of the given text exactly "
         f"(95% interval 43% to 57%; {sample}mean continuation: 10 tokens)."
     )
 

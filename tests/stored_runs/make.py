@@ -60,6 +60,10 @@ def make(target):
     command = [sys.executable, "-m", "lightning_lm", *words.split(), "--trainer.default_root_dir=runs/sharded"]
     subprocess.run(command, check=True, env=loopback)
     lightning_lm.edit(tiny.folder(initializer_range=0.2), facts()[:12:4], "memit", "edited", max_loss_rise=math.inf)
+    sentences = Path("text.txt").read_text().splitlines()
+    lightning_lm.audit(
+        "runs/memorization", sentences[:6], "audited", control=sentences[6:12], prefix_length=8, suffix_length=8
+    )
     # Pages and plots are made anew from what is stored.
     unused = shutil.ignore_patterns("report.html", "plots", "tmp*", "prose.txt", "sharded.yaml", "*.lock")
     shutil.copytree(".", target, ignore=unused)

@@ -42,7 +42,6 @@ def test_another_split_of_the_training_text_is_named(config, tiny):
     with pytest.raises(UserError, match=r"data\.val_share was 0\.1 and is now 0\.5"):
         running.trainer().validate(MemorizationModule.from_run("run/checkpoints"), data(config, val_share=0.5))
     loss(config, max_eval_rows=3, eval_batch_size=2)
-    loss(config, audit=True)
     Path("other.txt").write_text(Path(tiny.text).read_text()[:300].upper())
     with pytest.raises(UserError, match=r"the run held out a share of train.*from_run"):
         loss(config, val="other.txt")  # The checkpoint is loaded too late for the data module to do the same.

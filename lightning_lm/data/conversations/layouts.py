@@ -31,9 +31,10 @@ _QUESTIONS = ("instruction", "prompt", "input", "context")
 _ANSWERS = ("output", "response", "completion")
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
-_LEADING_COLUMNS = (*_LISTS, "instruction", "prompt")
+LEADING_COLUMNS = (*_LISTS, "instruction", "prompt")
 _TEXT_COLUMNS = (*_LISTS, *_QUESTIONS, *_ANSWERS, *_SYSTEMS, *REASONING_KEYS, "history")
-_KNOWN_COLUMNS = {*_TEXT_COLUMNS, *_TOOLS, *MARK_NAMES, "tool_calls", ""}
+TURN_COLUMNS = (*_TEXT_COLUMNS, *_TOOLS, "tool_calls")
+_KNOWN_COLUMNS = {*TURN_COLUMNS, *MARK_NAMES, ""}
 _ANSWER_HEADER = re.compile(r"(response|answer|output|assistant|/INST)\W*$", re.IGNORECASE)
 _NOT_TO_LEARN = "are marked as not to be learned, and were left out"
 
@@ -66,7 +67,7 @@ def read_conversations(
 
 
 def numbered_rows(source: Source, skipped: Counter[str]) -> Iterator[NumberedRow]:
-    for number, (place, cells) in enumerate(read_rows(source, _LEADING_COLUMNS, skipped)):
+    for number, (place, cells) in enumerate(read_rows(source, LEADING_COLUMNS, skipped)):
         yield NumberedRow(number, place, cells)
 
 
@@ -122,7 +123,7 @@ def _conversation(row: Mapping[str, Any]) -> tuple[list[Message], list[Entry] | 
 
 def _has_plain_columns(row: Mapping[str, Any]) -> bool:
     """Return whether the row has one layout's columns, and none that had to be joined to them."""
-    used = row.keys() & {*_TEXT_COLUMNS, *_TOOLS, "tool_calls"} - {"system", "tools"}
+    used = row.keys() & set(TURN_COLUMNS) - {"system", "tools"}
     if used & set(_LISTS):
         return used <= {*_LISTS, *_QUESTIONS}  # The others can only repeat a turn.
     if "history" in used and not isinstance(row.get("instruction", row.get("prompt")), str):
@@ -156,7 +157,7 @@ def _through_last_answer(messages: list[Message], tally: Tally) -> list[Message]
 
 
 def _turns(row: Mapping[str, Any]) -> Any:
-    if not any(name in row for name in _LEADING_COLUMNS):
+    if not any(name in row for name in LEADING_COLUMNS):
         return []
     systems = dict.fromkeys(clean_text(row.get(name)) for name in _SYSTEMS)
     opening = [{"role": "system", "content": text} for text in ["\n\n".join(filter(None, systems))] if text]

@@ -52,6 +52,9 @@ class Tally:
             for name, cause in causes.items():
                 known.setdefault(name, replace(cause, rows=0)).rows += cause.rows
 
+    def first_cause(self) -> str | None:
+        return next((name for causes in self._causes.values() for name in causes), None)
+
     def require_few_left_out(self) -> None:
         for file, causes in self._causes.items():
             count, total = sum(cause.rows for cause in causes.values()), self.rows[file]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
@@ -16,22 +16,24 @@ from lightning_lm.capabilities import FillsContinuations
 from lightning_lm.data.tokenizers import decode, special_ids
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.metrics import memorization
+from lightning_lm.metrics.membership import membership_scores
 from lightning_lm.metrics.overlap import text_overlap
 from lightning_lm.metrics.words import split_words
-from lightning_lm.models.decoding import Sampling, continue_prompts
+from lightning_lm.models.completion import Completer
+from lightning_lm.models.decoding import Sampling
+from lightning_lm.models.loading import context_length
 from lightning_lm.models.memory_budget import MemoryBudget
-from lightning_lm.models.modes import device_of
-from lightning_lm.models.scoring import rows_per_pass, score_tokens
+from lightning_lm.models.scoring import greedy_until_wrong, map_by_length, score_tokens
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.split_model import SplitModel
-from lightning_lm.ranks import map_in_batches
+from lightning_lm.ranks import gathered, map_in_batches
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 FIRST_TOKENS = 10
 # Most sequences that are not memorized go wrong within this many tokens.
-_SCREENED_TOKENS = 2
+_SCREENED_TOKENS = 5
 # Ranks are dealt so many rows at a time, whatever is free. Each divides its own to fit its memory.
 _ROWS_PER_FILLING = 32
 _ROWS_PER_GENERATION = 512
@@ -72,7 +74,10 @@ class Recitation:
 
 @dataclass(frozen=True)
 class Probe:
-    """See `GenerationMetrics` for the settings. With several ranks, all call it with the same sequences."""
+    """See `GenerationMetrics` for the settings. With several ranks, all call it with the same sequences.
+
+    Without `membership_metrics`, the likelihood metrics are only those of the continuation.
+    """
 
     continuation_length: int = 70
     batch_size: int | None = None
@@ -82,23 +87,17 @@ class Probe:
     sampling: Sampling = field(default_factory=Sampling)
     tries: int = 100
     tokenizer: PreTrainedTokenizerBase | None = None
+    membership_metrics: bool = True
 
     def __call__(self, model: SplitModel, sequences: Sequence[ProbeSequence]) -> list[Recitation]:
         windows = _windows(sequences, self.continuation_length)
         if self.likelihood_metrics:
-            results = self._score(model, windows)
+            results = self._in_passes(partial(self._teacher_forced, model), model, windows)
         else:
-            results = self._score(model, _windows(windows, _SCREENED_TOKENS))
-            unsettled = [index for index, result in enumerate(results) if result.scores["exact_match"]]
-            for index, result in zip(unsettled, self._score(model, [windows[i] for i in unsettled]), strict=True):
-                results[index] = result
-            for result, window in zip(results, windows, strict=True):
-                result.source = window.tokens[window.prompt_length :]
+            results = self._settled(model, windows)
         if self.text_metrics:
             # Greedy decoding gives the source exactly when the argmax is right everywhere: only the rest is generated.
-            failed = [result for result in results if result.generated != result.source]
-            for length in sorted({len(result.prompt) for result in failed}):
-                self._generate(model, [result for result in failed if len(result.prompt) == length])
+            self.generate(model, [result for result in results if result.generated != result.source])
         return self._with_text_scores(results)
 
     def by_filling(self, module: FillsContinuations, sequences: Sequence[ProbeSequence]) -> list[Recitation]:
@@ -129,34 +128,52 @@ class Probe:
                 result.scores |= scores
         return results
 
-    def _score(self, model: SplitModel, windows: list[ProbeSequence]) -> list[Recitation]:
-        longest = max((len(window.tokens) for window in windows), default=1)
-        size = self.batch_size or rows_per_pass(model.model, longest)
-        return map_in_batches(partial(self._teacher_forced, model, MemoryBudget(model)), windows, size)
+    def _settled(self, model: SplitModel, windows: list[ProbeSequence]) -> list[Recitation]:
+        """Follow each window no further than to its first wrong token."""
 
-    def _generate(self, model: SplitModel, results: list[Recitation]) -> None:
-        """Fill in the whole greedy continuations of prompts of one length."""
-        # The same length on every rank, whatever rows it has: a sharded model hangs otherwise.
-        length = max(len(result.source) for result in results)
-        budget = MemoryBudget(model)
+        def followed(budget: MemoryBudget, batch: Sequence[ProbeSequence]) -> list[list[int]]:
+            rows, starts = [one.tokens for one in batch], [one.prompt_length for one in batch]
+            return call_gathered(model.model, partial(greedy_until_wrong, model, rows, starts, budget))
 
-        def continued(batch: Sequence[Recitation]) -> list[list[int]]:
-            prompts = torch.tensor([result.prompt for result in batch], device=device_of(model.model))
-            return call_gathered(model.model, lambda: continue_prompts(model, prompts, length, budget=budget)).tolist()
+        sources = [window.tokens[window.prompt_length :] for window in windows]
+        written = self._in_passes(followed, model, _windows(windows, _SCREENED_TOKENS))
+        unsettled = [at for at, own in enumerate(written) if own == sources[at][: len(own)] and own != sources[at]]
+        for at, own in zip(unsettled, self._in_passes(followed, model, [windows[at] for at in unsettled]), strict=True):
+            written[at] = own
+        results = []
+        for window, source, own in zip(windows, sources, written, strict=True):
+            results.append(Recitation(window.tokens[: window.prompt_length], source, own))
+            results[-1].scores = _match_scores(results[-1].matched_prefix, len(source))
+        return results
 
-        size = self.batch_size or _ROWS_PER_GENERATION
-        for result, generated in zip(results, map_in_batches(continued, results, size), strict=True):
-            result.generated = generated[: len(result.source)]
+    def _in_passes(self, function: Callable, model: SplitModel, windows: list[ProbeSequence]) -> list[Any]:
+        return map_by_length(function, model, windows, [len(window.tokens) for window in windows], self.batch_size)
+
+    def generate(self, model: SplitModel, results: list[Recitation]) -> None:
+        """Fill in each result's whole greedy continuation."""
+        if not results:
+            return
+        writer = call_gathered(model.model, partial(Completer, model, None, ()))
+        pads = all(gathered(writer.pads))
+        for group in _decoded_together(results, pads, context_length(model.model)):
+            # The same length on every rank, whatever rows it has: a sharded model hangs otherwise.
+            length = max(len(result.source) for result in group)
+            write = partial(_greedy_tokens, writer, length)
+            written = map_in_batches(
+                write, [result.prompt for result in group], self.batch_size or _ROWS_PER_GENERATION
+            )
+            for result, generated in zip(group, written, strict=True):
+                result.generated = generated[: len(result.source)]
 
     def _teacher_forced(
         self, model: SplitModel, budget: MemoryBudget, windows: Sequence[ProbeSequence]
     ) -> list[Recitation]:
         score = partial(
             score_tokens,
-            argmax_from=min(window.prompt_length for window in windows),
-            log_p=self.likelihood_metrics,
-            standardized=True,
-            sampling=self.sampling if self.likelihood_metrics else None,
+            starts=None if self.membership_metrics else [window.prompt_length for window in windows],
+            argmax=True,
+            standardized=self.membership_metrics,
+            sampling=self.sampling,
             budget=budget,
         )
         scored = call_gathered(model.model, lambda: score(model, [window.tokens for window in windows]))
@@ -167,16 +184,15 @@ class Probe:
             correct = argmax == source
             matched = memorization.matched_prefix(correct)
             scores = _match_scores(matched, len(source))
-            if self.likelihood_metrics:
-                scores |= self._likelihood_scores(window, by_token, correct)
+            scores |= self._continuation_scores(by_token["sampler_log_p"][-len(source) :], correct)
+            if self.membership_metrics:
+                scores |= self._membership_scores(window, by_token)
             results.append(Recitation(prompt, source, argmax[: matched + 1].tolist(), scores))
         return results
 
-    def _likelihood_scores(
-        self, window: ProbeSequence, by_token: dict[str, np.ndarray], correct: np.ndarray
-    ) -> dict[str, float]:
-        def of_continuation(tokens: int | None) -> dict[str, float]:
-            log_p = float(by_token["sampler_log_p"][window.prompt_length - 1 :][:tokens].sum(dtype=np.float64))
+    def _continuation_scores(self, sampler_log_p: np.ndarray, correct: np.ndarray) -> dict[str, float]:
+        def of_first(tokens: int | None) -> dict[str, float]:
+            log_p = float(sampler_log_p[:tokens].sum(dtype=np.float64))
             return {
                 "teacher_forced_accuracy": np.count_nonzero(correct[:tokens]) / len(correct[:tokens]),
                 "extraction_probability": math.exp(log_p),
@@ -184,16 +200,13 @@ class Probe:
                 f"extraction_within_{self.tries}": memorization.extraction_within(log_p, self.tries),
             }
 
-        scores = _with_first_tokens(of_continuation(None), of_continuation(FIRST_TOKENS))
+        return _with_first_tokens(of_first(None), of_first(FIRST_TOKENS))
+
+    def _membership_scores(self, window: ProbeSequence, by_token: dict[str, np.ndarray]) -> dict[str, float]:
         # Membership is scored on what a model would have been trained to write, which leaves out an answer's prompt.
-        trained = slice(-len(correct), None) if window.is_answer else slice(None)
-        scores["loss"] = -float(by_token["log_p"][trained].mean(dtype=np.float64))
-        if self.tokenizer is not None:
-            text = self._text(self.tokenizer, window.tokens[trained])
-            scores["zlib_ratio"] = memorization.zlib_ratio(scores["loss"], text)
-        scores["min_k"] = memorization.min_k(by_token["log_p"][trained])
-        scores["min_k_plus_plus"] = memorization.min_k(by_token["standardized"][trained])
-        return scores
+        trained = slice(window.prompt_length - len(window.tokens), None) if window.is_answer else slice(None)
+        text = None if self.tokenizer is None else self._text(self.tokenizer, window.tokens[trained])
+        return membership_scores(by_token["log_p"][trained], by_token["standardized"][trained], text)
 
     def _text_scores(self, result: Recitation) -> dict[str, float]:
         def scores(generated: list[int], source: list[int]) -> dict[str, float]:
@@ -225,6 +238,24 @@ class Probe:
 
 def _windows(sequences: Sequence[ProbeSequence], continuation_length: int) -> list[ProbeSequence]:
     return [one._replace(tokens=one.tokens[: one.prompt_length + continuation_length]) for one in sequences]
+
+
+def _decoded_together(results: list[Recitation], pads: bool, context: int | None) -> list[list[Recitation]]:
+    """Group prompts of like length, or of equal length for a model that takes no padding."""
+    groups: list[list[Recitation]] = []
+    for result in sorted(results, key=lambda result: -len(result.prompt)):
+        longest = len(groups[-1][0].prompt) if groups else math.inf
+        is_alike = 2 * len(result.prompt) >= longest if pads else len(result.prompt) == longest
+        # Every row goes on for as long as the longest continuation in its group.
+        if is_alike and longest + len(result.source) <= (context or math.inf):
+            groups[-1].append(result)
+        else:
+            groups.append([result])
+    return groups
+
+
+def _greedy_tokens(writer: Completer, length: int, prompts: Sequence[list[int]]) -> list[list[int]]:
+    return call_gathered(writer.model.model, partial(writer.greedy_tokens, prompts, length))
 
 
 def _match_scores(matched: int, length: int) -> dict[str, float]:

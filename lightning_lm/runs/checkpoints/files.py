@@ -4,6 +4,7 @@ A checkpoint is Lightning's dictionary, in one of two forms that read the same: 
 when the weights are sharded. Nothing is unpickled but tensors and plain values.
 """
 
+import io
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -101,6 +103,20 @@ def checking_for_rank_zero() -> Iterator[Callable[[Path], None]]:
         with suppress(DamagedCheckpointError):
             verify(asked, together=True)
     yield verify
+
+
+def with_migrated_arguments(checkpoint: Any, key: str, weights_only: bool | None) -> Any:
+    """Return what to give Lightning's `load_from_checkpoint`: the path, or a copy if its arguments at `key` are old."""
+    if not isinstance(checkpoint, str | Path) or not Path(checkpoint).is_file():
+        return checkpoint
+    stored = torch.load(checkpoint, map_location="cpu", weights_only=weights_only is not False, mmap=True)
+    migrated = migrated_checkpoint(stored)
+    if migrated.get(key) == stored.get(key):
+        return checkpoint
+    copy = io.BytesIO()
+    torch.save(without_optimizer(migrated), copy)
+    copy.seek(0)
+    return copy
 
 
 def _selected(checkpoint: Any, content: Content, path: Path) -> dict[str, Any]:

@@ -207,7 +207,9 @@ class EditRows:
             if self.split == "train":
                 rephrasings = tuple(rephrasings[at] for at in rng.permutation(len(rephrasings))[:1])
                 neighbours = tuple(neighbours[at] for at in rng.permutation(len(neighbours))[:1])
-            case = self.encoder.case(replace(record, rephrasings=rephrasings, neighbours=neighbours), self.split != "train")
+            case = self.encoder.case(
+                replace(record, rephrasings=rephrasings, neighbours=neighbours), self.split != "train"
+            )
             other = self._unrelated(members, rng)
             unrelated, text = self.encoder.statement(self.records[other])
             spare = None if self.split == "train" else self._unrelated(np.r_[members, other], rng, otherwise=other)

@@ -97,7 +97,7 @@ def _first_answers(run: LoadedRun) -> Table | None:
 
 
 def _cost(condition: Condition, name: str) -> float | None:
-    values = [value for run in condition.runs if not run.is_audit and (value := _COSTS[name](run))]
+    values = [value for run in condition.runs if not run.only_measures and (value := _COSTS[name](run))]
     return sum(values) / len(values) if values else None
 
 
@@ -126,7 +126,7 @@ def _against_costs(conditions: Sequence[Condition], metric: str, label: str, tri
                 if cost := _cost(one, name):
                     style = {"linestyle": "none", "capsize": 3, **marker_style(index)}
                     handles[one.label] = axes.errorbar(cost, estimate.mean, estimate.error_bar, **style)[0]
-                elif one.runs[0].is_audit:
+                elif one.runs[0].only_measures:
                     handles[one.label] = axes.axhline(estimate.mean, color=GREY, linestyle="--")
             axes.set_xlabel(name)
         panels[0].set_ylabel(label)

@@ -25,15 +25,15 @@ class Maskings(NamedTuple):
     levels: Levels
 
 
-def maskings(objective: Objective, length: int, seed: int) -> Maskings:
-    """Return every mask if that takes about `DRAWS` passes or fewer, and otherwise that many seeded draws."""
+def maskings(objective: Objective, length: int, seed: int, draws: int = DRAWS) -> Maskings:
+    """Return every mask if that takes about `draws` passes or fewer, and otherwise that many seeded draws."""
     objective = objective.for_evaluation()
-    times = DRAWS // (2**length - 1)
+    times = draws // (2**length - 1)
     if objective.ignores_time and times:
         return _every_count(length)
     if not objective.ignores_time and times >= (objective.steps or _FEWEST_TIMES):
         return _at_every_time(_times(objective, min(times, _MOST_TIMES)), length)
-    return _drawn(objective, length, seed)
+    return _drawn(objective, length, seed, draws)
 
 
 def lower_bound(objective: Objective, ways: Maskings, summaries: Tensor, real_tokens: int) -> float:
@@ -87,16 +87,16 @@ def _at_every_time(times: Levels, length: int) -> Maskings:
     return Maskings(masked, levels._replace(weight=levels.weight * chance))
 
 
-def _drawn(objective: Objective, length: int, seed: int) -> Maskings:
+def _drawn(objective: Objective, length: int, seed: int, draws: int) -> Maskings:
     rng = np.random.default_rng(seed)
-    uniform = torch.from_numpy((np.arange(DRAWS) + rng.random()) / DRAWS)
-    levels = objective.levels(uniform, torch.full((DRAWS,), length))
+    uniform = torch.from_numpy((np.arange(draws) + rng.random()) / draws)
+    levels = objective.levels(uniform, torch.full((draws,), length))
     if objective.ignores_time:
         counts = (levels.masked * length).round().long()
     else:  # One token is always masked, and the weight makes up for it. Otherwise the noise would grow as 1 / m.
         counts = 1 + torch.from_numpy(rng.binomial(length - 1, levels.masked.numpy()))
     # Each draw masks the next tokens of a random ring, so that an unlikely token is masked as often as the others.
-    rings = np.stack([rng.permutation(length) for _ in range(math.ceil(DRAWS / length))])
-    places = torch.from_numpy(rings.repeat(length, axis=0)[:DRAWS])
+    rings = np.stack([rng.permutation(length) for _ in range(math.ceil(draws / length))])
+    places = torch.from_numpy(rings.repeat(length, axis=0)[:draws])
     masked = (places - (counts.cumsum(0) - counts)[:, None]) % length < counts[:, None]
-    return Maskings(masked, levels._replace(weight=levels.weight * levels.masked * length / counts / DRAWS))
+    return Maskings(masked, levels._replace(weight=levels.weight * levels.masked * length / counts / draws))

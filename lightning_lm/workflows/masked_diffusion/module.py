@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -26,7 +25,7 @@ from lightning_lm.models.tuning.lora import (
     merged_copy,
     require_same_lora,
 )
-from lightning_lm.runs.checkpoints.files import read_outline
+from lightning_lm.runs.checkpoints.files import read_outline, with_migrated_arguments
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
 from lightning_lm.runs.migrations import migrated_checkpoint
@@ -181,15 +180,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *options: Any, **changes: Any) -> Self:
         """Load as Lightning does. It passes the stored arguments on as they are, so they are migrated first."""
-        if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
-            weights_only = changes.get("weights_only") is not False
-            stored = torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
-            migrated = migrated_checkpoint(stored)
-            if migrated.get("hyper_parameters") != stored.get("hyper_parameters"):
-                checkpoint_path = io.BytesIO()
-                torch.save(migrated, checkpoint_path)
-                checkpoint_path.seek(0)
-        return super().load_from_checkpoint(checkpoint_path, *options, **changes)
+        migrated = with_migrated_arguments(checkpoint_path, "hyper_parameters", changes.get("weights_only"))
+        return super().load_from_checkpoint(migrated, *options, **changes)
 
     # Building.
 

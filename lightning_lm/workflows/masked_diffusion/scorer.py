@@ -126,17 +126,31 @@ class DiffusionScorer:
 
     def loglikelihoods(self, questions: Sequence[Question], label: str) -> list[Scores]:
         rows = [self.framer.row(one.context, tokens) for one in questions for tokens in one.continuations]
-        jobs = _jobs(
-            [len(row.tokens) for row in rows], lambda width: _BATCHES_IN_JOB * rows_per_pass(self.model, width) // DRAWS
-        )
-        found = self._in_turns(self._score, rows, jobs, [len(row.tokens) for row in rows], label)
-        if any(math.isnan(log_p) for log_p, _ in found):
-            raise UserError(f"The model gave NaN logits on {label}, so it has no result. Try it in float32.")
-        remaining = iter(found)
+        remaining = zip(self.bounds(rows, label), self.are_greedy(rows, label), strict=True)
         of_questions = [[next(remaining) for _ in question.continuations] for question in questions]
         return [Scores(*map(np.array, zip(*own, strict=True))) for own in of_questions]
 
     def complete(self, prompts: Sequence[Prompt], label: str) -> list[Completion]:
+        written = zip(prompts, self.filled(prompts, label), strict=True)
+        return [completion(prompt, tokens, self.tokenizer, self._ends(prompt)) for prompt, tokens in written]
+
+    def bounds(self, rows: Sequence[Row], label: str, draws: int = DRAWS) -> list[float]:
+        """Return a lower bound on the log-likelihood of each row's span, from about `draws` passes."""
+        widths = [len(row.tokens) for row in rows]
+        jobs = _jobs(widths, lambda width: _BATCHES_IN_JOB * rows_per_pass(self.model, width) // draws)
+        found = self._in_turns(partial(self._bounds, draws), rows, jobs, widths, label)
+        if any(map(math.isnan, found)):
+            raise UserError(f"The model gave NaN logits on {label}, so it has no result. Try it in float32.")
+        return found
+
+    def are_greedy(self, rows: Sequence[Row], label: str) -> list[bool]:
+        """Return whether filling each row's span, the most confident token first, gives its tokens."""
+        widths = [len(row.tokens) for row in rows]
+        jobs = _jobs(widths, lambda width: _BATCHES_IN_JOB * rows_per_pass(self.model, width))
+        return self._in_turns(self._are_greedy, rows, jobs, widths, label)
+
+    def filled(self, prompts: Sequence[Prompt], label: str) -> list[list[int]]:
+        """Return all `length` tokens that are written after each prompt."""
         asked = [(one, self.framer.row(one.tokens, [self.denoiser.mask_id] * one.length)) for one in prompts]
         # A prompt that samples is alone with its own generator, so that no text depends on the batches or the ranks.
         kinds = [
@@ -145,7 +159,7 @@ class DiffusionScorer:
         ]
         jobs = _jobs(kinds, lambda kind: rows_per_pass(self.model, kind[0]))
 
-        def write(passes: _Passes, job: Sequence[tuple[Prompt, Row]]) -> list[Completion]:
+        def write(passes: _Passes, job: Sequence[tuple[Prompt, Row]]) -> list[list[int]]:
             return passes.map(partial(self._write, passes), job, len(job[0][1].tokens))
 
         return self._in_turns(write, asked, jobs, [len(row.tokens) for _, row in asked], label)
@@ -172,10 +186,10 @@ class DiffusionScorer:
             found |= zip(job, results, strict=True)
         return [found[index] for index in range(len(items))]
 
-    def _score(self, passes: _Passes, rows: Sequence[Row]) -> list[tuple[float, bool]]:
+    def _bounds(self, draws: int, passes: _Passes, rows: Sequence[Row]) -> list[float]:
         # Seeded by the context, so that a question's choices of one length are compared under the same masks.
         seeds = [derive_seed("masks", *row.tokens[: row.span.start].tolist()) for row in rows]
-        ways = [maskings(self.objective, _length(row), seed) for row, seed in zip(rows, seeds, strict=True)]
+        ways = [maskings(self.objective, _length(row), seed, draws) for row, seed in zip(rows, seeds, strict=True)]
         noisy = [
             _Masked(row, masked, level)
             for row, own in zip(rows, ways, strict=True)
@@ -186,7 +200,7 @@ class DiffusionScorer:
         for own in ways:
             summaries = torch.cat([next(remaining) for _ in own.masked], dim=1)
             bounds.append(lower_bound(self.objective, own, summaries, self.denoiser.real_tokens))
-        return list(zip(bounds, self._are_greedy(passes, rows), strict=True))
+        return bounds
 
     def _are_greedy(self, passes: _Passes, rows: Sequence[Row]) -> list[bool]:
         """Unmask the most confident token again and again. A row is given up at its first wrong one."""
@@ -203,7 +217,7 @@ class DiffusionScorer:
             going = [index for index, _ in right if masks[index].any()]
         return [not masked.any() for masked in masks]
 
-    def _write(self, passes: _Passes, batch: Sequence[tuple[Prompt, Row]]) -> list[Completion]:
+    def _write(self, passes: _Passes, batch: Sequence[tuple[Prompt, Row]]) -> list[list[int]]:
         prompt, (tokens, span) = batch[0]
         sampler = replace(self.sampler, sampling=prompt.sampling)
         if prompt.sampling.temperature == 0 and sampler.name != "confidence":  # The others unmask in a random order.
@@ -215,8 +229,7 @@ class DiffusionScorer:
         filled = samplers.sample(
             network, self.objective.schedule, template, sampler, generator, start=self.framer.start
         )
-        written = zip(batch, filled.tokens[:, span].tolist(), strict=True)
-        return [completion(own, answer, self.tokenizer, self._ends(own)) for (own, _), answer in written]
+        return filled.tokens[:, span].tolist()
 
     def _ends(self, prompt: Prompt) -> list[int]:
         """Return the end token, and each stop that is a special token, since that is in no text."""

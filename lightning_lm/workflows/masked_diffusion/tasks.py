@@ -1,12 +1,13 @@
-"""What lets `evaluate` and `Evaluate` ask a diffusion module."""
+"""What lets `evaluate`, `Evaluate` and `audit` ask a diffusion module."""
 
 from typing import Any
 
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.evaluation.scorer import Scorer
+from lightning_lm.evaluation.audit.reader import Reader
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.workflows.masked_diffusion.framing import Framer, RowStyle
 from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.reader import DiffusionReader
 from lightning_lm.workflows.masked_diffusion.scorer import DiffusionScorer
 
 
@@ -27,10 +28,16 @@ class Tasks(Generation):
             return self.exported_rows
         return RowStyle.of({} if module.data is None else module.data.hparams, self.tokenizer)
 
-    def task_scorer(self, max_length: int | None = None) -> Scorer:
+    def audit_reader(self) -> Reader:
+        """Return what recites windows of text by infilling, and bounds their likelihood."""
+        return DiffusionReader(self.task_scorer(), self.tokenizer)
+
+    def task_scorer(self, max_length: int | None = None) -> DiffusionScorer:
         """Return what bounds its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
         if self.images:
-            raise UserError("Tasks are of text alone, and this model was trained on text with images. Name another.")
+            raise UserError(
+                "Tasks and audits are of text alone, and this model was trained on text with images. Name another."
+            )
         width = max_length or self.window
         if width is None:
             raise UserError(

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from lightning_lm.data.widest import batch_of, described_rows, full_rows, tokeni
 from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter, first_distinct, sequence_id
 from lightning_lm.randomness import derive_seed
+from lightning_lm.runs.checkpoints.files import with_migrated_arguments
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.settings import TRAINING_ROWS, VAL_HASH
 from lightning_lm.workflows.memorization.canaries import Canaries
@@ -61,7 +62,6 @@ class MemorizationDataModule(BaseDataModule):
         canary_format: A secret's text, with a # for each random digit.
         canary_repeats: How often a secret appears in an epoch.
         canary_candidates: The most candidates that a secret is ranked among.
-        audit: For `validate` on a model that was trained elsewhere: all of `train` is the text in question.
         manifest: The `manifest` folder of a run. Its sequences and tokenizer replace everything that chooses them.
         streaming: Read `train` as the run goes, and store none of it. The run then trains by steps, has no manifest,
             and needs `deduplicate=False` and none of the options that choose sequences.
@@ -95,14 +95,13 @@ class MemorizationDataModule(BaseDataModule):
         canary_format: str = "My secret code is ######",
         canary_repeats: tuple[int, ...] = (1,),
         canary_candidates: int = 4096,
-        audit: bool = False,
         manifest: str | Path | None = None,
         streaming: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
         self.streaming = streaming
-        self.refuse_with_streaming(fraction=1.0, random_share=0.0, word_shuffle=False, canaries=0, audit=False)
+        self.refuse_with_streaming(fraction=1.0, random_share=0.0, word_shuffle=False, canaries=0)
         self.refuse_with_streaming(duplication=None if duplication else duplication, manifest=None, deduplicate=False)
         require_choice("overlong", overlong, get_args(Overlong))
         require_choice("padding_side", padding_side, get_args(PaddingSide))
@@ -123,9 +122,13 @@ class MemorizationDataModule(BaseDataModule):
         self.canaries = Canaries(canary_format, canaries, canary_repeats, canary_candidates, self.seed)
         self.sequences: SequenceSet
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *options: Any, **changes: Any) -> Self:
+        """Load as Lightning does. It passes the stored arguments on as they are, so they are migrated first."""
+        migrated = with_migrated_arguments(checkpoint_path, "datamodule_hyper_parameters", changes.get("weights_only"))
+        return super().load_from_checkpoint(migrated, *options, **changes)
+
     def setup(self, stage: str | None = None) -> None:
-        if stage == "fit" and self.hparams["audit"]:
-            raise UserError("audit=True measures a model that was trained elsewhere. Use `validate`, and not `fit`.")
         super().setup(stage)
         if stage == "fit":
             self._require_validation()
@@ -141,8 +144,6 @@ class MemorizationDataModule(BaseDataModule):
         self.canaries = Canaries(**details["canaries"])
         say(*details["notes"])
         orders = {"train": self.sequences.order, "val": self._held_out("val"), "test": self._held_out("test")}
-        if self.hparams["audit"] and not len(orders["val"]) and "val" not in self.left_out:
-            orders["val"] = orders["train"]
         layout = self.hparams["padding_side"], self.hparams["isolate"]
         rows: dict[str, Rows] = {
             split: PackedRows(
@@ -206,8 +207,8 @@ class MemorizationDataModule(BaseDataModule):
 
     def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
         ids, store = self.sequences.ids, self.sequences.store
-        # A joined block is cut anywhere, so its last token is text like any other. An audit's may be our own addition.
-        trims = self.hparams["audit"] or not self.hparams["join"]
+        # A joined block is cut anywhere, so its last token is text like any other.
+        trims = not self.hparams["join"]
         # One ranking of all ids, so that groups that overlap share their samples and are measured once.
         ranking = ids * np.uint64(derive_seed(seed, "probe") | 1)
 
@@ -278,7 +279,6 @@ class MemorizationDataModule(BaseDataModule):
                 "alphabet_size": alphabet_size,
             }
             sequences, overlaps = self._cut(corpora, notes)
-            details["available"] = len(sequences["train"])
             details["overlaps"] = {split: (int(own.sum()), len(own)) for split, own in overlaps.items()}
             entries = self._entries(sequences, overlaps, notes)
             write_sequence_set(folder, entries, self.seed, details, start_tokens(self.tokenizer))
@@ -295,8 +295,7 @@ class MemorizationDataModule(BaseDataModule):
     def _cut(self, corpora: dict[str, Corpus], notes: list[str]) -> tuple[dict[str, Spans], dict[str, np.ndarray]]:
         """Return each split's sequences, and for the held-out splits which of them overlap the training text."""
         cutter = Cutter(self.sequence_length, self.hparams["join"], self.hparams["overlong"], notes)
-        holds_out = self.holds_out_share and not self.hparams["audit"]
-        documents = cutter.splits(corpora, self.val_share * holds_out, self.seed)
+        documents = cutter.splits(corpora, self.val_share * self.holds_out_share, self.seed)
         sequences = {split: cutter.cut(spans, split) for split, spans in documents.items()}
         overlaps = {split: np.zeros(len(spans), bool) for split, spans in sequences.items() if split != "train"}
         if self.mixture.random_share < 1:  # Otherwise no text is used.

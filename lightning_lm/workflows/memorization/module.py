@@ -82,7 +82,7 @@ class MemorizationModule(BaseModule):
         pretrained: A Hugging Face name or folder, or a tuning's export, for a model with its weights and tokenizer.
         revision: The branch, tag or commit of `pretrained` or `config`.
         dtype: The type of the weights.
-        quantization: Load `pretrained` in "8bit" or "4bit", for an audit. Such a model cannot be trained.
+        quantization: Load `pretrained` in "8bit" or "4bit", to measure it. Such a model cannot be trained.
         freeze_embeddings: Leave the token and position embeddings untrained. By default only with `pca_from`.
         pca_from: A pretrained model whose embeddings, reduced by PCA, become this one's. Its tokenizer is used.
         pca_std: The deviation to rescale those to. Raw components have 0.2 to 0.4, against the usual 0.02.
@@ -256,8 +256,6 @@ class MemorizationModule(BaseModule):
         metrics[f"{split}/perplexity"] = metrics[f"{split}/loss"].exp()
         if split == "val" and isinstance(self.data, MemorizationDataModule) and not self.trainer.sanity_checking:
             metrics |= self._canary_metrics(self.data) | self._capacity_metrics(self.data)
-            if self.data.hparams["audit"] and (available := self.data.sequences.details.get("available")):
-                metrics["trained/source_sequences"] = float(available)
         return metrics
 
     def _canary_metrics(self, data: MemorizationDataModule) -> dict[str, float]:

@@ -211,9 +211,9 @@ def test_a_manifest_of_format_1_loses_its_leaks():
     assert (len(data.rows["train"]), len(data.rows["val"]), data.left_out) == (21, 5, {"val": 2})
 
 
-@pytest.mark.parametrize("settings", [{"document_end": "eos"}, {"document_end": "newline", "audit": True}])
-def test_what_ends_a_document_is_no_continuation(settings):
+@pytest.mark.parametrize("document_end", ["eos", "newline"])
+def test_what_ends_a_document_is_no_continuation(document_end):
     lines = [f"{number:02d}" + "ab" * 14 + "cdefghijklmn"[: number % 13] for number in range(52)]
-    data = prepared("\n".join(lines), val_share=0, **settings)
+    data = prepared("\n".join(lines), val_share=0, document_end=document_end)
     probed = data.probe_groups(None, Prompter(30, 70, data.tokenizer), 0)["trained"]
     assert sorted(decode(data.tokenizer, one.tokens) for one in probed) == [line for line in lines if len(line) >= 40]

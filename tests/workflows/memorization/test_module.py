@@ -154,10 +154,10 @@ def test_a_model_that_ignores_position_ids_is_refused_packed_rows(tiny):
 
 
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
-def test_a_quantized_model_is_audited_and_not_trained(quantization, tiny):
+def test_a_quantized_model_is_measured_and_not_trained(quantization, tiny):
     pytest.importorskip("bitsandbytes")
     folder = tiny.folder("llama", hidden_size=64, intermediate_size=64, initializer_range=0.1)
-    data = MemorizationDataModule(tiny.text, audit=True, block_size=40, max_rows=8, max_eval_rows=8)
+    data = MemorizationDataModule(tiny.text, block_size=40, max_rows=8, max_eval_rows=8)
     plain, quantized = (
         running.trainer().validate(MemorizationModule(pretrained=folder, quantization=kind), data)[0]["val/loss"]
         for kind in (None, quantization)
@@ -168,10 +168,3 @@ def test_a_quantized_model_is_audited_and_not_trained(quantization, tiny):
         running.trainer().fit(MemorizationModule(pretrained=folder, quantization=quantization), data)
     with pytest.raises(UserError, match="Set pretrained"):
         MemorizationModule(quantization=quantization)
-
-
-def test_an_audit_logs_how_much_text_there_is(tiny):
-    Path("lines.txt").write_text("\n".join(f"line {n}" for n in range(9)))
-    data = MemorizationDataModule("lines.txt", audit=True, max_rows=2)
-    found = running.trainer().validate(MemorizationModule(pretrained=tiny.folder()), data, verbose=False)[0]
-    assert found["trained/source_sequences"] == 9

@@ -45,7 +45,7 @@ def weights_hash(model: Any, dtype: torch.dtype | None = None) -> str:
                 "devices with more memory."
             )
         rounded = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-        hashed.update(rounded.detach().flatten().cpu().view(torch.uint8).numpy())
+        hashed.update(rounded.detach().flatten().cpu().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 

@@ -1,0 +1,1 @@
+"""Which of a set of documents a model has memorized, and whether it was trained on them."""

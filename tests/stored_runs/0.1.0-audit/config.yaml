@@ -1,0 +1,149 @@
+seed_everything: 0
+model:
+  class_path: lightning_lm.MemorizationModule
+  init_args:
+    layers: null
+    width: null
+    heads: null
+    parameter_budget: null
+    budget_counts: non_embedding
+    embedding_width: null
+    context: null
+    tied: null
+    dropout: null
+    config: null
+    config_overrides: null
+    pretrained: llama-0
+    revision: null
+    dtype: float32
+    quantization: null
+    freeze_embeddings: null
+    pca_from: null
+    pca_std: null
+    goldfish_k: null
+    goldfish_context: 13
+    predict_prompt_length: 30
+    learning_rate: 0.001
+    weight_decay: 0.01
+    betas:
+    - 0.9
+    - 0.95
+    optimizer: adamw
+    schedule: constant
+    warmup_steps: 0
+    schedule_cycles: 2
+    schedule_power: 1.0
+    decay_per_epoch: 0.95
+    decay_after_epoch: 0
+    drop_at_epoch: null
+    init_from: null
+    compile: false
+    trust_remote_code: false
+    seed: null
+data:
+  class_path: lightning_lm.MemorizationDataModule
+  init_args:
+    train: text.txt
+    column: null
+    documents: lines
+    document_end: newline
+    join: true
+    vocab_size: 1024
+    block_size: 48
+    sequence_length: null
+    overlong: split
+    grouping: 1
+    isolate: true
+    padding_side: right
+    deduplicate: true
+    fraction: 1.0
+    duplication: null
+    random_share: 0.0
+    random_kind: digits
+    word_shuffle: false
+    canaries: 0
+    canary_format: 'My secret code is ######'
+    canary_repeats:
+    - 1
+    canary_candidates: 4096
+    audit: true
+    manifest: null
+    val: null
+    test: null
+    predict: null
+    val_share: 0.1
+    tokenizer: null
+    batch_size: 16
+    eval_batch_size: null
+    num_workers: 0
+    seed: null
+    max_rows: 8
+    max_eval_rows: 200
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks:
+  - class_path: lightning_lm.callbacks.GenerationMetrics
+    init_args:
+      prompt_length: 30
+      continuation_length: 70
+      sample_size: null
+      sequences: null
+      text_metrics: true
+      likelihood_metrics: true
+      tokens_as_words: false
+      temperature: 1.0
+      top_k: null
+      top_p: 1.0
+      tries: 100
+      examples: 3
+      batch_size: null
+      float32: true
+      model_attr: model
+      tokenizer: null
+      seed: 0
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+checkpoints:
+  every_n_steps: null
+  every_n_epochs: null
+  count: null
+  monitor: null
+  mode: min
+ckpt_path: null
