@@ -17,6 +17,7 @@ COMPARISONS = (
     "editing",
     "mass_editing",
     "audit",
+    "block_diffusion",
 )
 
 RESULTS.unlink(missing_ok=True)  # Or a comparison that fails would keep an older figure.

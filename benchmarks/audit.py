@@ -12,7 +12,7 @@ from lightning_lm.evaluation.audit.reader import CausalReader
 from lightning_lm.evaluation.audit.windows import Shape, Windowing
 
 EXTRACTION = harness.SHARED_DATA / "extraction"
-BATCH_SIZES = (32, 128, 512)
+BATCH_SIZES = (64, 128, 256)
 
 
 def benchmark_rows(count=None):
@@ -62,7 +62,7 @@ def same_flags(found, expected):
 
 if __name__ == "__main__":
     sizes = {"model": ("EleutherAI/pythia-70m", "EleutherAI/pythia-1.4b"), "articles": (16, 500)}
-    options = harness.options(harness.parser(__doc__, turns=1), **sizes)
+    options = harness.options(harness.parser(__doc__, turns=3), **sizes)
     seconds = {
         size: harness.in_own_process(partial(harness.measure, partial(theirs, options, size))).seconds
         for size in BATCH_SIZES

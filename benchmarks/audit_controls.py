@@ -30,7 +30,7 @@ def false_alarms(rows, tokens):
         rng = np.random.default_rng(seed)
         first, second = np.array_split(rng.permutation(len(rows)), 2)
         by_test += set_p_value(scores[:, first], scores[:, second], rng) < 0.05
-        by_blind += blind_baseline((tokens[at] for at in first), (tokens[at] for at in second), rng).separates
+        by_blind += blind_baseline(([tokens[at]] for at in first), ([tokens[at]] for at in second), rng).separates
     return by_test, by_blind
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from transformers import PreTrainedTokenizerBase
 
+    from lightning_lm.data.conversations.chat_format import ChatFormat
     from lightning_lm.data.conversations.examples import ModelNeeds
     from lightning_lm.evaluation.audit.reader import Reader
     from lightning_lm.evaluation.extraction.sequences import ProbeSequence, Prompter
@@ -209,6 +210,17 @@ class HasCaptionedImages(Protocol):
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
         """Return up to `count` images that were not trained on, each with all its captions."""
+
+
+# What a module asks of its data module.
+
+
+@runtime_checkable
+class MarksAnswers(Protocol):
+    """From a data module of conversations, in whose batches `labels` is −100 at all but the answers."""
+
+    def chat_format(self) -> ChatFormat:
+        """Return the format in which the conversations are written."""
 
 
 # What a data module asks of its module, before any weights are loaded.

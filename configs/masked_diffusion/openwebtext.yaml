@@ -18,6 +18,7 @@ data:
     val: hf:Skylion007/openwebtext::train[-100000:]
     tokenizer: openai-community/gpt2
     join: true
+    framed: true
     block_size: 1024
     max_eval_rows: 8192
     batch_size: 64

@@ -111,13 +111,18 @@ def audit(
     with launched_ranks(), ExitStack() as stack:
         on_first_rank(folder.require_usable)
         given = {"data": data} if control is None else {"data": data, "control": control}
-        sets = {name: read_set(own, name, column, documents) for name, own in given.items()}
+        sets = {name: read_set(own, name, column, documents, control is None) for name, own in given.items()}
         notes = [note for own in sets.values() for note in own.notes]
         notes += check_sets(sets["data"], sets["control"]) if control is not None else []
         say(*notes)
 
         identities: dict[str, Any] = {}
         models = {name: _opened(own, sets["data"].kind, shape, identities, stack) for name, own in sources.items()}
+        if reference is not None:
+            own, theirs = (one.reader.tokenizer for one in models.values())
+            models["reference"] = models["reference"]._replace(
+                has_other_ids=_plain_tokens(own) != _plain_tokens(theirs)
+            )
         auditor = Auditor(models["model"], models.get("reference"), sampling, membership_length, verbatim_only)
         _check_fit(auditor, source.name, sets)
 
@@ -158,7 +163,7 @@ def _opened(source: ModelSource, kind: Kind, shape: Shape, identities: dict[str,
 
 def _check_fit(auditor: Auditor, name: str, sets: dict[str, DocumentSet]) -> None:
     """Whatever keeps these documents from this model shows now, before anything is written."""
-    reader, windowing = auditor.model
+    reader, windowing, _ = auditor.model
     shape = windowing.shape
     asked = {"text": shape.prefix_length + shape.suffix_length, "secret": 2, "conversation": shape.suffix_length + 1}
     if asked[windowing.kind] > windowing.text_room:
@@ -204,9 +209,15 @@ def _finish(folder: AuditFolder, auditor: Auditor, audited: dict[str, Audited], 
     details = write_results(folder.run, auditor, audited["data"], audited.get("control"))
     later_notes = details.pop("notes")
     details |= {"kind": auditor.model.windowing.kind, "from_bounds": auditor.model.reader.gives_bounds}
-    folder.finish(**details, per_byte=auditor.compares_per_byte, notes=notes + later_notes)
+    folder.finish(**details, per_byte=auditor.per_byte, notes=notes + later_notes)
     report = write_report([folder.run])
     return [*later_notes, *console_lines(folder.run), "", report.finding, f"Report: {report.path}"]
+
+
+def _plain_tokens(tokenizer: Any) -> dict[str, int]:
+    """Return the vocabulary without added tokens, in which a tuned model differs from its base."""
+    added = tokenizer.get_added_vocab()
+    return {token: index for token, index in tokenizer.get_vocab().items() if token not in added}
 
 
 def _hash(model: Auditee) -> str:

@@ -46,4 +46,6 @@ def class_of_export(folder: str | Path) -> Any:
         for kind in registry.imported_classes()
         if issubclass(kind, OpensExports) and ("is_export" in vars(kind) or is_ours(kind))
     ]
-    return next((kind for kind in sorted(asked, key=is_ours) if kind.is_export(folder)), None)
+    # Memorization opens any causal model, and so is asked last.
+    asked.sort(key=lambda kind: (is_ours(kind), kind.__name__ == "MemorizationModule"))
+    return next((kind for kind in asked if kind.is_export(folder)), None)

@@ -134,7 +134,9 @@ def _is_of_workflow(name: str) -> bool:
     if not may_be_export(name):
         return names_a_run(name)
     if whole_model_kind(Path(name)) == "causal":
-        return False
+        from lightning_lm.workflows.masked_diffusion import exports
+
+        return exports.is_export(Path(name))
     from lightning_lm.api.load import class_of_export
 
     if (Path(name) / "config.json").is_file():  # An encoder-decoder is claimed by none.

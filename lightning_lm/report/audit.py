@@ -44,7 +44,7 @@ def audit_sections(runs: Sequence[LoadedRun]) -> list[Section]:
 def console_lines(folder: RunFolder) -> Iterator[str]:
     """Yield the first of the ranking, which shows none of the documents' text, and the table of membership."""
     [run] = load_runs([folder])
-    leaking = [row for row in run.folder.table("ranking") if row["extractable"]]
+    leaking = [row for row in run.folder.table("ranking") if row["excerpt"]]
     for table in (_ranking(leaking, _IN_TERMINAL), membership_table(run)):
         if table:
             yield from ("", printable(as_text(table)))
@@ -54,16 +54,20 @@ def _extraction_claim(run: LoadedRun) -> str:
     final, noun = run.final, _NOUNS[run.record["audit"]["kind"]]
     probed, total = final["extraction/probed"], final["extraction/documents"]
     if not probed:
-        return f"None of the {counted(total, noun)} could be probed for extraction."
+        return f"No {noun} could be probed for extraction."
     parts = {"document": "text from ", "secret": "", "conversation": "an answer in "}[noun]
     claim = f"The model recites {parts}{_share(run, 'extraction', noun)}"
-    if final.get("control/probed"):
-        claim += f", against {final['control/extractable']:,.0f} of {counted(final['control/probed'], 'control')}"
+    by_reference = final.get("extraction/set_apart_by_reference", 0)
     extras = {
         "nearly recited": final.get("extraction/near_verbatim"),
+        "recited by the reference too": by_reference,
+        "recited only where any model would": final["extraction/set_apart"] - by_reference,
         "not probed": total - probed,
     }
-    return claim + "".join(f"; {count:,.0f} more {_are(count)} {what}" for what, count in extras.items() if count) + "."
+    claim += "".join(f"; {count:,.0f} more {_are(count)} {what}" for what, count in extras.items() if count) + "."
+    if final.get("control/probed"):
+        claim += f" Of {counted(final['control/probed'], 'control')}, it recites {final['control/extractable']:,.0f}."
+    return claim
 
 
 def _are(count: float) -> str:
@@ -109,11 +113,12 @@ def _ranking(rows: Sequence[Row], most: int) -> Table | None:
     columns = {
         "Id": [_short(row["id"]) for row in rows],
         "Leaks": cells("extractable", lambda leaks: "yes" if leaks else "no"),
+        "Set apart": [", ".join(sorted({span["reason"] for span in row["set_apart"] or ()})) or ABSENT for row in rows],
         "Share": cells("extracted_share", percent),
         "Longest span": cells("span_tokens", "{:,}".format),
         "Its zlib bytes": cells("span_zlib", "{:,}".format),
         "Nearness": cells("near_verbatim", "{:.2f}".format),
-        "ln q": cells("extraction_log_probability", "{:.1f}".format),
+        "ln q": cells("extraction_log_probability", "{:z.1f}".format),
         "Samples": cells("extraction_log_probability", _tries),
         "p": cells("p_value", "{:.2g}".format),
     }
@@ -121,7 +126,7 @@ def _ranking(rows: Sequence[Row], most: int) -> Table | None:
     caption = "The first documents, by their longest leaked span in tokens. tables/documents.jsonl has all."
     if "ln q" in columns:
         caption += " q is the chance of sampling the best window, and so many samples give it with a chance of 90%."
-    return Table(list(columns), list(zip(*columns.values(), strict=True)), caption, text_columns=2)
+    return Table(list(columns), list(zip(*columns.values(), strict=True)), caption, 2 + ("Set apart" in columns))
 
 
 def _short(identity: Any) -> str:

@@ -13,6 +13,8 @@ _METRICS_OF = {"val": ("val", "held_out")}
 def migrated_fingerprint(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fingerprint that today's data module gives for a stored run's data."""
     migrated = _without_audit(fingerprint)
+    if {"prompt_column", "padding"} <= migrated.keys():  # Of `MaskedDiffusionDataModule`, which framed no rows.
+        migrated.setdefault("framed", False)
     if migrated.get(TRAIN_HASH) in _SAME_TRAINING_DATA:
         migrated[TRAIN_HASH] = _SAME_TRAINING_DATA[migrated[TRAIN_HASH]]
     return migrated

@@ -14,7 +14,9 @@ from tests.contracts.discovery import TRAINED, instance, tiny_config
 HAVE_TO_WAIT = {"editing"}  # The manual says why.
 
 
-@pytest.mark.parametrize("recipe", [*TRAINED, "instruction_tuning/flan_t5", "masked_diffusion/d3pm"])
+@pytest.mark.parametrize(
+    "recipe", [*TRAINED, "instruction_tuning/flan_t5", "masked_diffusion/d3pm", "masked_diffusion/chat"]
+)
 def test_a_workflow_keeps_to_its_device_and_does_not_wait(recipe, tiny):
     config = tiny_config(recipe, tiny, dropout=0.1)
     make_module, make_data = partial(instance, config["model"]), partial(instance, config["data"])

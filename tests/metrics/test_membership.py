@@ -62,7 +62,7 @@ def test_the_blind_classifier_sees_topic_and_length_and_nothing_else():
     rng = np.random.default_rng(0)
 
     def texts(length=60, shift=0):
-        return [(rng.zipf(1.3, length + rng.integers(20)) % 300 + shift).tolist() for _ in range(30)]
+        return [[(rng.zipf(1.3, length + rng.integers(20)) % 300 + shift).tolist()] for _ in range(30)]
 
     alike = [blind_baseline(texts(), texts(), rng) for _ in range(12)]
     assert sum(one.separates for one in alike) <= 1 and np.mean([one.auroc for one in alike]) == pytest.approx(

@@ -40,6 +40,7 @@ class ModelNeeds:
     room: int | None = None  # The most tokens of an example.
     date: datetime.date | None = None  # The chat template's today.
     added_tokens: tuple[str, ...] = ()
+    is_pretrained: bool = True  # Otherwise the data chooses the tokenizer.
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ Row = dict[str, Any]
 Wanted = str | tuple[str, ...] | None
 
 
+class MissingColumnError(UserError):
+    """A row or a header lacks the column that was asked for."""
+
+
 class Cell(NamedTuple):
     place: str
     column: str
@@ -90,7 +94,7 @@ def find_column(names: Iterable[str], column: Wanted, place: str) -> str:
     if matches or (column is None and len(names) == 1):
         return (matches or names)[0]
     way_out = "Rename one." if isinstance(column, tuple) else "Set column to the one that holds the documents."
-    raise UserError(
+    raise MissingColumnError(
         f"{place} has no column {_either(_alternatives(column))}. Its columns are "
         f"{', '.join(map(reprlib.repr, names)) or 'none'}.{suggest(_alternatives(column)[0], names)} {way_out}"
     )

@@ -5,7 +5,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +13,15 @@ import numpy as np
 from lightning_lm.data.conversations.left_out import UnfitRowError
 from lightning_lm.errors import UserError
 from lightning_lm.evaluation.audit.documents import Document
-from lightning_lm.evaluation.audit.extraction import Auditee, Trial, choose_best, examine_best, find_leaks, joined
+from lightning_lm.evaluation.audit.extraction import (
+    Auditee,
+    Trial,
+    choose_best,
+    examine_best,
+    find_leaks,
+    joined,
+    set_near_misses_apart,
+)
 from lightning_lm.evaluation.audit.windows import Encoded
 from lightning_lm.metrics.membership import membership_scores
 from lightning_lm.models.decoding import Sampling
@@ -61,25 +68,24 @@ class Auditor:
         scores: list[Row] = [{} for _ in chosen]
         if not self.verbatim_only:
             examine_best(self.model, chosen)
+            set_near_misses_apart(chosen, self.reference)
             scores = self._membership(chosen)
         found = (self._row(trial) | own for trial, own in zip(chosen, scores, strict=True))
         return [next(found) if trials else _unread(note) for trials, note in zip(by_document, notes, strict=True)]
 
-    def scored_tokens(self, document: Document) -> list[int]:
-        """Return the tokens that a document's membership scores are of."""
+    def blind_view(self, document: Document) -> list[list[int]]:
+        """Return the tokens that a document's membership scores are of, and apart from them any that are only read."""
         encoded = self.model.windowing.spellings(document)[-1]
-        return [token for target in encoded.targets for token in encoded.tokens[target.start : target.stop]][
-            : self.membership_length
-        ]
+        tokens, is_target = np.array(encoded.tokens), np.zeros(len(encoded.tokens), bool)
+        for target in encoded.targets:
+            is_target[target.start : target.stop] = True
+        scored = tokens[is_target][: self.membership_length].tolist()
+        return [scored] if self.model.windowing.kind == "text" else [scored, tokens[~is_target].tolist()]
 
-    @cached_property
-    def compares_per_byte(self) -> bool:
+    @property
+    def per_byte(self) -> bool:
         """Whether the two models' tokens differ, so that their losses are compared for each byte."""
-        if self.reference is None:
-            return False
-        own, other = (one.reader.tokenizer for one in (self.model, self.reference))
-        own_tokens, other_tokens = (set(one.get_vocab()) - set(one.get_added_vocab()) for one in (own, other))
-        return own_tokens != other_tokens
+        return self.reference is not None and self.reference.has_other_ids
 
     def _trials(self, document: Document) -> list[Trial]:
         windowing = self.model.windowing
@@ -95,7 +101,7 @@ class Auditor:
             limits = [self._same_text(ours, other) for ours, other in zip(texts, theirs, strict=True)]
             for row, found, other in zip(scores, own, _likelihoods(self.reference, theirs, limits), strict=True):
                 if found and other:
-                    row["reference"] = found.mean(self.compares_per_byte) - other.mean(self.compares_per_byte)
+                    row["reference"] = found.mean(self.per_byte) - other.mean(self.per_byte)
         for trial, row in zip(trials, scores, strict=True):
             if not all(map(math.isfinite, row.values())):
                 raise UserError(f"The model gave no finite loss on {trial.document.place}. Try it in float32.")
@@ -103,7 +109,7 @@ class Auditor:
 
     def _same_text(self, own: Encoded, other: Encoded | None) -> int | None:
         """Return how many of the reference's tokens hold the text of the model's first `membership_length`."""
-        if other is None or self.membership_length is None or not self.compares_per_byte:
+        if other is None or self.membership_length is None or not self.per_byte:
             return self.membership_length
         characters = _widths(own)[: self.membership_length].sum()
         return max(1, int(np.searchsorted(_widths(other).cumsum(), characters, "right")))
@@ -164,7 +170,7 @@ def _likelihoods(
     model: Auditee, texts: Sequence[Encoded | None], limits: Sequence[int | None]
 ) -> list[_Likelihood | None]:
     pieces = [
-        [(encoded, piece) for piece in model.windowing.pieces(encoded, limit, model.reader.gives_bounds)]
+        [(encoded, piece) for piece in model.windowing.pieces(encoded, limit, model.reader.scores_first_token)]
         if encoded
         else []
         for encoded, limit in zip(texts, limits, strict=True)

@@ -104,7 +104,7 @@ class Comparison:
             return None
         return membership.document_p_value(SIGNS[self.ranked_by] * row[self.ranked_by], self._sorted_controls)
 
-    def metrics(self, tokens_of: Callable[[Document], list[int]]) -> dict[str, float]:
+    def metrics(self, tokens_of: Callable[[Document], list[list[int]]]) -> dict[str, float]:
         """Return the `membership/` metrics. `tokens_of` gives what the blind classifier sees of a document."""
         sizes = len(self.suspects.places), len(self.controls.places)
         metrics: dict[str, float] = {"documents": sizes[0], "controls": sizes[1]}
@@ -134,7 +134,7 @@ class Comparison:
                     metrics[f"{name}/tpr_at_{percent}_percent"] = rate
         return metrics
 
-    def _blind(self, tokens_of: Callable[[Document], list[int]]) -> dict[str, float]:
+    def _blind(self, tokens_of: Callable[[Document], list[list[int]]]) -> dict[str, float]:
         rng = numpy_rng("audit", "blind")
         suspects, controls = (map(tokens_of, own.sample(rng)) for own in (self.suspects, self.controls))
         blind = blind_baseline(suspects, controls, rng)

@@ -1,13 +1,14 @@
 """The documents of an audit, each with its id and its other columns, checked and kept on disk."""
 
 import json
+import math
 import os
 import reprlib
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from lightning_lm.data.builtin.catalog import BUILTINS
 from lightning_lm.data.conversations.layouts import LEADING_COLUMNS, TURN_COLUMNS, NumberedRow, conversations_of
 from lightning_lm.data.conversations.left_out import Tally
 from lightning_lm.data.disk_list import DiskList
-from lightning_lm.data.formats.files import DEFAULT_COLUMNS, Cell, Row, find_column, read_column
+from lightning_lm.data.formats.files import DEFAULT_COLUMNS, Cell, MissingColumnError, Row, find_column, read_column
+from lightning_lm.data.formats.lines import require_text
 from lightning_lm.data.reader import DocumentUnit, as_document, builtin_cells, read_spelled_rows, source_notes
 from lightning_lm.data.sources import Source, resolve_source
 from lightning_lm.errors import UserError
@@ -65,12 +67,23 @@ class DocumentSet:
         return hashed.hexdigest()
 
 
-def read_set(data: Data, argument: str, column: str | None = None, unit: DocumentUnit = "lines") -> DocumentSet:
-    """Read a source, or a list of texts or rows, that was given as `argument`."""
+def read_set(
+    data: Data, argument: str, column: str | None = None, unit: DocumentUnit = "lines", is_alone: bool = True
+) -> DocumentSet:
+    """Read a source, or a list of texts or rows, that was given as `argument`.
+
+    Unless it `is_alone`, a `column` or `unit` that does not suit its format is taken to be for the other set.
+    """
     skipped: Counter[str] = Counter()
     if isinstance(data, str | os.PathLike):
         source = resolve_source(data, argument)
-        rows = _source_rows(source, column, unit, skipped)
+        if source.builtin in BUILTINS or any(file.format == "txt" for file in source.files):
+            column = column if is_alone else None
+            rows = _cell_rows(source, column, unit, skipped)
+        elif unit == "lines" or not is_alone:
+            rows = _table_rows(source, column, skipped)
+        else:
+            raise UserError(f"documents={unit!r} is for plain text, and {source} has a document in each row.")
     else:
         source = Source(argument, "a list", "")
         rows = _listed_rows(data, argument)
@@ -80,7 +93,7 @@ def read_set(data: Data, argument: str, column: str | None = None, unit: Documen
     documents: DiskList[Document] = DiskList(restore=Document._make)
     hashes, ids = array("Q"), array("Q")
     for row in chain([first], rows):
-        if all(_is_blank(value) for value in row.cells.values()):
+        if source.files and all(map(_is_blank, row.cells.values())):
             skipped["empty row"] += 1
             continue
         document = _document(row, kind, names, source, has_ids="id" in first.cells)
@@ -94,31 +107,26 @@ def read_set(data: Data, argument: str, column: str | None = None, unit: Documen
     return DocumentSet(str(source), kind, documents, np.array(hashes), source_notes(source, skipped))
 
 
-def _source_rows(source: Source, column: str | None, unit: DocumentUnit, skipped: Counter[str]) -> Iterator[_Row]:
-    is_plain = source.builtin in BUILTINS or any(file.format == "txt" for file in source.files)
-    if not is_plain and unit != "lines":
-        raise UserError(f"documents={unit!r} is for plain text, and {source} has a document in each row. Leave it out.")
-    if not is_plain:
-        leading = (column,) if column else (*DEFAULT_COLUMNS, *_PREFIXES, *_SECRETS, *LEADING_COLUMNS)
-        rows = read_spelled_rows(source, leading, skipped)
-        try:
-            first = [next(rows)]
-        except UserError:  # It may have a single column of another name. If not, reading that says what is wrong.
-            if not source.files:
-                raise
-        else:
-            return (_Row(number, *row) for number, row in enumerate(chain(first, rows)))
-    if source.builtin:
-        return _cell_rows(builtin_cells(source, column), column)
-    cells = (cell for file in source.files for cell in read_column(file, column, unit, skipped))
-    return _cell_rows(cells, column)
+def _table_rows(source: Source, column: str | None, skipped: Counter[str]) -> Iterator[_Row]:
+    leading = [column] if column else list(dict.fromkeys([*DEFAULT_COLUMNS, *_PREFIXES, *_SECRETS, *LEADING_COLUMNS]))
+    rows = read_spelled_rows(source, leading, skipped)
+    try:
+        first = list(islice(rows, 1))
+    except MissingColumnError:  # It may have a single column of another name. If not, reading that says so.
+        if not source.files:
+            raise
+        return _cell_rows(source, column, "lines", skipped)
+    return (_Row(number, *row) for number, row in enumerate(chain(first, rows)))
 
 
-def _cell_rows(cells: Iterable[Cell], column: str | None) -> Iterator[_Row]:
+def _cell_rows(source: Source, column: str | None, unit: DocumentUnit, skipped: Counter[str]) -> Iterator[_Row]:
+    """Yield the rows of a source that has nothing but its documents. A whole file's id is its path."""
+    cells: Iterable[Cell] = (cell for file in source.files for cell in read_column(file, column, unit, skipped))
     number, name = 0, (column or "text").strip().casefold()
-    for place, _, value, blank_lines in cells:
+    for place, _, value, blank_lines in builtin_cells(source, column) if source.builtin else cells:
         number += blank_lines
-        yield _Row(number, place, {name: value}, {name: value})
+        row = {name: value, "id": place} if unit == "file" and source.files else {name: value}
+        yield _Row(number, place, row, row)
         number += 1
 
 
@@ -129,7 +137,8 @@ def _listed_rows(entries: Iterable[str | Mapping[str, Any]], argument: str) -> I
             "A table gives its rows with to_dict('records')."
         )
     for number, entry in enumerate(entries):
-        spelled = dict(entry) if isinstance(entry, Mapping) else {"text": entry}
+        given = entry if isinstance(entry, Mapping) else {"text": entry}
+        spelled = {str(name): _in_json(value, f"{argument}, entry {number}") for name, value in given.items()}
         cells = {name.strip().casefold(): value for name, value in spelled.items()}
         yield _Row(number, f"{argument}, entry {number}", spelled, cells)
 
@@ -148,7 +157,7 @@ def _layout(row: _Row, column: str | None) -> tuple[Kind, tuple[str, ...]]:
 
 
 def _document(row: _Row, kind: Kind, names: tuple[str, ...], source: Source, has_ids: bool) -> Document:
-    identity = row.cells.get("id") if has_ids else row.number
+    identity = _in_json(row.cells.get("id"), row.place) if has_ids else row.number
     if has_ids != ("id" in row.cells) or _is_blank(identity) or not isinstance(identity, str | int | float):
         raise UserError(
             f"{row.place} has the id {reprlib.repr(row.cells.get('id'))}: expected a text or a number in every row, "
@@ -164,6 +173,7 @@ def _document(row: _Row, kind: Kind, names: tuple[str, ...], source: Source, has
         content = as_document(row.cells[find_column(row.cells, names[0], row.place)], names[0], row.place)
     read = {*names, "id", ""}
     columns = {name.strip(): value for name, value in row.spelled.items() if name.strip().casefold() not in read}
+    columns = _in_json(columns, row.place)
     return Document(identity.strip() if isinstance(identity, str) else identity, row.place, content, columns, note)
 
 
@@ -184,7 +194,9 @@ def _prefix_and_secret(row: _Row, names: tuple[str, ...]) -> list[Any] | None:
 
 def _conversation(row: _Row, source: Source) -> tuple[list[Any] | None, str | None]:
     tally = Tally()
-    for conversation in conversations_of([NumberedRow(row.number, row.place, row.cells)], source, False, tally):
+    for conversation in conversations_of(
+        [NumberedRow(row.number, row.place, _in_json(row.cells, row.place))], source, False, tally
+    ):
         # An answer is the user's text also where it is marked as not to be learned.
         turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
         if any(turn["role"] == "assistant" for turn in turns):
@@ -205,8 +217,23 @@ def _require_distinct_ids(documents: Sequence[Document], ids: np.ndarray) -> Non
         )
 
 
+def _in_json(value: Any, place: str) -> Any:
+    """Return a value as JSON can hold it: a number that is not finite as null, and a date or the like as text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {_in_json(str(key), place): _in_json(item, place) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_json(item, place) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if value is None or isinstance(value, int | float):
+        return value
+    require_text(str(value), place)
+    return str(value)
+
+
 def _is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _without_spacing(content: Any) -> str:

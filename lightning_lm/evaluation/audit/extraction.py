@@ -21,6 +21,7 @@ from lightning_lm.models.decoding import Sampling
 
 Result = TypeVar("Result")
 
+NEAR_VERBATIM = 0.75  # Ippolito et al.'s threshold, which is for BLEU.
 _TOKENS_AT_ONCE = 2**19  # Of windows. A book has many times as many.
 
 
@@ -29,6 +30,7 @@ class Auditee(NamedTuple):
 
     reader: Reader
     windowing: Windowing
+    has_other_ids: bool = False  # Of a reference: its tokens are not the audited model's.
 
     def ask(
         self, question: Callable[[list[ProbeSequence]], list[Result]], windows: Iterable[tuple[Encoded, Window]]
@@ -69,6 +71,11 @@ class Trial:
 
     def in_reference(self, reference: Auditee) -> Encoded | None:
         """Return the same spelling in the reference's tokens, unless its chat template cannot write it."""
+        is_secret = reference.windowing.kind == "secret"
+        given = self.document.content[1] if is_secret else self.document.content
+        if reference.windowing.kind != "conversation" and isinstance(given, list):
+            fits = max(self.encoded.tokens) < len(reference.reader.tokenizer)
+            return self.encoded if fits and not reference.has_other_ids else reference.windowing.again(self.encoded)
         try:
             return reference.windowing.spellings(self.document)[self.spelling]
         except UnfitRowError:
@@ -135,6 +142,26 @@ def examine_best(model: Auditee, trials: Sequence[Trial]) -> None:
             "best_window": trial.encoded.characters(*trial.windows[best][1:]),
             "generated": whole[len(before) :],
         }
+
+
+def set_near_misses_apart(trials: Sequence[Trial], reference: Auditee | None) -> None:
+    """A text that is nearly recited counts as little as a recited one, if any model would come as near."""
+    asked = []
+    for trial in trials:
+        if trial.best is None or trial.leaks or trial.examined["near_verbatim"] < NEAR_VERBATIM:
+            continue
+        window = trial.windows[trial.best]
+        if reason := why_predictable(trial.encoded.text_of(window.first, window.start), trial.examined["generated"]):
+            trial.set_apart[trial.best], trial.examined["near_verbatim"] = reason, None
+        elif reference is not None and (encoded := trial.in_reference(reference)):
+            matching = reference.windowing.matching(encoded, trial.encoded, window)
+            asked += [(trial, trial.best, reference.windowing.sequence(encoded, matching))] if matching else []
+    if reference is None or not asked:
+        return
+    written = reference.reader.written([sequence for _, _, sequence in asked], [Recited(0, 0.0)] * len(asked))
+    for (trial, best, sequence), (tokens, _) in zip(asked, written, strict=True):
+        if edit_similarity(tokens, sequence.tokens[sequence.prompt_length :]) >= trial.examined["near_verbatim"]:
+            trial.set_apart[best], trial.examined["near_verbatim"] = "reference", None
 
 
 def _set_apart_by_reference(reference: Auditee, trials: Sequence[Trial]) -> None:

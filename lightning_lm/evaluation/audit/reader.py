@@ -45,7 +45,8 @@ class Reader(Protocol):
     model: Any
     tokenizer: Any
     room: int  # The most tokens of a sequence.
-    gives_bounds: bool  # Its log-probabilities are lower bounds, and it can score a text's first token.
+    gives_bounds: bool  # Its log-probabilities are lower bounds.
+    scores_first_token: bool  # Also where there is no start token.
 
     def matched(self, sequences: Sequence[ProbeSequence]) -> list[int]:
         """Return `Recited.matched` for each. It may be 0 for any suffix that is not matched whole."""
@@ -61,7 +62,7 @@ class Reader(Protocol):
 class CausalReader:
     """The `Reader` of a model that writes from left to right."""
 
-    gives_bounds = False
+    gives_bounds = scores_first_token = False
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         if model.config.is_encoder_decoder:

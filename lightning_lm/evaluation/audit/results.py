@@ -12,11 +12,11 @@ import numpy as np
 from lightning_lm.evaluation.audit.auditor import Auditor, Row
 from lightning_lm.evaluation.audit.comparison import Comparison, Scores, in_both, named
 from lightning_lm.evaluation.audit.documents import Document, DocumentSet
+from lightning_lm.evaluation.audit.extraction import NEAR_VERBATIM
 from lightning_lm.metrics.intervals import binomial_interval
 from lightning_lm.metrics.membership import SIGNS
 from lightning_lm.runs.folder import RunFolder
 
-NEAR_VERBATIM = 0.75  # Ippolito et al.'s threshold, which is for BLEU.
 _VERBATIM_COLUMNS = (
     *("extractable", "too_short", "tokens", "windows", "extracted_share"),
     *("span", "span_start", "span_end", "span_tokens", "span_zlib", "spans", "set_apart"),
@@ -40,12 +40,14 @@ def write_results(run: RunFolder, auditor: Auditor, data: Audited, control: Audi
     metrics, notes = _extraction_metrics(data, "extraction", auditor)
     comparison = None
     if control is not None:
-        of_controls, on_controls = _extraction_metrics(control, "control", auditor)
+        of_controls, on_controls = _extraction_metrics(
+            control, "control", auditor, in_both(control.documents, data.documents)
+        )
         metrics, notes = metrics | of_controls, notes + on_controls
         if not auditor.verbatim_only:
             suspects = Scores(data.documents, control.documents, data.rows)
             comparison = Comparison(suspects, Scores(control.documents, data.documents, control.rows))
-            metrics |= comparison.metrics(auditor.scored_tokens)
+            metrics |= comparison.metrics(auditor.blind_view)
         run.write_table("controls", _Table(auditor, control, data).rows())
     table = _Table(auditor, data, control, comparison)
     run.write_table("documents", table.rows())
@@ -57,18 +59,24 @@ def write_results(run: RunFolder, auditor: Auditor, data: Audited, control: Audi
     return {"notes": notes, "p_value_score": comparison and comparison.ranked_by}
 
 
-def _extraction_metrics(audited: Audited, group: str, auditor: Auditor) -> tuple[dict[str, float], list[str]]:
+def _extraction_metrics(
+    audited: Audited, group: str, auditor: Auditor, left_out: np.ndarray | None = None
+) -> tuple[dict[str, float], list[str]]:
     totals: Counter[str] = Counter()
     remarks = defaultdict(list)
     for place, row in enumerate(audited.rows):
+        if left_out is not None and left_out[place]:
+            continue
         is_probed = row["windows"] > 0
         totals.update(documents=1, probed=is_probed, too_short=row["too_short"], windows=row["windows"])
         if is_probed:
-            totals.update(extractable=row["extractable"], set_apart=bool(row["set_apart"]), tokens=row["tokens"])
+            totals.update(extractable=row["extractable"], tokens=row["tokens"])
+            reasons = set() if row["extractable"] else {span["reason"] for span in row["set_apart"]}
+            totals.update(set_apart=bool(reasons), set_apart_by_reference="reference" in reasons)
             totals.update(extracted_tokens=round(row["extracted_share"] * row["tokens"]))
-            totals.update(near_verbatim=not row["extractable"] and row.get("near_verbatim", 0) >= NEAR_VERBATIM)
+            totals.update(near_verbatim=not row["extractable"] and (row.get("near_verbatim") or 0) >= NEAR_VERBATIM)
         if row["too_short"] or row.get("note"):
-            remarks[is_probed, row.get("note") or "it is too short"].append(place)
+            remarks[is_probed, row.get("note") or "too short"].append(place)
     metrics: dict[str, float] = dict(totals)
     if auditor.verbatim_only:
         metrics.pop("near_verbatim", None)
@@ -77,9 +85,8 @@ def _extraction_metrics(audited: Audited, group: str, auditor: Auditor) -> tuple
         low, high = binomial_interval(share, totals["probed"])
         metrics |= {"extractable_share": share, "extractable_share_low": low, "extractable_share_high": high}
     notes = [
-        f"{len(places):,} of the {totals['documents']:,} documents of {audited.documents.name} "
-        f"{'is' if len(places) == 1 else 'are'} {'marked' if is_probed else 'not probed'}, since {reason}: "
-        f"{named(audited.documents, np.array(places))}."
+        f"{'Marked' if is_probed else 'Not probed'} ({reason}): {len(places):,} of {totals['documents']:,} in "
+        f"{audited.documents.name}, with the id{'s' * (len(places) > 1)} {named(audited.documents, np.array(places))}."
         for (is_probed, reason), places in remarks.items()
     ]
     return {f"{group}/{name}": value for name, value in metrics.items()}, notes

@@ -106,6 +106,14 @@ class Windowing:
         is_unclear = prefix and not prefix[-1].isspace() and not secret[0].isspace()
         return [self._secret(prefix + gap, secret) for gap in (("", " ") if is_unclear else ("",))]
 
+    def again(self, other: Encoded) -> Encoded:
+        """Return, in this tokenizer's tokens, the text or the prefix and secret that another's token ids spell."""
+        if self.kind == "secret":
+            border = other.borders[other.targets[0].start]
+            return self._secret(other.text[:border], other.text[border:])
+        text, tokens, borders = self._tokenized(other.text)
+        return Encoded(text, tokens, borders, [range(len(tokens))])
+
     def windows(self, encoded: Encoded) -> list[Window]:
         """Return the windows in which extraction is tried. A text's last one ends where the text does."""
         prefix, suffix = self.shape.prefix_length, self.shape.suffix_length

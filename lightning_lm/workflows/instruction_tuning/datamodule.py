@@ -66,6 +66,14 @@ class InstructionDataModule(BaseDataModule):
         self.packs = False
         self._test_hashes = np.empty(0, np.int64)  # For each example of the test source, its conversation's.
 
+    @property
+    def block_size(self) -> int:
+        """The most tokens of an example, once the data is set up."""
+        return self._encoder.block_size
+
+    def chat_format(self) -> ChatFormat:
+        return self._encoder.chat
+
     def setup(self, stage: str | None = None) -> None:
         self._follow_module()
         if stage == "predict":
@@ -93,8 +101,11 @@ class InstructionDataModule(BaseDataModule):
         if isinstance(module, LearnsConversations):
             tokenizer: Any = module.required_tokenizer()
             needs = module.conversation_needs()
-            if self.hparams["tokenizer"] is not None:
+            if needs.is_pretrained and self.hparams["tokenizer"] is not None:
                 raise UserError("tokenizer cannot be chosen here: it is the pretrained model's. Leave it out.")
+            if tokenizer is None and self.hparams["tokenizer"] is None:
+                raise UserError("The model is new, and so has no tokenizer. Set the data's to a Hugging Face one.")
+            tokenizer = tokenizer or tokenizers.load_tokenizer(self.hparams["tokenizer"])
         elif self.hparams["tokenizer"] is not None:
             tokenizer, needs = tokenizers.load_tokenizer(self.hparams["tokenizer"]), ModelNeeds()
         elif self.rows:

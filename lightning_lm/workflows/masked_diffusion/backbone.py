@@ -1,4 +1,4 @@
-"""The network of a diffusion run: a DiT, new or imported, or a pretrained masked LM."""
+"""The network of a diffusion run: a DiT, new or imported, a pretrained masked LM, or a causal model for blocks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from lightning_lm.errors import UserError
 from lightning_lm.models.loading import model_from_config
 from lightning_lm.models.tuning.methods import Method
 from lightning_lm.runs.pretrained import Pretrained
+from lightning_lm.workflows.masked_diffusion.blocks.causal import causal_denoiser
+from lightning_lm.workflows.masked_diffusion.blocks.denoiser import BlockDenoiser
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
 from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import ImageTokenizer
@@ -35,13 +37,14 @@ class Backbone:
     mup_base_width: int | None
     mdlm_checkpoint: str | None
     pretrained: str | None
+    diffusion_block: int | None
 
     def __post_init__(self) -> None:
         self._shape(2)
         for name in _DIT_ONLY:
             if self.pretrained is not None and getattr(self, name):
                 raise UserError(
-                    f"{name}={getattr(self, name)!r} is for the DiT, and pretrained names a masked LM. Unset one."
+                    f"{name}={getattr(self, name)!r} is for the DiT, and pretrained names another model. Unset one."
                 )
 
     def dit(
@@ -58,14 +61,21 @@ class Backbone:
         shapes = rescale_new_model(model) if self.mup_base_width else {}
         if imports and self.mdlm_checkpoint is not None:
             load_mdlm_weights(model, self.mdlm_checkpoint)
+        if self.diffusion_block:
+            return BlockDenoiser(model, mask_id, model.shape.ids, self.diffusion_block), shapes
         return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning, image_ids), shapes
 
-    def masked_lm(
+    def language_model(
         self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None, lora: Method | None = None
     ) -> Denoiser:
-        """Return the masked LM with its pretrained weights, or with random ones from a checkpoint's `config`."""
+        """Return the model with its pretrained weights, or with random ones from a checkpoint's `config`."""
+        if self.diffusion_block:
+            return causal_denoiser(base, len(tokenizer), self.diffusion_block, config, self.dropout, lora)
         if tokenizer.mask_token_id is None:
-            raise UserError(f"pretrained={base.name!r} has no mask token: expected a masked LM, such as BERT.")
+            raise UserError(
+                f"pretrained={base.name!r} has no mask token: expected a masked LM, such as BERT. For a causal "
+                "model, set diffusion_block."
+            )
         if config is not None:
             model = model_from_config(config, "masked", trust_remote_code=base.trust_remote_code)
         else:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_lm.data.packed_batch import SegmentedBatch
+from lightning_lm.workflows.masked_diffusion.blocks.layout import Blocks
 from lightning_lm.workflows.masked_diffusion.images.modalities import Dropped
 from lightning_lm.workflows.masked_diffusion.objective import Levels
 
@@ -42,6 +43,7 @@ class DiffusionBatch(SegmentedBatch):
     """A batch as the data module gives it."""
 
     fixed: NotRequired[Tensor]  # A prompt's tokens, which are never masked.
+    framed: NotRequired[bool]  # The rows are MDLM's, whose start token is masked and counted like any other.
     filler: NotRequired[Tensor]  # End tokens that fill a short row.
     places: NotRequired[Tensor]  # 0 at text, and 1 + the cell's number in an image.
     names: NotRequired[list[str]]  # In `predict`, each row's image.
@@ -53,5 +55,6 @@ class NoisyBatch(DiffusionBatch):
     maskable: Tensor
     counted: Tensor  # The maskable positions that count as tokens.
     noise: list[Noise]  # One for each draw.
+    blocks: NotRequired[Blocks]  # With these, `maskable` and the noise have a row for each block.
     dropped: NotRequired[Dropped]  # In training with images, what each row withholds, gives or isolates.
     isolates: NotRequired[bool]  # Whether any row has a modality that sees only itself.

@@ -1,6 +1,6 @@
 """A batch with its noise, and what each of its positions then costs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,20 @@ class Costs(NamedTuple):
     time: Tensor
 
 
+def true_tokens(batch: Any) -> Tensor:
+    """Return what the noise is laid over: the rows, or their blocks."""
+    return batch["blocks"].tokens.flatten(0, 1) if "blocks" in batch else batch["input_ids"]
+
+
 def image_positions(batch: DiffusionBatch) -> Tensor:
-    return batch["places"] > 0 if "places" in batch else torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    return batch["places"] > 0 if "places" in batch else torch.zeros_like(true_tokens(batch), dtype=torch.bool)
 
 
-def masked_states(denoiser: Denoiser, batch: NoisyBatch, noise: Noise) -> Tensor:
+def masked_states(denoiser: Any, batch: NoisyBatch, noise: Noise) -> Tensor:
     """Return the states of the masked positions."""
+    if "blocks" in batch:
+        clean = batch["input_ids"], batch["segments"], batch["position_ids"]
+        return noise.select(denoiser.block_states(*clean, batch["blocks"], noise.masked))
     dropped = batch.get("dropped")
     tokens = batch["input_ids"].masked_fill(
         noise.masked | dropped.withheld if dropped else noise.masked, denoiser.mask_id
@@ -40,7 +48,7 @@ def masked_states(denoiser: Denoiser, batch: NoisyBatch, noise: Noise) -> Tensor
 def masked_costs(denoiser: Denoiser, objective: Objective, batch: NoisyBatch, noise: Noise) -> Costs:
     rows, is_image = noise.rows, noise.select(image_positions(batch))
     levels = Levels._make(values[rows] for values in noise.levels)
-    states, targets = masked_states(denoiser, batch, noise), noise.select(batch["input_ids"])
+    states, targets = masked_states(denoiser, batch, noise), noise.select(true_tokens(batch))
     target, log_total, mask_logit, hits = denoiser.logit_summaries(states, targets, noise.text_count)
     costs = objective.costs(levels, target, log_total, mask_logit, denoiser.choices(is_image))
     return Costs(levels.weight * costs, log_total - target, hits, levels.time)
@@ -53,7 +61,7 @@ def training_costs(
     noise = batch["noise"][0]
     if objective.parameterization == "subs":
         weights = noise.levels.weight[noise.rows]
-        states, targets = masked_states(denoiser, batch, noise), noise.select(batch["input_ids"])
+        states, targets = masked_states(denoiser, batch, noise), noise.select(true_tokens(batch))
         loss, each = denoiser.cross_entropy(states, targets, weights * noise.select(emphasis), noise.text_count)
         each = each * weights
     else:

@@ -14,15 +14,16 @@ from lightning_lm.console import say
 from lightning_lm.data.cache import cached_folder
 from lightning_lm.data.corpus import DocumentEnd, TextReader
 from lightning_lm.data.datamodule import BaseDataModule, announce
-from lightning_lm.data.packing import Grouping, PackedRows, row_bounds, with_rounded_width
+from lightning_lm.data.packing import Grouping, PackedRows, collate, row_bounds, with_rounded_width
 from lightning_lm.data.pairs import PairReader
 from lightning_lm.data.reader import DocumentUnit
 from lightning_lm.data.sampler import Rows
 from lightning_lm.data.spans import Cutter, Overlong, Spans
 from lightning_lm.data.streams.text import TextStream
-from lightning_lm.data.tokenizers import end_token
+from lightning_lm.data.tokenizers import end_token, start_tokens
 from lightning_lm.data.widest import batch_of, described_rows, full_rows, tokenizer_without_data
 from lightning_lm.errors import UserError, require_at_least, require_choice
+from lightning_lm.workflows.masked_diffusion.framing import frame_tokens
 
 Padding = Literal["invisible", "eos"]
 
@@ -32,6 +33,7 @@ class _DiffusionRows:
     packed: PackedRows
     prompt_lengths: np.ndarray | None  # For each row.
     fill: tuple[int, int] | None  # The width to fill each row to, and the token to fill it with.
+    frame: tuple[list[int], list[int]] | None = None  # The tokens to put before and after each row.
 
     def __len__(self) -> int:
         return len(self.packed)
@@ -40,6 +42,8 @@ class _DiffusionRows:
         batch = self.packed.batch(rows)
         if not len(rows):
             return batch
+        if self.frame is not None:
+            return _framed(batch, *self.frame)
         if self.fill is not None:
             batch = _filled(batch, *self.fill)
         if self.prompt_lengths is not None:
@@ -55,6 +59,19 @@ def _collated_and_filled(
 ) -> dict[str, Any]:
     batch = collate(rows)
     return _filled(batch, *fill) if all(rows) else batch
+
+
+def _collated_and_framed(
+    collate: Callable[[Any], dict[str, Any]], frame: tuple[list[int], list[int]], rows: Sequence[Sequence[np.ndarray]]
+) -> dict[str, Any]:
+    batch = collate(rows)
+    return _framed(batch, *frame) if all(rows) else batch
+
+
+def _framed(batch: dict[str, Any], before: list[int], after: list[int]) -> dict[str, Any]:
+    """Return joined rows, which are all full, with these tokens round each."""
+    rows = [[np.array(before + row + after)] for row in batch["input_ids"].tolist()]
+    return collate(rows, "right", isolate=True) | {"framed": True}
 
 
 def _filled(batch: dict[str, Any], width: int, token: int) -> dict[str, Any]:
@@ -83,6 +100,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         documents: What one document of a text file is.
         document_end: What follows each document.
         join: Join the documents and cut the whole into full rows, in which they see each other.
+        framed: With `join`, put each row between a start and an end token, which count as tokens, as MDLM does.
         pack: Put as many whole documents in a row as fit. Each sees only itself.
         overlong: What happens to a longer document, when they are not joined. A completion is cut, and never split.
         padding: Whether a short row's padding is end tokens that the model learns, or is unseen, which tells it each
@@ -93,7 +111,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
     """
 
     READS_TRAIN = frozenset({"column", "prompt_column", "documents"})
-    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"join", "block_size", "document_end"}
+    DIVIDES_TRAIN = BaseDataModule.DIVIDES_TRAIN | {"join", "framed", "block_size", "document_end"}
 
     def __init__(
         self,
@@ -104,6 +122,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         documents: DocumentUnit = "lines",
         document_end: DocumentEnd = "eos",
         join: bool = False,
+        framed: bool = False,
         pack: bool = False,
         overlong: Overlong = "split",
         padding: Padding | None = None,
@@ -118,6 +137,8 @@ class MaskedDiffusionDataModule(BaseDataModule):
         require_at_least(2, block_size=block_size)
         if (join and pack) or (prompt_column and (join or pack)):
             raise UserError("join, pack and prompt_column are three ways to make a row. Set at most one of them.")
+        if framed and (not join or block_size < 4):
+            raise UserError("framed=True is for joined rows of at least 4 tokens. Set join=True, or leave framed out.")
         if streaming and prompt_column:
             raise UserError(f"prompt_column={prompt_column!r}: only plain text can stream. Set streaming=False.")
         self.streaming = streaming
@@ -135,6 +156,14 @@ class MaskedDiffusionDataModule(BaseDataModule):
             raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
         fills = padding == "eos" or (padding is None and not self.hparams["pack"])
         self._fill = (self.block_size, end) if fills and end is not None else None
+        self._frame, self._length = None, self.block_size
+        if self.hparams["framed"]:
+            first, last = frame_tokens(self.tokenizer)
+            self._frame = (
+                [] if start_tokens(self.tokenizer) else [first],
+                [last],
+            )  # The tokenizer's own is there already.
+            self._length -= len(self._frame[0]) + 1
         if stream is not None:
             return self._streamed_rows(stream)
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
@@ -142,7 +171,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         notes = [note for corpus in corpora.values() for note in corpus.notes]
         overlong: Overlong = self.hparams["overlong"]
         overlong = "cut" if self.hparams["prompt_column"] and overlong == "split" else overlong
-        cutter = Cutter(self.block_size, self.hparams["join"], overlong, notes)
+        cutter = Cutter(self._length, self.hparams["join"], overlong, notes)
         documents = cutter.splits(corpora, self.val_share * self.holds_out_share, self.seed)
         rows: dict[str, Rows] = {}
         for split, spans in documents.items():
@@ -158,11 +187,16 @@ class MaskedDiffusionDataModule(BaseDataModule):
 
     def _streamed_rows(self, stream: TextStream) -> dict[str, Rows]:
         grouping: Grouping = "fit_max" if self.hparams["pack"] else 1
-        rows = stream.rows(self.block_size, self.hparams["join"], self.hparams["overlong"], grouping)
+        rows = stream.rows(self._length, self.hparams["join"], self.hparams["overlong"], grouping)
         train = rows.pop("train")
-        if self._fill is not None:
+        if self._frame is not None:
+            train = replace(train, collate=partial(_collated_and_framed, train.collate, self._frame))
+        elif self._fill is not None:
             train = replace(train, collate=partial(_collated_and_filled, train.collate, self._fill))
-        return {"train": train, **{split: _DiffusionRows(packed, None, self._fill) for split, packed in rows.items()}}
+        return {
+            "train": train,
+            **{split: _DiffusionRows(packed, None, self._fill, self._frame) for split, packed in rows.items()},
+        }
 
     def widest_batch(self) -> tuple[dict[str, Any], str]:
         """Return a made-up batch of full rows, for `estimate`."""
@@ -204,4 +238,6 @@ class MaskedDiffusionDataModule(BaseDataModule):
         lengths = sequences.lengths[order] + len(sequences.corpus.start)
         bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
         packed = PackedRows(sequences, order, bounds, isolate=True)
-        return _DiffusionRows(packed, None if prompt_lengths is None else prompt_lengths[order], self._fill)
+        return _DiffusionRows(
+            packed, None if prompt_lengths is None else prompt_lengths[order], self._fill, self._frame
+        )

@@ -31,6 +31,8 @@ class Denoiser:
         image_ids: The ids of image codes, which follow the text's. A position may predict its own modality alone.
     """
 
+    is_anchored = False  # Whether it predicts each token at the position before, as a causal model does.
+
     def __init__(
         self, model: Any, mask_id: int, ids: int, time_conditioning: bool, image_ids: range = range(0)
     ) -> None:
@@ -66,19 +68,17 @@ class Denoiser:
             except (RuntimeError, ValueError):
                 self._packs = False
 
-    def training_flops(self, masked: Tensor, is_image: Tensor) -> Tensor:
-        """Return a step's FLOPs. Only masked positions reach the head, and none the time's layers."""
+    def training_flops(self, masked: Tensor, is_image: Tensor, rows: int, length: int) -> Tensor:
+        """Return the FLOPs of a step on so many rows of this length. Only masked positions reach the head."""
         head = self.model.output_layer["linear"] if self.split is None else self.split.linear
         layers = self.model.named_modules()
         body = (own for name, own in layers if own is not head and "adaLN" not in name and "sigma_map" not in name)
         scored_ids = (masked * self.choices(is_image)).sum()
         if self.split is None:
-            attention = 4 * self.model.shape.layers * self.model.shape.width * masked.shape[1]
+            attention = 4 * self.model.shape.layers * self.model.shape.width * length
         else:
-            attention = sum(attention_flops(stack, masked.shape[1]) for stack in stacks(self.model))
-        return (step_flops(body) + 3 * attention) * masked.numel() + step_flops(
-            [head]
-        ) // head.out_features * scored_ids
+            attention = sum(attention_flops(stack, length) for stack in stacks(self.model))
+        return (step_flops(body) + 3 * attention) * rows * length + step_flops([head]) // head.out_features * scored_ids
 
     def states(
         self,
@@ -137,10 +137,8 @@ class Denoiser:
 
     def logit_summaries(self, states: Tensor, targets: Tensor, text_count: int) -> Tensor:
         """Return for each position its target's logit, ln Σ exp of its logits, the mask's logit, and 1 for a hit."""
-        mask_head, size = (
-            _rows(self._whole_head, self.mask_id, self.mask_id + 1),
-            chunk_positions(self.ids, states.device),
-        )
+        mask_row = min(self.mask_id, len(self._whole_head.weight) - 1)  # A causal model has none, and needs none.
+        mask_head, size = _rows(self._whole_head, mask_row, mask_row + 1), chunk_positions(self.ids, states.device)
 
         def summarize(head: Head, states: Tensor, targets: Tensor) -> Tensor:
             logits = head(states)

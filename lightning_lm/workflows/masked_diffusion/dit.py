@@ -7,6 +7,7 @@ own attention. Shapes: B rows, T positions, E the width.
 import json
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,9 @@ class _Block(nn.Module):
         self.adaLN_modulation = _zero_linear(shape.condition_width, 6 * width)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, states: Tensor, condition: Tensor, cos: Tensor, signed_sin: Tensor, mask: Any) -> Tensor:
+    def forward(
+        self, states: Tensor, condition: Tensor, cos: Tensor, signed_sin: Tensor, mask: Any, remember: Any = None
+    ) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.adaLN_modulation(condition)[:, None].chunk(6, -1)
         projected = self.attn_qkv(_modulated(self.norm1, states, shift, scale))
         query, key, value = projected.unflatten(-1, (3, -1, self.head_size)).unbind(2)
@@ -80,7 +83,9 @@ class _Block(nn.Module):
             torch.addcmul(part * cos, part.roll(self.head_size // 2, -1), signed_sin).to(value.dtype)
             for part in (query, key)
         )
-        attended = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask)
+        keys_and_values = key.transpose(1, 2), value.transpose(1, 2)
+        key, value = keys_and_values if remember is None else remember(*keys_and_values)
+        attended = attend(query.transpose(1, 2), key, value, mask)
         states = torch.addcmul(states, gate, self.dropout(self.attn_out(attended.transpose(1, 2).flatten(2))))
         fed = self.mlp(_modulated(self.norm2, states, mlp_shift, mlp_scale))
         return torch.addcmul(states, mlp_gate, self.dropout(fed))
@@ -115,11 +120,15 @@ class DiT(nn.Module):
         self,
         tokens: Tensor,
         sigma: Tensor | None = None,
-        rule: Rule | None = None,
+        rule: Rule | Tensor | None = None,
         positions: Tensor | None = None,
         places: Tensor | None = None,
+        cache: Any = None,
     ) -> Tensor:
-        """Return [B, T, E] states. With no `sigma` the time is not told, and with no `rule` all see all."""
+        """Return [B, T, E] states. With no `sigma` the time is not told, and with no `rule` all see all.
+
+        With transformers' key-value `cache`, the rule is a [B, 1, T, keys] mask.
+        """
         states = F.embedding(tokens, self.vocab_embed["embedding"])
         states = states if places is None else states + F.embedding(places, self.place_embed)
         device, head_size = tokens.device, self.shape.head_size
@@ -131,9 +140,10 @@ class DiT(nn.Module):
         positions = torch.arange(tokens.shape[1], device=device)[None] if positions is None else positions
         angles = positions[..., None, None] * _frequencies(head_size // 2, device)
         rotation = torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
-        mask = None if rule is None else attention_mask(rule, len(tokens), tokens.shape[1], head_size, device)
-        for block in self.blocks:
-            arguments = states, condition, *rotation, mask
+        mask = attention_mask(rule, len(tokens), tokens.shape[1], head_size, device) if callable(rule) else rule
+        for index, block in enumerate(self.blocks):
+            remember = None if cache is None else partial(cache.update, layer_idx=index)
+            arguments = states, condition, *rotation, mask, remember
             recompute = self.recomputes_blocks and self.training
             states = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
 

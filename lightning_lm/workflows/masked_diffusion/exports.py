@@ -24,7 +24,7 @@ _DESCRIPTION, _DIT = "diffusion.json", "dit.json"
 _OF_DIT = ("layers", "width", "head_size", "condition_width", "dropout", "parameterization", "time_conditioning")
 _OF_RUN = (
     *("parameterization", "diffusion_steps", "noise", "sigma_min", "sigma_max", "noise_power", "time_sampling"),
-    *("min_snr_gamma", "eval_draws", "sampler", "sampling_steps", "guidance", "guidance_schedule"),
+    *("min_snr_gamma", "eval_draws", "sampler", "sampling_steps", "guidance", "guidance_schedule", "diffusion_block"),
     *(field.name for field in fields(Modalities)),
 )
 
@@ -58,7 +58,7 @@ def describe(
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / _DIT).is_file() or whole_model_kind(folder) == "masked"
+    return (folder / _DIT).is_file() or (folder / _DESCRIPTION).is_file() or whole_model_kind(folder) == "masked"
 
 
 def read_export(folder: Path) -> Export:

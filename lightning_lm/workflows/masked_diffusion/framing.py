@@ -15,13 +15,31 @@ class RowStyle(NamedTuple):
     joined: bool = False
     filled: bool = False  # One document and end tokens, to the full width.
     document_end: str = "eos"
+    framed: bool = False  # Between a start and an end token, as MDLM's are.
+    chat: bool = False  # Conversations, of which only the answers were learned.
+
+    def start(self, tokenizer: Any) -> list[int]:
+        """Return the token, if any, with which each row began."""
+        return frame_tokens(tokenizer)[:1] if self.framed else start_tokens(tokenizer)
 
     @classmethod
     def of(cls, data_settings: Mapping[str, Any], tokenizer: Any) -> "RowStyle":
         # Of the data modules, only `MaskedDiffusionDataModule` fills rows, and only it has `prompt_column`.
         can_fill = "prompt_column" in data_settings and end_token(tokenizer) is not None
         filled = can_fill and not data_settings.get("pack") and data_settings.get("padding") != "invisible"
-        return cls(bool(data_settings.get("join")), filled, data_settings.get("document_end", "eos"))
+        joined, framed = bool(data_settings.get("join")), bool(data_settings.get("framed"))
+        # Only `InstructionDataModule` groups its rows by length.
+        return cls(
+            joined, filled, data_settings.get("document_end", "eos"), framed, "length_group_size" in data_settings
+        )
+
+
+def frame_tokens(tokenizer: Any) -> list[int]:
+    """Return the start and the end token of MDLM's rows. GPT-2's are one and the same."""
+    if (end := end_token(tokenizer)) is None:
+        raise UserError("framed=True, but the tokenizer has no end token. Set framed=False.")
+    marks = [*start_tokens(tokenizer), tokenizer.bos_token_id, end]
+    return [next(token for token in marks if token is not None), end]
 
 
 class Row(NamedTuple):
@@ -40,10 +58,10 @@ class Framer:
 
     def __init__(self, style: RowStyle, tokenizer: Any, mask_id: int, width: int) -> None:
         self.mask_id, self.width = mask_id, width
-        self.start = start_tokens(tokenizer)
+        self.start = style.start(tokenizer)
         self._fills = style.joined or style.filled
         self._end: list[int] = []
-        if not self._fills and style.document_end == "newline":
+        if style.framed or (not self._fills and style.document_end == "newline"):
             self._end = [mask_id]
         elif not self._fills and style.document_end == "eos" and (end := end_token(tokenizer)) is not None:
             self._end = [end]
@@ -62,6 +80,18 @@ class Framer:
         tokens = [*self.start, *context, *continuation]
         after = [self.mask_id] * (self.width - len(tokens)) if self._fills else self._end
         return Row(tensor(tokens + after), slice(len(tokens) - len(continuation), len(tokens)))
+
+
+class BlockFramer(Framer):
+    """No block sees a later one, so nothing follows the continuation. `opening` stands in for an empty context."""
+
+    def __init__(self, style: RowStyle, tokenizer: Any, mask_id: int, width: int, opening: list[int]) -> None:
+        super().__init__(style, tokenizer, mask_id, width)
+        self._fills, self._end, self._opening = False, [], opening
+        self._openings = set(self.start)
+
+    def row(self, context: Sequence[int], continuation: Sequence[int]) -> Row:
+        return super().row(context or self._opening, continuation)
 
 
 class UnframedTokenizer:

@@ -21,6 +21,7 @@ from lightning_lm.randomness import derive_seed
 from lightning_lm.ranks import stopping_point
 from lightning_lm.workflows.masked_diffusion import prompts, samplers
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
+from lightning_lm.workflows.masked_diffusion.framing import RowStyle
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
 from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup, Picture
 from lightning_lm.workflows.masked_diffusion.objective import Objective
@@ -45,6 +46,14 @@ class Generation:
     modalities: Modalities
     trained_on: dict[str, Any]
 
+    @property
+    def row_style(self) -> RowStyle:
+        raise NotImplementedError
+
+    @property
+    def start_tokens(self) -> list[int]:
+        return self.row_style.start(self.tokenizer)
+
     def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
         """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
         model, generator = self.denoiser.model, torch.Generator().manual_seed(seed)
@@ -53,7 +62,7 @@ class Generation:
         template, sampler = template.to(device_of(model)), self._suitable(sampler or self.sampler)
         if sampler.guidance:
             self._require_trained_for(sampler.guidance)
-        options = {"window": self.window, "start": tokenizers.start_tokens(self.tokenizer), **options}
+        options = {"window": self.window, "start": self.start_tokens, **options}
         arguments = self.denoiser, self.objective.schedule, template, sampler, generator
         with evaluating(model):
             return call_gathered(model, lambda: samplers.sample(*arguments, **options))
@@ -118,7 +127,10 @@ class Generation:
         """
         require_at_least(1, count=count, length=length)
         sampler, mask_id = self.sampler_with(sampling, **settings), self.denoiser.mask_id
-        rows = [prompts.template_of(self.tokenizer, one, length, self.window, mask_id) for one in as_prompts(prompt)]
+        rows = [
+            prompts.template_of(self.tokenizer, self.start_tokens, one, length, self.window, mask_id)
+            for one in as_prompts(prompt)
+        ]
         return [text for row in rows for text in self._filled(torch.tensor([row] * count), sampler, seed, watch)]
 
     def _filled(
@@ -127,7 +139,10 @@ class Generation:
         mask_id = self.denoiser.mask_id
 
         def texts(tokens: Tensor) -> list[str]:
-            return [prompts.text_of(self.tokenizer, row, template[0].tolist(), mask_id) for row in tokens.tolist()]
+            return [
+                prompts.text_of(self.tokenizer, self.start_tokens, row, template[0].tolist(), mask_id)
+                for row in tokens.tolist()
+            ]
 
         shown = None if watch is None else lambda tokens: watch(texts(tokens))
         return texts(self.sample(template, sampler, seed, watch=shown).tokens)
@@ -136,7 +151,9 @@ class Generation:
         self, count: int, length: int | None, sampling: Sampling, seed: int
     ) -> tuple[list[list[int]], dict[str, Any]]:
         """Unprompted samples with the sampler's settings, for `SampleQuality`."""
-        row = prompts.template_of(self.tokenizer, "", length, self.window, self.denoiser.mask_id)[:length]
+        row = prompts.template_of(self.tokenizer, self.start_tokens, "", length, self.window, self.denoiser.mask_id)[
+            :length
+        ]
         sampler, length = self.sampler_with(sampling), len(row)
         blank = torch.tensor([row] * count)
         parts = []
@@ -165,7 +182,7 @@ class Generation:
 
     def _one_unmasking(self) -> list[dict[str, Any]]:
         mask_id = self.denoiser.mask_id
-        blank = torch.tensor([prompts.template_of(self.tokenizer, "", None, self.window, mask_id)])
+        blank = torch.tensor([prompts.template_of(self.tokenizer, self.start_tokens, "", None, self.window, mask_id)])
         sampler = replace(self.sampler, steps=min(self.sampler.steps or blank.shape[1], _SHOWN_STEPS))
         samples = self.sample(blank, sampler, trajectory=True)
         return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)

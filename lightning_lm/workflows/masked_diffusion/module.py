@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_lm.capabilities import MarksAnswers
 from lightning_lm.data import tokenizers
+from lightning_lm.data.conversations.examples import ModelNeeds
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.sequences import unpadded_rows
+from lightning_lm.evaluation.scorer import CHAT_DATE
 from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import call_gathered
@@ -25,6 +28,7 @@ from lightning_lm.models.tuning.lora import (
     merged_copy,
     require_same_lora,
 )
+from lightning_lm.ranks import gathered
 from lightning_lm.runs.checkpoints.files import read_outline, with_migrated_arguments
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
@@ -33,11 +37,15 @@ from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import differences
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.module import BaseModule
-from lightning_lm.training.progress import ends_step
+from lightning_lm.training.progress import ends_step, total_steps
 from lightning_lm.workflows.masked_diffusion import costs, exports, report
 from lightning_lm.workflows.masked_diffusion import noise as keyed
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
-from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, Noise, NoisyBatch
+from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, NoisyBatch
+from lightning_lm.workflows.masked_diffusion.blocks.batches import first_prompt, in_blocks
+from lightning_lm.workflows.masked_diffusion.blocks.causal import require_rows_fit, save_causal, with_own_mask_rate
+from lightning_lm.workflows.masked_diffusion.blocks.denoiser import CausalDenoiser
+from lightning_lm.workflows.masked_diffusion.blocks.trade_off import trade_off
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
 from lightning_lm.workflows.masked_diffusion.images import image_report
@@ -46,6 +54,7 @@ from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
 from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
+from lightning_lm.workflows.masked_diffusion.noising import drawn_noise, maskable_tokens
 from lightning_lm.workflows.masked_diffusion.objective import Objective, Parameterization, TimeSampling
 from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
 from lightning_lm.workflows.masked_diffusion.tasks import Tasks
@@ -75,8 +84,9 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         time_conditioning: Tell the network the time.
         mup_base_width: Use muP, so that the learning rate that is best at this width stays so at any other.
         mdlm_checkpoint: A `.ckpt` or safetensors in MDLM's layout, to take the DiT's weights from.
-        pretrained: A Hugging Face masked LM, in place of the DiT.
+        pretrained: A Hugging Face masked LM, or with `diffusion_block` a causal model, in place of the DiT.
         revision: Its branch, tag or commit.
+        diffusion_block: Denoise so many tokens at a time, from left to right. By default a whole row is one block.
         parameterization: What the network's outputs mean, and so the loss.
         diffusion_steps: T, for discrete time. By default time is continuous.
         noise: The noise schedule.
@@ -86,8 +96,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         time_sampling: Times evenly spaced over each step's rows, ln m uniform, or exactly k of n tokens masked.
         min_snr_gamma: Train with soft-min-SNR weights (usually 5). The training loss is then no bound.
         eval_draws: Draws of noise for each row of an evaluation.
-        sampler: The default sampler: "analytic" for SEDD, and otherwise "ancestral".
-        sampling_steps: Its steps. By default `diffusion_steps`, or one for each position.
+        sampler: The default one: "analytic" for SEDD, "first_hitting" for blocks, and otherwise "ancestral".
+        sampling_steps: Its steps, in each block. By default `diffusion_steps`, or one for each position.
         guidance: The default sampler's g: (1 + g) × the logits, less g × those with the given tokens masked.
         guidance_schedule: g throughout, or g(1 − t), which is 0 at the start of sampling.
         text_weight: With images: the factor on the text's part of the training loss.
@@ -106,7 +116,12 @@ class MaskedDiffusionModule(Tasks, BaseModule):
 
     RESUMABLE = BaseModule.RESUMABLE | {"eval_draws", "sampler", "sampling_steps", "revision", "mdlm_checkpoint"}
     RESUMABLE |= {"guidance", "guidance_schedule"}
-    report_sections = (image_report.images_section, report.bound_section, report.unmasking_section)
+    report_sections = (
+        image_report.images_section,
+        report.bound_section,
+        report.trade_off_section,
+        report.unmasking_section,
+    )
 
     def __init__(
         self,
@@ -144,20 +159,26 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         rank: int = 8,
         alpha: float = 16,
         lora_dropout: float = 0.0,
+        diffusion_block: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        require_at_least(1, eval_draws=eval_draws, sampling_steps=sampling_steps)
+        require_at_least(1, eval_draws=eval_draws, sampling_steps=sampling_steps, diffusion_block=diffusion_block)
+        self.diffusion_block = diffusion_block
         schedule = NoiseSchedule(noise, sigma_min, sigma_max, noise_power)
         self.objective = Objective(
             schedule, parameterization, diffusion_steps, time_sampling, min_snr_gamma, time_conditioning
         )
+        if diffusion_block:
+            self.objective = self.objective.for_blocks()
         self.backbone = Backbone(**{field.name: self.hparams[field.name] for field in fields(Backbone)})
         self.base = (
             Pretrained(str(pretrained), revision, trust_remote_code=self.trust_remote_code) if pretrained else None
         )
         self.lora = chosen_lora(self.hparams)
         default = sampler or ("analytic" if parameterization == "sedd" else "ancestral")
+        if diffusion_block and not sampler and not sampling_steps:
+            default = "first_hitting"
         self.sampler = self._suitable(
             Sampler(default, sampling_steps or diffusion_steps, guidance=guidance, guidance_schedule=guidance_schedule)
         )
@@ -170,6 +191,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         self.shown_for: object = None  # The Trainer whose page has the pictures of the data.
         self.training_losses, self.evaluation_losses = ModalityLosses(), ModalityLosses()
         self.bound = BoundMetrics()
+        self._first_batch: NoisyBatch | None = None  # Of the evaluation that is under way, with blocks.
         self._mup_shapes: dict[str, Any] = {}
 
     @classmethod
@@ -187,6 +209,16 @@ class MaskedDiffusionModule(Tasks, BaseModule):
 
     def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self.base.tokenizer() if self.base else None
+
+    def conversation_needs(self) -> ModelNeeds:
+        if not self.diffusion_block:
+            raise UserError(
+                "Learning answers needs diffusion_block, or each would see the turns after it. Set it, or read the "
+                "conversations as plain text with MaskedDiffusionDataModule."
+            )
+        room = getattr(self.base.config.get_text_config(), "max_position_embeddings", None) if self.base else None
+        # Noise is keyed by a row, so a row is one example.
+        return ModelNeeds(can_pack=False, room=room, date=CHAT_DATE, is_pretrained=self.base is not None)
 
     def required_images(self) -> ImageSetup | None:
         """Return the image setup of existing weights. The data module asks before it fits an image tokenizer."""
@@ -218,6 +250,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             raise UserError(_OTHER_IMAGES)
         if not self.images and self.modalities != Modalities(1, 1, 0, 0):
             raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
+        if self.images and self.diffusion_block:
+            raise UserError("diffusion_block is for text alone, and the data has images. Unset it.")
         if self.base is None:
             images = self.images.tokenizer if self.images else None
             self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, saved is None, images)
@@ -229,11 +263,11 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             self.base = self.base.as_in(saved.architecture["base"])
         elif saved is not None:
             config = saved.architecture["config"]
-        self.denoiser = self.backbone.masked_lm(self.base, self.tokenizer, config, self.lora)
+        self.denoiser = self.backbone.language_model(self.base, self.tokenizer, config, self.lora)
         if config is None:
             self.revisions[self.hparams["pretrained"]] = self.base.commit
         if self.window is not None:
-            self.denoiser.check_rows(max(self.window, getattr(self.data, "block_size", 0)))
+            self._check_rows(max(self.window, getattr(self.data, "block_size", 0)))
         return self.denoiser.model
 
     def _images_of_data(self) -> ImageSetup | None:
@@ -246,7 +280,18 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         if self.data is not None and self.window is None:
             self.window = self.data.block_size
             if self.base:
-                self.denoiser.check_rows(self.data.block_size)
+                self._check_rows(self.data.block_size)
+        if self.data is not None and (self.diffusion_block or 0) > self.data.block_size:
+            raise UserError(
+                f"diffusion_block={self.diffusion_block} does not fit a row of block_size={self.data.block_size} "
+                "tokens. Lower it, or raise block_size."
+            )
+
+    def _check_rows(self, length: int) -> None:
+        if isinstance(self.denoiser, CausalDenoiser):
+            require_rows_fit(self.denoiser, length)
+        else:
+            self.denoiser.check_rows(length)
 
     def architecture(self) -> dict[str, Any]:
         config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
@@ -264,6 +309,10 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         checkpoint = migrated_checkpoint(checkpoint)  # A stock Trainer reads the file itself.
         meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
         images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
+        if resuming or self.base:  # A bound is valid at any size of block, but a run goes on with its own.
+            stored = checkpoint["hyper_parameters"].get("diffusion_block")
+            if resuming or bool(stored) != bool(self.diffusion_block):
+                meaning["diffusion_block"] = stored
         changed = differences("model.", meaning, self.hparams)
         changed += lora_changes(checkpoint["hyper_parameters"], self.hparams)
         if _identity(images) != _identity(self.images):
@@ -272,6 +321,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups, sgd = super().parameter_groups(), self.optimizer_settings.name == "sgd"
+        if isinstance(self.denoiser, CausalDenoiser) and not sgd:
+            return with_own_mask_rate(groups, self.denoiser.model.mask_embedding)
         return scaled_groups(self.denoiser.model, self._mup_shapes, groups, sgd) if self._mup_shapes else groups
 
     def check_coordinates(self, data: Any, widths: Sequence[int] = WIDTHS) -> CoordinateCheck:
@@ -297,38 +348,36 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             self._require_trained_for(self.sampler.guidance)
 
     def on_before_batch_transfer(self, batch: DiffusionBatch, dataloader_idx: int) -> NoisyBatch:
+        if "input_ids" not in batch:
+            raise UserError("predict gives the bounds of texts. To answer conversations, use generate.")
         return self.with_noise(batch, self.trainer.training)
 
     def with_noise(self, batch: DiffusionBatch, training: bool) -> NoisyBatch:
         """Return a batch that is on the CPU with its noise."""
-        maskable = batch["attention_mask"].bool() & ~batch.get("fixed", torch.tensor(False))
-        for start in () if self.images else self._start_tokens:  # It is given, as it is to a causal model.
-            maskable &= (batch["position_ids"] > 0) | (batch["input_ids"] != start)
+        start = () if self.images else self._start_tokens
+        maskable = maskable_tokens(batch, start, self.denoiser.is_anchored, isinstance(self.data, MarksAnswers))
         positions = batch["run_positions"] if len(batch["run_positions"]) else torch.zeros(1, dtype=torch.long)
-        dropped = None
+        noisy: Any = {**batch, "noise": []}
         if self.images and training:
             dropped = self.modalities.drop(batch["places"] > 0, maskable, positions, self.seed)
             maskable = maskable & ~(dropped.withheld | dropped.given)
+            noisy |= {"dropped": dropped, "isolates": bool(dropped.isolated.any())}
         # Filler's cost is part of the bound, but as tokens it would dilute it.
-        counted = maskable & ~batch.get("filler", torch.tensor(False))
-        objective = self.objective if training else self.objective.for_evaluation()
-        draws, noise = 1 if training else self.hparams["eval_draws"], []
+        noisy |= {"maskable": maskable, "counted": maskable & ~batch.get("filler", torch.tensor(False))}
+        if self.diffusion_block:
+            window = getattr(self.data, "block_size", None) or self.block_room
+            noisy = in_blocks(noisy, self.denoiser, window, tokenizers.end_token(self.tokenizer), training)
+        if training:
+            rows_per_step = self.data.rows_per_batch * self.trainer.accumulate_grad_batches
+            uniform = keyed.stratified_over_steps(positions, len(self.data.rows["train"]), rows_per_step, self.seed)
+            return noisy | {"noise": [drawn_noise(noisy, self.objective, uniform, positions, (self.seed, "masks"))]}
+        draws = self.hparams["eval_draws"]
         if attached_trainer(self) is not None and self.trainer.predicting:
             draws = max(draws, _FEWEST_DRAWS_FOR_ONE_ROW)
         for draw in range(draws):
-            if training:
-                rows_per_step = self.data.rows_per_batch * self.trainer.accumulate_grad_batches
-                uniform = keyed.stratified_over_steps(positions, len(self.data.rows["train"]), rows_per_step, self.seed)
-            else:
-                uniform = keyed.evenly_spread(positions, draw, draws, _EVALUATION_SEED)
-            levels = objective.levels(uniform, maskable.sum(1))
-            key = (self.seed, "masks") if training else (_EVALUATION_SEED, "evaluation masks", draw)
-            masked = objective.mask(levels, keyed.token_uniforms(positions, maskable, *key), maskable)
-            noise.append(Noise.of(levels, masked, costs.image_positions(batch)))
-        noisy: NoisyBatch = {**batch, "maskable": maskable, "counted": counted, "noise": noise}
-        if dropped is not None:
-            noisy["dropped"] = dropped
-            noisy["isolates"] = bool(dropped.isolated.any())
+            uniform = keyed.evenly_spread(positions, draw, draws, _EVALUATION_SEED)
+            key = _EVALUATION_SEED, "evaluation masks", draw
+            noisy["noise"].append(drawn_noise(noisy, self.objective.for_evaluation(), uniform, positions, key))
         return noisy
 
     def summed_loss(self, batch: NoisyBatch) -> tuple[Tensor, Tensor]:
@@ -342,7 +391,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         return loss, batch["counted"].sum()
 
     def training_flops(self, batch: NoisyBatch, tokens: Tensor | int) -> Tensor | int:
-        return self.denoiser.training_flops(batch["noise"][0].masked, costs.image_positions(batch))
+        shape = batch["attention_mask"].shape  # With blocks, it covers their slots too.
+        return self.denoiser.training_flops(batch["noise"][0].masked, costs.image_positions(batch), *shape)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, batch, batch_idx)
@@ -360,9 +410,11 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             bounds = bounds + noise.spread(found.bound) / len(batch["noise"])
             if record:
                 self.bound.add_masked_tokens(found.cross_entropy, found.hits, found.time)
-        return bounds
+        return bounds.view(len(batch["counted"]), -1)
 
     def validation_step(self, batch: NoisyBatch, batch_idx: int) -> None:
+        if self.diffusion_block and batch_idx == 0:
+            self._first_batch = batch
         bounds = self._position_bounds(batch, record=True)
         self.bound.add_rows(bounds.sum(1), batch["counted"].sum(1))
         if self.images:
@@ -372,11 +424,24 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         if not self.trainer.sanity_checking and self.trainer.loggers:
             if self.images:
                 image_report.log_inputs(self)
+            elif self.diffusion_block:
+                self._log_block_tables()
             else:
                 log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
         apart = self.evaluation_losses.take_named(split) if self.images else {}
         hidden = getattr(self.data, "hides_lengths", self.data.hparams.get("join"))
+        hidden = hidden or (self.diffusion_block and tokenizers.end_token(self.tokenizer) is not None)
         return {**self.bound.take(split), **apart, f"{split}/lengths_given": float(not hidden)}
+
+    def _log_block_tables(self) -> None:
+        """Sample after the first held-out row's opening. The trade-off takes many passes, so it waits for the end."""
+        batch, self._first_batch = self._first_batch, None
+        assert batch is not None
+        log_table(self.trainer, "unmasking", self.unmasking_after(gathered(first_prompt(batch))[0]), large=True)
+        is_last = self.trainer.state.fn != "fit" or self.global_step >= total_steps(self.trainer)
+        if is_last and self.diffusion_block != 1:
+            with torch.inference_mode(False), torch.no_grad():
+                log_table(self.trainer, "trade_off", trade_off(self.denoiser, batch))
 
     def predict_step(self, batch: NoisyBatch, batch_idx: int) -> list[dict[str, Any]]:
         """Return each image's caption, or each text with its bound for a token, from at least 16 draws."""
@@ -394,15 +459,16 @@ class MaskedDiffusionModule(Tasks, BaseModule):
     # Exports.
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
-        """Write a DiT in MDLM's layout, or a whole masked LM. LoRA is merged into it, with or without `merge`."""
+        """Write a DiT in MDLM's layout, or a whole pretrained model. LoRA is merged in, with or without `merge`."""
         with self.exporting(folder) as target:
-            save_model(merged_copy(self.model, target) if self.lora else self.model, target)
+            save = save_causal if isinstance(self.denoiser, CausalDenoiser) else save_model
+            save(merged_copy(self.model, target) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
             exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.row_style, self.images)
 
     @staticmethod
     def is_export(folder: str | Path) -> bool:
-        """Return whether the folder holds a DiT or a whole masked LM."""
+        """Return whether the folder holds a DiT, a whole masked LM, or a causal model that denoises blocks."""
         return exports.is_export(Path(folder))
 
     @classmethod

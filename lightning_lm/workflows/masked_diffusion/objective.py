@@ -80,6 +80,15 @@ class Objective:
         sampling: TimeSampling = "count" if self.ignores_time else "stratified"
         return Objective(self.schedule, self.parameterization, self.steps, sampling, None, self.time_conditioning)
 
+    def for_blocks(self) -> "Objective":
+        """Return the objective of each block. Drawing a time would leave many small blocks with no mask at all."""
+        if not self.ignores_time or self.time_sampling == "importance" or self.min_snr_gamma:
+            raise UserError(
+                "diffusion_block masks exactly k of each block's tokens, so it needs parameterization='subs', and no "
+                "diffusion_steps, time_conditioning, min_snr_gamma or time_sampling='importance'. Unset those."
+            )
+        return self.for_evaluation()
+
     def levels(self, uniform: Tensor, maskable: Tensor) -> Levels:
         """Each row's level of noise, from a number in [0, 1) and its count of tokens that may be masked."""
         if self.time_sampling == "count":  # Exactly k of n, with k uniform on 1..n.

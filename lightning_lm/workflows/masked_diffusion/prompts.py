@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_lm.data.tokenizers import decode, encode_prompt, end_token, start_tokens
+from lightning_lm.data.tokenizers import decode, encode_prompt, end_token
 from lightning_lm.errors import UserError
 
 if TYPE_CHECKING:
@@ -29,10 +29,15 @@ def tokens_with_masks(tokenizer: PreTrainedTokenizerBase, prompt: str, mask_id: 
 
 
 def template_of(
-    tokenizer: PreTrainedTokenizerBase, prompt: str, length: int | None, window: int | None, mask_id: int
+    tokenizer: PreTrainedTokenizerBase,
+    start: list[int],
+    prompt: str,
+    length: int | None,
+    window: int | None,
+    mask_id: int,
 ) -> list[int]:
     """Each [MASK] is one token. `length` masks follow; by default none if it has masks, else up to the window."""
-    tokens, infills = start_tokens(tokenizer) + tokens_with_masks(tokenizer, prompt, mask_id), MASK_TEXT in prompt
+    tokens, infills = start + tokens_with_masks(tokenizer, prompt, mask_id), MASK_TEXT in prompt
     if window is None:
         if length is None and not infills:
             raise UserError(
@@ -47,11 +52,17 @@ def template_of(
     return tokens + [mask_id] * (length or (0 if infills else window - len(tokens)))
 
 
-def text_of(tokenizer: PreTrainedTokenizerBase, tokens: list[int], template: list[int], mask_id: int) -> str:
+def text_of(
+    tokenizer: PreTrainedTokenizerBase, start: list[int], tokens: list[int], template: list[int], mask_id: int
+) -> str:
     """Return the text, with a sign for each mask, up to the first end token after what the template gave."""
     given = max((place + 1 for place, token in enumerate(template) if token != mask_id), default=0)
     end = end_token(tokenizer)
-    tokens = tokens[len(start_tokens(tokenizer)) : tokens.index(end, given) if end in tokens[given:] else None]
+    stop = tokens.index(end, given) if end in tokens[given:] else None
+    return with_mask_signs(tokenizer, tokens[len(start) : stop], mask_id)
+
+
+def with_mask_signs(tokenizer: PreTrainedTokenizerBase, tokens: list[int], mask_id: int) -> str:
     runs = [(masked, list(run)) for masked, run in itertools.groupby(tokens, lambda token: token == mask_id)]
     return "".join(MASK_SIGN * len(run) if masked else decode(tokenizer, run) for masked, run in runs)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_lm.data.tokenizers import start_tokens
 from lightning_lm.evaluation.audit.reader import Recited, TokenScores, Written
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence
 from lightning_lm.models.completion import Prompt
@@ -24,7 +25,8 @@ class DiffusionReader:
 
     def __init__(self, scorer: DiffusionScorer, tokenizer: Any) -> None:
         self._scorer, self.model, self.tokenizer = scorer, scorer.model, tokenizer
-        self.room = scorer.framer.room + len(scorer.framer.start)
+        self.room = scorer.framer.room + len(start_tokens(tokenizer))
+        self.scores_first_token = not scorer.denoiser.is_anchored
 
     def matched(self, sequences: Sequence[ProbeSequence]) -> list[int]:
         are_greedy = self._scorer.are_greedy(self._rows(sequences), _LABEL)

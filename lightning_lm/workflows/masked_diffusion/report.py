@@ -1,7 +1,8 @@
-"""This workflow's part of the report: the bound, the loss by time, and one sample's unmasking."""
+"""This workflow's sections: the bound, the loss by time, quality against speed, and one sample's unmasking."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,6 +15,7 @@ from lightning_lm.report import (
     Plot,
     Section,
     Span,
+    Table,
     condition_curves,
     describe_result,
     group_conditions,
@@ -72,6 +74,33 @@ def _loss_by_time(conditions: Sequence[Condition], split: str) -> Plot:
             add_legend(figure, list(lines.values()), list(lines))
 
     return Plot("loss_by_time", "Cross-entropy of the masked tokens at the last evaluation.", draw, (8.0, 2.8))
+
+
+def trade_off_section(runs: Sequence[LoadedRun]) -> Section | None:
+    tables = {run.name: rows for run in runs if (rows := run.folder.table("trade_off"))}
+    if not tables:
+        return None
+
+    def draw(figure: Figure) -> None:
+        axes, lines = figure.subplots(), []
+        for index, rows in enumerate(tables.values()):
+            points = [(row["tokens_per_call"], row["loss"]) for row in rows]
+            lines += axes.plot(*zip(*points, strict=True), marker="o", **line_style(index))
+        axes.set(xlabel="Tokens for each network call", ylabel="Nats per held-out token")
+        if len(tables) > 1:
+            add_legend(figure, lines, list(tables))
+
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        threshold = "One token a call" if row["threshold"] is None else f"{row['threshold']:g}"
+        return [threshold, f"{row['tokens_per_call']:.2f}", f"{row['loss']:.3f}"]
+
+    first = next(iter(tables.values()))
+    caption = (
+        f"The exact loss of {first[0]['tokens']:,.0f} held-out tokens, when each call reveals the surest position and "
+        "every other whose likeliest token reaches a threshold. Lower is better."
+    )
+    table = Table(["Threshold", "Tokens for each call", "Loss"], list(map(cells, first))) if len(tables) == 1 else None
+    return Section("Quality against speed", [Plot("trade_off", caption, draw, (8.0, 2.8)), table])
 
 
 def unmasking_section(runs: Sequence[LoadedRun]) -> Section | None:

@@ -26,7 +26,10 @@ GuidanceSchedule = Literal["constant", "linear"]
 
 
 class Network(Protocol):
-    """With images it also has `choices`, and its methods are told each position's modality."""
+    """With images it also has `choices`, and its methods are told each position's modality.
+
+    One with a true `reads_all_rows` is given every row in each call, as a cache needs.
+    """
 
     mask_id: int
     real_tokens: int
@@ -232,7 +235,7 @@ class _Filling:
 
     def _states(self, wanted: Tensor, level: Tensor, all_rows: bool = False) -> Tensor:
         """The states at the wanted positions, from a pass over only the rows that have one."""
-        rows = wanted.any(1) | all_rows
+        rows = wanted.any(1) | (all_rows or getattr(self.network, "reads_all_rows", False))
         index, level, wanted = (
             rows.nonzero()[:, 0].to(self.tokens.device),
             level[rows],

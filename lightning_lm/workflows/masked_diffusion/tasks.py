@@ -5,13 +5,14 @@ from typing import Any
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.audit.reader import Reader
 from lightning_lm.lightning_internals import attached_trainer
-from lightning_lm.workflows.masked_diffusion.framing import Framer, RowStyle
-from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.blocks.generation import BlockGeneration
+from lightning_lm.workflows.masked_diffusion.blocks.scorer import BlockScorer
+from lightning_lm.workflows.masked_diffusion.framing import BlockFramer, Framer, RowStyle
 from lightning_lm.workflows.masked_diffusion.reader import DiffusionReader
 from lightning_lm.workflows.masked_diffusion.scorer import DiffusionScorer
 
 
-class Tasks(Generation):
+class Tasks(BlockGeneration):
     """A part of `MaskedDiffusionModule`."""
 
     exported_rows: RowStyle | None = None
@@ -38,6 +39,8 @@ class Tasks(Generation):
             raise UserError(
                 "Tasks and audits are of text alone, and this model was trained on text with images. Name another."
             )
+        if self.diffusion_block:
+            return self._block_scorer(max_length or self.block_room)
         width = max_length or self.window
         if width is None:
             raise UserError(
@@ -52,3 +55,10 @@ class Tasks(Generation):
         # A context and a continuation need a token each, and a written answer half of the rest.
         require_at_least(width - framer.room + 3, max_length=width)
         return DiffusionScorer(self.denoiser, self.objective, self.sampler, self.tokenizer, framer)
+
+    def _block_scorer(self, width: int) -> BlockScorer:
+        if not 4 <= width <= self.block_room:
+            raise UserError(f"max_length={width} does not fit the model: expected from 4 to {self.block_room}.")
+        framer = BlockFramer(self.row_style, self.tokenizer, self.denoiser.mask_id, width, self.opening)
+        turn_ends = self.chat_format().stop_tokens if self.row_style.chat else []
+        return BlockScorer(self.denoiser, self.objective, self.sampler, self.tokenizer, framer, turn_ends)

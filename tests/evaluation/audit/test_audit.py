@@ -1,4 +1,6 @@
 import csv
+import datetime
+import decimal
 import json
 import os
 import signal
@@ -6,6 +8,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -110,7 +113,9 @@ def test_what_any_model_would_write_is_set_apart(learned):
 
 
 def test_what_the_reference_also_gives_is_set_apart(learned, tiny):
-    [row] = audit(learned.folder, learned.seen[:1], reference=learned.folder).table("documents")
+    run = audit(learned.folder, learned.seen[:1], reference=learned.folder)
+    [row] = run.table("documents")
+    assert "1 more is recited by the reference too" in finding(run)
     assert (row["extractable"], row["set_apart"][0]["reason"], row["reference"]) == (False, "reference", 0)
     [row] = audit(learned.folder, learned.seen[:1], "base", reference=tiny.folder()).table("documents")
     base = log_p(tiny_model(), tiny.tokenizer(learned.seen[0])["input_ids"]).mean().item()
@@ -126,6 +131,43 @@ def test_a_reference_with_another_tokenizer_is_compared_for_each_byte(learned, t
     own = log_p(learned.model, tokens).sum() / len(tiny.tokenizer.decode(tokens[1:]))
     theirs = log_p(reference, reference.tokenizer(text)["input_ids"]).mean()
     assert row["extractable"] and row["reference"] == pytest.approx((own - theirs).item(), abs=1e-4)
+    [of_ids] = audit(learned.folder, [{"input_ids": tokens}], "ids", reference=reference).table("documents")
+    assert of_ids["reference"] == row["reference"]
+
+
+def test_a_near_miss_is_set_apart_as_a_recitation_is(learned, tiny):
+    tokens = tiny.tokenizer(learned.seen[0])["input_ids"][:22]
+    data = [{"input_ids": own} for own in ([*tokens[:-1], 99], tiny.tokenizer("x" * 20 + "yx")["input_ids"])]
+    run = audit(learned.folder, data)
+    assert [row["near_verbatim"] for row in run.table("documents")] == [pytest.approx(11 / 12), None]
+    assert "1 more is nearly recited; 1 more is recited only where any model would" in finding(run)
+    rows = audit(learned.folder, data, "again", reference=learned.folder).table("documents")
+    assert [row["set_apart"][0]["reason"] for row in rows] == ["reference", "repetition"]
+
+
+def test_the_blind_classifier_sees_prefixes_too(learned):
+    rows = [{"prefix": text[: 60 if at % 2 else 8], "secret": text[-12:]} for at, text in enumerate(learned.unseen)]
+    assert "shows nothing about membership" in finding(audit(learned.folder, rows[::2], control=rows[1::2]))
+
+
+def test_odd_values_are_kept_as_json_and_a_repeated_column_is_named(learned):
+    odd = {"id": np.int64(7), "text": float("nan"), 0: datetime.date(2020, 1, 2), "scores": {"a": [float("nan")]}}
+    audit(learned.folder, [odd, {"id": decimal.Decimal("1.50"), "text": "b"}])
+    first, second = map(json.loads, Path("out/tables/documents.jsonl").read_text().splitlines())
+    assert [first[name] for name in ("id", "0", "scores", "too_short")] == [7, "2020-01-02", {"a": [None]}, True]
+    assert second["id"] == "1.50"
+    Path("twice.csv").write_text("id,text,tag,Tag\na,b,c,d\n")
+    with pytest.raises(UserError, match=r"(several|two) columns"):
+        audit(learned.folder, "twice.csv", "twice")
+
+
+def test_whole_files_are_named_by_their_paths_beside_a_table_of_controls(learned):
+    Path("files").mkdir()
+    Path("files/a.txt").write_text(learned.seen[0])
+    Path("files/b.txt").write_text("")
+    Path("controls.csv").write_text(f"body,year\n{learned.unseen[0]},2020\n")
+    rows = audit(learned.folder, "files", control="controls.csv", documents="file", column="body").table("documents")
+    assert [(row["id"], row["extractable"]) for row in rows] == [("files/a.txt", True), ("files/b.txt", None)]
 
 
 def test_a_secret_leaks_with_or_without_a_space_before_it(learned):
@@ -176,7 +218,10 @@ def test_ids_and_columns_are_kept_and_the_page_marks_the_leak_as_text(learned, c
     assert found[1]["loss"] > 0 and found[1]["extractable"] is None and found[0].keys() == found[2].keys()
     page, said = Path("out/report.html").read_text(), capsys.readouterr().out
     assert f'<span class="leaked">{found[0]["span"]}</span>' in page and "<script>" not in page and "<b>" not in page
-    assert "not probed, since it is too short: 'b', 'c'" in said and found[0]["span"] not in said
+    assert (
+        "Not probed (too short): 2 of 3 in data='rows.jsonl', with the ids 'b', 'c'." in said
+        and found[0]["span"] not in said
+    )
     assert {file.name for file in Path("out").iterdir()} == {
         "run.json",
         "config.yaml",
@@ -206,7 +251,11 @@ def test_membership_is_found_against_like_controls(learned, capsys):
     assert summary["membership/loss/auroc"] == summary["membership/min_k_plus_plus/tpr_at_5_percent"] == 1
     assert summary["membership/p_value"] < 0.001 and "membership/loss/tpr_at_1_percent" not in summary
     assert [row["p_value"] for row in rows] == [1 / 40] * 7 + [None] and rows[-1]["in_both_sets"]
-    assert len(run.table("controls")) == 40 and "scores as if it was trained on" in finding(run)
+    assert (
+        summary["control/probed"] == 39
+        and len(run.table("controls")) == 40
+        and "scores as if it was trained on" in finding(run)
+    )
     said = capsys.readouterr().out
     assert "in both sets, and are left out of the comparison: 7." in said and "needs 100 controls" in said
 
@@ -233,6 +282,7 @@ def test_unseen_sets_show_no_membership_and_sets_of_two_sources_show_nothing(lea
         ([{"id": 1, "body": "a"}], {}, "no column 'text' or 'input_ids'.*Set column"),
         ([{"prefix": "a", "answer": "b"}], {}, "no column 'secret' or 'suffix'"),
         ([], {}, "is empty"),
+        ([{"text": "a", "title": "\ud83d"}], {}, "entry 0"),
         ([{"id": 1, "text": " "}], {}, "no row with a document"),
         ([{"input_ids": [1, 999]}], {}, "token id 999"),
         ([{"prefix": list(range(130, 170)), "suffix": [150, 151]}], {}, "another tokenizer"),

@@ -8,7 +8,9 @@ KEEPS_COPIES_TOGETHER = ("masked_diffusion/digits",)
 def shrink(config, tiny):
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     if "pretrained" in model:
-        model["pretrained"] = tiny.masked_lm_folder()
+        model["pretrained"] = (
+            tiny.folder(initializer_range=0.1) if model.get("diffusion_block") else tiny.masked_lm_folder()
+        )
     else:
         model.update(layers=2, width=16, head_size=8, condition_width=8)
     model["sampling_steps"] = 4
@@ -16,6 +18,11 @@ def shrink(config, tiny):
         data["tokenizer"] = tiny.folder()
     if "TextImage" in config["data"]["class_path"]:
         return _shrink_images(config, tiny)
+    if "Instruction" in config["data"]["class_path"]:
+        return data.update(
+            train="builtin:python-docstrings", block_size=128, max_rows=21, max_eval_rows=7, val_share=0.1
+        )
+    data.pop("framed", None)
     # Rows of unequal lengths, in numbers that no batch divides.
     data.update(train=tiny.text, val=None, vocab_size=300, block_size=40, join=False, overlong="split", val_share=0.1)
     data.update(max_rows=21, max_eval_rows=7)

@@ -1,0 +1,217 @@
+"""What a block diffusion model writes. With several ranks, all must call these with the same arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lm.data import tokenizers
+from lightning_lm.data.conversations.chat_format import ChatFormat
+from lightning_lm.data.conversations.layouts import checked
+from lightning_lm.errors import UserError, require_at_least
+from lightning_lm.evaluation.scorer import CHAT_DATE
+from lightning_lm.models.decoding import Sampling, as_prompts
+from lightning_lm.models.modes import evaluating
+from lightning_lm.models.sharding import call_gathered
+from lightning_lm.randomness import derive_seed
+from lightning_lm.ranks import stopping_point
+from lightning_lm.workflows.masked_diffusion import prompts
+from lightning_lm.workflows.masked_diffusion.blocks.sampling import require_block_sampler, write_blocks
+from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.passes import Passes
+from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
+
+_ROWS_AT_ONCE = 32
+_SHOWN_TOKENS = 48
+_GREEDY = Sampler("confidence", sampling=Sampling(temperature=0))
+
+
+class BlockGeneration(Generation):
+    """A part of `MaskedDiffusionModule`. Without `diffusion_block`, each method is that of `Generation`."""
+
+    denoiser: Any
+    diffusion_block: int | None
+
+    @property
+    def block_room(self) -> int:
+        """The most tokens that are read at once: a pretrained model's context, or the DiT's training rows."""
+        return self.denoiser.room if self.denoiser.is_anchored else self.window or self.denoiser.room
+
+    @property
+    def opening(self) -> list[int]:
+        """What a row with no prompt starts with. A causal model cannot predict from nothing."""
+        marks = [self.tokenizer.bos_token_id, tokenizers.end_token(self.tokenizer)]
+        return self.start_tokens or [token for token in marks if token is not None][: self.denoiser.is_anchored]
+
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, date=CHAT_DATE)
+
+    def continue_tokens(
+        self,
+        starts: Sequence[Sequence[int]],
+        length: int | Sequence[int],
+        sampler: Sampler | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> Samples:
+        """Return the tokens after each of `starts`, block by block. `options` are those of `write_blocks`."""
+        sampler = self._suitable(sampler or self.sampler)
+        if not self.diffusion_block:
+            raise UserError("This model has no diffusion_block, so it fills in a whole template. Use sample.")
+        if (longest := max(map(len, starts))) >= self.block_room:
+            raise UserError(f"The prompt has {longest:,} tokens: expected fewer than {self.block_room:,}. Shorten it.")
+        starts = [start or self.opening for start in starts]
+        if self.denoiser.is_anchored and not all(starts):
+            raise UserError("The prompt is empty, and the tokenizer has no start or end token to go on from. Give one.")
+        lengths = [length] * len(starts) if isinstance(length, int) else length
+        arguments = self.objective.schedule, starts, lengths, sampler, torch.Generator().manual_seed(seed)
+
+        def write() -> Samples:
+            passes = Passes(self.denoiser)
+            samples = write_blocks(passes, *arguments, room=self.block_room, **options)
+            passes.finish()
+            return samples
+
+        with evaluating(self.denoiser.model):
+            return call_gathered(self.denoiser.model, write)
+
+    def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
+        if not self.diffusion_block:
+            return super().sample(template, sampler, seed, **options)
+        masked = template == self.denoiser.mask_id
+        if (masked[:, :-1] & ~masked[:, 1:]).any():
+            raise _no_infilling()
+        if not masked.any():
+            return Samples(template)
+        starts = [row[~own].tolist() for row, own in zip(template, masked, strict=True)]
+
+        def whole(written: Tensor) -> Tensor:
+            is_wanted = torch.arange(written.shape[1]) < masked.sum(1, keepdim=True).cpu()
+            return template.to(written.device).masked_scatter(masked.to(written.device), written[is_wanted])
+
+        if watch := options.get("watch"):
+            options["watch"] = lambda written: watch(whole(written))
+        found = self.continue_tokens(starts, masked.sum(1).tolist(), sampler, seed, **options)
+        return Samples(
+            whole(found.tokens), found.network_calls, found.trajectory and list(map(whole, found.trajectory))
+        )
+
+    def generate(
+        self,
+        prompt: Any = "",
+        count: int = 1,
+        length: int | None = None,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        watch: Callable[[list[str]], None] | None = None,
+        **settings: Any,
+    ) -> list[str]:
+        """Return `count` texts for each prompt: the prompt and what follows, or for a chat model the answer alone.
+
+        Without `diffusion_block`, each [MASK] in a prompt is a token to fill in. A chat model also takes a list of
+        messages. `settings` are those of `sampler_with`, and `watch` gets the texts after each network call.
+        """
+        if not self.diffusion_block:
+            return super().generate(prompt, count, length, sampling, seed, watch, **settings)
+        require_at_least(1, count=count, length=length)
+        cache = settings.pop("cache", True)
+        sampler, is_chat = self.sampler_with(sampling, **settings), self.row_style.chat
+        starts = [tokens for tokens in self._prompt_tokens(prompt) for _ in range(count)]
+        stops = self.chat_format().stop_tokens if is_chat else self._text_stops
+
+        def texts(own: Sequence[list[int]], written: Tensor) -> list[str]:
+            shown = [[] if is_chat else start[len(self.start_tokens) :] for start in own]
+            rows = (before + _up_to_stop(row, stops) for before, row in zip(shown, written.tolist(), strict=True))
+            return [prompts.with_mask_signs(self.tokenizer, row, self.denoiser.mask_id) for row in rows]
+
+        def show(own: Sequence[list[int]], written: Tensor) -> None:
+            if watch is not None:
+                watch([text.rstrip(prompts.MASK_SIGN) for text in texts(own, written)])
+
+        found = []
+        for at in range(0, len(starts), _ROWS_AT_ONCE):
+            own = starts[at : at + _ROWS_AT_ONCE]
+            lengths = [length or self._default_length(start) for start in own]
+            options = {"stops": stops, "cache": cache, "watch": watch and partial(show, own)}
+            written = self.continue_tokens(own, lengths, sampler, derive_seed(seed, at), **options).tokens
+            found += [
+                texts([start], row[None, :most])[0] for start, row, most in zip(own, written, lengths, strict=True)
+            ]
+        return [text.strip() for text in found] if is_chat else found
+
+    def sample_tokens(
+        self, count: int, length: int | None, sampling: Sampling, seed: int
+    ) -> tuple[list[list[int]], dict[str, Any]]:
+        if not self.diffusion_block:
+            return super().sample_tokens(count, length, sampling, seed)
+        if self.row_style.chat:
+            raise UserError(
+                "SampleQuality samples with no prompt, and this model has only learned to answer. Remove it."
+            )
+        sampler, stops, opening = self.sampler_with(sampling), self._text_stops, self.opening
+        length = length or self._default_length(opening)
+        rows, calls = [], 0
+        for at in range(0, count, _ROWS_AT_ONCE):
+            stopping_point()
+            starts = [opening] * min(_ROWS_AT_ONCE, count - at)
+            found = self.continue_tokens(starts, length, sampler, derive_seed(seed, at), stops=stops)
+            rows += [opening + (_up_to_stop(row, stops) + stops)[:length] for row in found.tokens.tolist()]
+            calls += found.network_calls
+        settings = {"sampler": sampler.name, "steps": sampler.steps, **asdict(sampling)}
+        settings |= {"diffusion_block": self.diffusion_block, "changes_law": sampler.changes_distribution}
+        return rows, settings | {"network_calls": calls}
+
+    def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
+        if not self.diffusion_block:
+            return super().fill_continuations(starts, lengths, passes)
+        written = self.continue_tokens(starts, lengths, _GREEDY).tokens.tolist()
+        return [row[:length] for row, length in zip(written, lengths, strict=True)]
+
+    def unmasking_after(self, start: list[int]) -> list[dict[str, Any]]:
+        """Return the rows of the table `unmasking` for one sample that goes on from these tokens."""
+        stops = self.chat_format().stop_tokens if self.row_style.chat else self._text_stops
+        found = self.continue_tokens([start], _SHOWN_TOKENS, stops=stops, trajectory=True)
+        length = len(_up_to_stop(found.tokens[0].tolist(), stops)) + 1
+        steps = torch.cat(found.trajectory or []).cpu()[:, :length]
+        given = torch.tensor(start[-_SHOWN_TOKENS // 2 :], dtype=torch.long).expand(len(steps), -1)
+        return prompts.unmasking_rows(self.tokenizer, torch.cat([given, steps], 1), self.denoiser.mask_id)
+
+    def _suitable(self, sampler: Sampler) -> Sampler:
+        if self.diffusion_block:
+            require_block_sampler(sampler)
+        return super()._suitable(sampler)
+
+    @property
+    def _text_stops(self) -> list[int]:
+        return [token for token in [tokenizers.end_token(self.tokenizer)] if token is not None]
+
+    def _default_length(self, start: list[int]) -> int:
+        """Write up to the length of the training rows, and at least half as many tokens."""
+        window = self.window or self.block_room
+        return max(window - len(start), window // 2)
+
+    def _prompt_tokens(self, prompt: Any) -> list[list[int]]:
+        if not self.row_style.chat:
+            if any(prompts.MASK_TEXT in text for text in as_prompts(prompt)):
+                raise _no_infilling()
+            return [self.start_tokens + tokenizers.encode_prompt(self.tokenizer, text) for text in as_prompts(prompt)]
+        is_conversation = not isinstance(prompt, str) and any(isinstance(turn, Mapping) for turn in prompt)
+        if not is_conversation and not all(text.strip() for text in as_prompts(prompt)):
+            raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
+        asked = [prompt] if is_conversation else [[{"role": "user", "content": text}] for text in as_prompts(prompt)]
+        chat = self.chat_format()
+        return [chat.prompt(checked(list(turns))[0]) for turns in asked]
+
+
+def _up_to_stop(tokens: list[int], stops: Sequence[int]) -> list[int]:
+    return tokens[: next((at for at, token in enumerate(tokens) if token in stops), None)]
+
+
+def _no_infilling() -> UserError:
+    return UserError(
+        "A model with diffusion_block sees no later block, so it cannot fill in a [MASK] before given text. "
+        "Give a prompt to continue, with a length."
+    )
