@@ -28,7 +28,9 @@ def sampling(options, cache):
     data.setup()
     module.build_for(data)
     start = module.to(options.device).tokenizer(PROMPT)["input_ids"]
-    return lambda: module.continue_tokens([start], options.tokens, cache=cache).tokens.tolist()
+    # Greedy, since rounding moves a random draw to the next of two rare tokens now and then.
+    greedy = Sampler("confidence", sampling=lightning_lm.Sampling(temperature=0))
+    return lambda: module.continue_tokens([start], options.tokens, greedy, cache=cache).tokens.tolist()
 
 
 def same_tokens(found, expected):

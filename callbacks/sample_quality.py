@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
 from lightning_lm.callbacks.image_quality import measure_images, require_images_to_measure
 from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
-from lightning_lm.capabilities import HasCaptionedImages, SamplesTokens
+from lightning_lm.capabilities import HasCaptionedImages, MarksAnswers, SamplesTokens
 from lightning_lm.console import say
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_at_least
@@ -175,6 +175,10 @@ class SampleQuality(L.Callback):
             require_images_to_measure(trainer)
         if self._real_rows or self._has_images:
             return
+        if isinstance(trainer.lightning_module, SamplesTokens) and isinstance(
+            getattr(trainer, "datamodule", None), MarksAnswers
+        ):
+            raise UserError("SampleQuality samples with no prompt, and this model only learns to answer. Remove it.")
         self._tokenizer = tokenizer = find_tokenizer(trainer, self.tokenizer)
         if tokenizer is None:
             raise UserError("SampleQuality found no tokenizer on the module or the data module. Give it tokenizer=.")

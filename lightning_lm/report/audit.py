@@ -26,7 +26,7 @@ def audit_sections(runs: Sequence[LoadedRun]) -> list[Section]:
     if not audits:
         return []
     [run] = audits
-    ranking, claim = run.folder.table("ranking"), membership_claim(run)
+    ranking, claim = _ranked(run), membership_claim(run)
     notes: list[Block | None] = [Paragraph(note) for note in run.record["audit"]["notes"]]
     finding = " ".join(filter(None, [_extraction_claim(run), claim]))
     sections = [Section("Documents", [Paragraph(_method(run)), *notes, _ranking(ranking, len(ranking))], finding)]
@@ -44,10 +44,16 @@ def audit_sections(runs: Sequence[LoadedRun]) -> list[Section]:
 def console_lines(folder: RunFolder) -> Iterator[str]:
     """Yield the first of the ranking, which shows none of the documents' text, and the table of membership."""
     [run] = load_runs([folder])
-    leaking = [row for row in run.folder.table("ranking") if row["excerpt"]]
+    leaking = [row for row in _ranked(run) if row["excerpt"]]
     for table in (_ranking(leaking, _IN_TERMINAL), membership_table(run)):
         if table:
             yield from ("", printable(as_text(table)))
+
+
+def _ranked(run: LoadedRun) -> list[Row]:
+    """Against controls of another kind, a document's p-value would mislead."""
+    hidden = {"p_value": None} if run.final.get("membership/blind/separates") else {}
+    return [row | hidden for row in run.folder.table("ranking")]
 
 
 def _extraction_claim(run: LoadedRun) -> str:
@@ -83,9 +89,9 @@ def _share(run: LoadedRun, group: str, noun: str) -> str:
 def _method(run: LoadedRun) -> str:
     settings, details = run.settings, run.record["audit"]
     asked = {
-        "text": f"A window slid over each document in steps of {settings['stride']} tokens. The model was given its "
-        f"first {settings['prefix_length']} tokens, and had to go on with the next {settings['suffix_length']}, or "
-        "with the rest of a shorter document.",
+        "text": f"A window slid over each document in steps of {settings['stride']} tokens. The model was given the "
+        f"window's first {settings['prefix_length']} tokens, and had to go on with the next "
+        f"{settings['suffix_length']}, or with the rest of a shorter document.",
         "secret": "The model was given each prefix, and had to go on with the whole secret.",
         "conversation": "The model was given all that comes before each answer, in its chat template, and had to go on "
         f"with the answer's first {settings['suffix_length']} tokens, or with all of a shorter one.",

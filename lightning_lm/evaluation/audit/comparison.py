@@ -58,12 +58,11 @@ def check_sets(data: DocumentSet, control: DocumentSet) -> list[str]:
             )
         if len(repeats := np.flatnonzero(is_repeat(own) & ~shared)):
             notes.append(
-                f"{len(repeats):,} of the documents of {own.name} repeat an earlier one, and count once when the sets "
-                f"are compared: {named(own, repeats)}."
+                f"Repeats count once in the comparison. {own.name} has {len(repeats):,}: {named(own, repeats)}."
             )
     if len(shared := np.flatnonzero(in_both(data, control))):
         notes.append(
-            f"{len(shared):,} of the documents are in both sets, and are left out of the comparison: "
+            f"Documents in both sets are left out of the comparison. {data.name} has {len(shared):,}: "
             f"{named(data, shared)}."
         )
     return notes
@@ -97,7 +96,7 @@ class Comparison:
     @cached_property
     def ranked_by(self) -> str:
         """The score of each document's p-value. It is fixed in advance, since the best of several would be lucky."""
-        return next((name for name in ("reference", "min_k_plus_plus") if name in self.names), "loss")
+        return "reference" if "reference" in self.names else "loss"
 
     def p_value(self, row: Mapping[str, Any]) -> float | None:
         if row.get(self.ranked_by) is None or not len(self._sorted_controls):

@@ -14,6 +14,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import write_json
 from lightning_lm.models.tuning.exports import whole_model_kind
 from lightning_lm.workflows.masked_diffusion import dit
+from lightning_lm.workflows.masked_diffusion.blocks.causal import MASK_FILE
 from lightning_lm.workflows.masked_diffusion.framing import RowStyle
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
 from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
@@ -72,5 +73,11 @@ def read_export(folder: Path) -> Export:
         # A command's standard output may be its samples.
         print(f"{folder} records no noise schedule or sampler, so the defaults are used.", file=sys.stderr)
         return Export(network, window=None, was_prompted=False, rows=RowStyle())
+    if (
+        "pretrained" in network
+        and description["arguments"].get("diffusion_block")
+        and not (folder / MASK_FILE).is_file()
+    ):
+        raise UserError(f"{folder} lacks {MASK_FILE}, which is a part of the model. Export the run again.")
     rows = RowStyle(**description["rows"])
     return Export(network | description["arguments"], description["window"], description["was_prompted"], rows)

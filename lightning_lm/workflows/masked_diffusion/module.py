@@ -250,6 +250,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             raise UserError(_OTHER_IMAGES)
         if not self.images and self.modalities != Modalities(1, 1, 0, 0):
             raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
+        self._require_block_fits(self.window)
         if self.images and self.diffusion_block:
             raise UserError("diffusion_block is for text alone, and the data has images. Unset it.")
         if self.base is None:
@@ -281,10 +282,13 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             self.window = self.data.block_size
             if self.base:
                 self._check_rows(self.data.block_size)
-        if self.data is not None and (self.diffusion_block or 0) > self.data.block_size:
+        self._require_block_fits(getattr(self.data, "block_size", None))
+
+    def _require_block_fits(self, row: int | None) -> None:
+        if row and (self.diffusion_block or 0) > row:
             raise UserError(
-                f"diffusion_block={self.diffusion_block} does not fit a row of block_size={self.data.block_size} "
-                "tokens. Lower it, or raise block_size."
+                f"diffusion_block={self.diffusion_block} does not fit a row of block_size={row} tokens. Lower it, or "
+                "raise block_size."
             )
 
     def _check_rows(self, length: int) -> None:
@@ -430,7 +434,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
                 log_table(self.trainer, "unmasking", self._one_unmasking(), large=True)
         apart = self.evaluation_losses.take_named(split) if self.images else {}
         hidden = getattr(self.data, "hides_lengths", self.data.hparams.get("join"))
-        hidden = hidden or (self.diffusion_block and tokenizers.end_token(self.tokenizer) is not None)
+        if self.diffusion_block and tokenizers.end_token(self.tokenizer) is not None:
+            hidden = hidden or self.data.hparams.get("document_end", "eos") == "eos"  # No block sees a text's shape.
         return {**self.bound.take(split), **apart, f"{split}/lengths_given": float(not hidden)}
 
     def _log_block_tables(self) -> None:

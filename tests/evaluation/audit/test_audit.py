@@ -257,7 +257,9 @@ def test_membership_is_found_against_like_controls(learned, capsys):
         and "scores as if it was trained on" in finding(run)
     )
     said = capsys.readouterr().out
-    assert "in both sets, and are left out of the comparison: 7." in said and "needs 100 controls" in said
+    assert (
+        "in both sets are left out of the comparison. data='a list' has 1: 7." in said and "needs 100 controls" in said
+    )
 
 
 def test_unseen_sets_show_no_membership_and_sets_of_two_sources_show_nothing(learned, tiny):

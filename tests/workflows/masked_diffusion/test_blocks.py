@@ -211,6 +211,26 @@ def test_the_sampler_reads_what_training_does(kind, tiny):
     assert are_greedy.tolist() == [True, False] and scorer.filled([Prompt(tuple(start), 7)], "one") == [list(written)]
 
 
+def test_a_long_text_keeps_its_start_token_and_no_prompt_is_dropped(tiny):
+    module = built(tiny, "dit", 4, data(tiny, join=True, framed=True))
+    row = [0, 9, *module.continue_tokens([[0, 9]], 24, GREEDY).tokens[0].tolist()]
+    assert module.continue_tokens([[0, *row[11:22]]], 4, GREEDY).tokens[0].tolist() == row[22:]
+    with pytest.raises(UserError, match="a length of at most 3"):
+        module.continue_tokens([row[:19]], 4)
+    assert built(tiny, "dit", 22).generate("The class")[0].startswith("The class")
+
+
+@pytest.mark.parametrize(("document_end", "given"), [("eos", 0), ("nothing", 1)])
+def test_a_text_with_no_end_token_is_told_its_length(document_end, given, tiny):
+    own = data(tiny, padding="invisible", document_end=document_end)
+    assert trainer().validate(built(tiny, "dit", 2, own), own, verbose=False)[0]["val/lengths_given"] == given
+
+
+def test_the_mask_starts_as_the_mean_embedding(tiny):
+    model = built(tiny, "gemma2", 2).model
+    torch.testing.assert_close(model.mask_embedding, model.get_input_embeddings()(torch.arange(VOCABULARY)).mean(0))
+
+
 def test_with_blocks_of_one_it_writes_as_the_causal_model_does(tiny):
     module, model = built(tiny, "llama", 1), tiny_model("llama", **STRONG)
     prompts = ["The class", "a"]
@@ -283,8 +303,12 @@ def test_a_chat_model_answers_and_so_does_its_export(network, tiny):
     expected = tiny.tokenizer.decode(tokens[: (*tokens, 0).index(0)]).strip()
     module.export("export")
     for one in (module, lightning_lm.load("export")):
-        for prompt in (asked, "Say 3."):
-            assert one.generate(prompt, length=6, sampler="confidence", temperature=0) == [expected]
+        for prompt, count in ((asked, 1), ("Say 3.", 1), ([asked, "Say 3."], 2)):
+            assert one.generate(prompt, length=6, sampler="confidence", temperature=0) == [expected] * count
+    if not is_new:
+        Path("export/mask_embedding.safetensors").unlink()
+        with pytest.raises(UserError, match="lacks mask_embedding"):
+            lightning_lm.load("export")
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
@@ -384,9 +408,10 @@ def test_what_cannot_work_with_blocks_is_named(tiny):
         MaskedDiffusionModule(diffusion_block=4, time_conditioning=True)
     with pytest.raises(UserError, match="Learning answers needs diffusion_block"):
         validated(MaskedDiffusionModule(), conversations(tokenizer=tiny.folder()))
-    with pytest.raises(UserError, match="only learned to answer"):
+    with pytest.raises(UserError, match="only learns to answer"):
         module = MaskedDiffusionModule(pretrained=tiny.folder(), diffusion_block=2)
-        trainer(callbacks=[SampleQuality(count=2, judge=None)]).validate(module, conversations())
+        trainer(callbacks=[SampleQuality(count=2, judge=None)]).fit(module, conversations())
+    assert module.global_step == 0
     module = built(tiny, "gpt2", 4)
     for settings in ({"sampler": "analytic"}, {"guidance": 1.0}, {"stride": 2}):
         with pytest.raises(UserError, match="cannot work with diffusion_block"):

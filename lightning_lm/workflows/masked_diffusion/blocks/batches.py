@@ -20,6 +20,8 @@ def in_blocks(batch: NoisyBatch, denoiser: Any, window: int, end: int | None, tr
         scored = scored | (batch["filler"] & F.pad((scored & (tokens != end))[:, :-1], (1, 0)))
     blocks = divided(tokens, scored, batch["position_ids"], denoiser.size, window, end)
     found: NoisyBatch = {**batch, "blocks": blocks, "maskable": blocks.used.flatten(0, 1)}
+    if "filler" in batch:  # No block reads it, but a model may choose its rotary table by the highest position.
+        found["position_ids"] = batch["position_ids"].masked_fill(batch["filler"] & ~scored, 0)
     if training:  # For counting the pass's FLOPs, and for a mixture of experts, which balances all its tokens.
         slots = slots_used(blocks, denoiser.is_anchored).flatten(1)
         found["attention_mask"] = torch.cat([batch["attention_mask"], slots], 1)

@@ -39,14 +39,19 @@ def causal_denoiser(
     else:
         model = model_from_config(config, "causal", trust_remote_code=base.trust_remote_code)
     freeze_towers(model)
-    table, exported = model.get_input_embeddings().weight, Path(base.name) / MASK_FILE
-    model.mask_embedding = nn.Parameter(
-        load_file(exported)["mask_embedding"] if exported.is_file() else table.detach().mean(0)
-    )
+    model.mask_embedding = nn.Parameter(_first_mask_embedding(model, base))
     if lora:
         model = lora.apply(model, [])
         model.mask_embedding.requires_grad_(True)
     return CausalDenoiser(model, text_ids, size)
+
+
+def _first_mask_embedding(model: Any, base: Pretrained) -> Tensor:
+    """Return that of an export, and otherwise the mean of the tokens' embeddings."""
+    if (Path(base.name) / MASK_FILE).is_file():
+        return load_file(Path(base.name) / MASK_FILE)["mask_embedding"]
+    layer = model.get_input_embeddings()
+    return layer.weight.detach().mean(0) * getattr(layer, "embed_scale", 1.0)  # Gemma's layer scales its table.
 
 
 def with_own_mask_rate(groups: list[dict[str, Any]], mask: Tensor) -> list[dict[str, Any]]:
@@ -66,10 +71,15 @@ def save_causal(model: Any, folder: Path) -> None:
 def require_rows_fit(denoiser: CausalDenoiser, length: int) -> None:
     """Refuse rows that are too long, and a model that does not do as our mask and positions say."""
     model, kind = denoiser.model, denoiser.model.config.model_type
-    if denoiser.room and length > denoiser.room:
+    if not denoiser.room:
+        raise UserError(
+            f"This {kind} model ignores an attention mask in some layers, or has no position ids: by its config it has "
+            f"ALiBi, a state, or attention that is neither full nor sliding. {_WAY_OUT}"
+        )
+    if length > denoiser.room:
         what = "context" if denoiser.room == context_length(model) else "sliding window, which our mask would replace"
         raise UserError(f"block_size={length} is beyond the model's {what}: expected at most {denoiser.room}.")
-    if not denoiser.room or not (is_faking() or _obeys_mask(denoiser, min(max(length, 9), _PROBED_TOKENS))):
+    if not (is_faking() or _obeys_mask(denoiser, min(max(length, 9), _PROBED_TOKENS))):
         raise UserError(
             f"This {kind} model ignores an attention mask or position ids that it is given, as one with a built-in "
             f"causal mask, ALiBi, convolutions or a state does. Its bound would be wrong. {_WAY_OUT}"

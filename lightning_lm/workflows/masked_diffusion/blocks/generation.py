@@ -61,17 +61,16 @@ class BlockGeneration(Generation):
         sampler = self._suitable(sampler or self.sampler)
         if not self.diffusion_block:
             raise UserError("This model has no diffusion_block, so it fills in a whole template. Use sample.")
-        if (longest := max(map(len, starts))) >= self.block_room:
-            raise UserError(f"The prompt has {longest:,} tokens: expected fewer than {self.block_room:,}. Shorten it.")
         starts = [start or self.opening for start in starts]
-        if self.denoiser.is_anchored and not all(starts):
-            raise UserError("The prompt is empty, and the tokenizer has no start or end token to go on from. Give one.")
         lengths = [length] * len(starts) if isinstance(length, int) else length
+        self._require_writable(starts, lengths)
         arguments = self.objective.schedule, starts, lengths, sampler, torch.Generator().manual_seed(seed)
 
         def write() -> Samples:
             passes = Passes(self.denoiser)
-            samples = write_blocks(passes, *arguments, room=self.block_room, **options)
+            samples = write_blocks(
+                passes, *arguments, room=self.block_room, kept_first=len(self.start_tokens), **options
+            )
             passes.finish()
             return samples
 
@@ -111,8 +110,8 @@ class BlockGeneration(Generation):
     ) -> list[str]:
         """Return `count` texts for each prompt: the prompt and what follows, or for a chat model the answer alone.
 
-        Without `diffusion_block`, each [MASK] in a prompt is a token to fill in. A chat model also takes a list of
-        messages. `settings` are those of `sampler_with`, and `watch` gets the texts after each network call.
+        Without `diffusion_block`, each [MASK] in a prompt is a token to fill in. A chat model's prompt may be a list
+        of messages. `settings` are those of `sampler_with`, and `watch` gets the texts after each network call.
         """
         if not self.diffusion_block:
             return super().generate(prompt, count, length, sampling, seed, watch, **settings)
@@ -147,18 +146,14 @@ class BlockGeneration(Generation):
     ) -> tuple[list[list[int]], dict[str, Any]]:
         if not self.diffusion_block:
             return super().sample_tokens(count, length, sampling, seed)
-        if self.row_style.chat:
-            raise UserError(
-                "SampleQuality samples with no prompt, and this model has only learned to answer. Remove it."
-            )
-        sampler, stops, opening = self.sampler_with(sampling), self._text_stops, self.opening
+        sampler, opening = self.sampler_with(sampling), self.opening
         length = length or self._default_length(opening)
         rows, calls = [], 0
         for at in range(0, count, _ROWS_AT_ONCE):
             stopping_point()
             starts = [opening] * min(_ROWS_AT_ONCE, count - at)
-            found = self.continue_tokens(starts, length, sampler, derive_seed(seed, at), stops=stops)
-            rows += [opening + (_up_to_stop(row, stops) + stops)[:length] for row in found.tokens.tolist()]
+            found = self.continue_tokens(starts, length, sampler, derive_seed(seed, at))
+            rows += [opening + row for row in found.tokens.tolist()]
             calls += found.network_calls
         settings = {"sampler": sampler.name, "steps": sampler.steps, **asdict(sampling)}
         settings |= {"diffusion_block": self.diffusion_block, "changes_law": sampler.changes_distribution}
@@ -173,11 +168,36 @@ class BlockGeneration(Generation):
     def unmasking_after(self, start: list[int]) -> list[dict[str, Any]]:
         """Return the rows of the table `unmasking` for one sample that goes on from these tokens."""
         stops = self.chat_format().stop_tokens if self.row_style.chat else self._text_stops
-        found = self.continue_tokens([start], _SHOWN_TOKENS, stops=stops, trajectory=True)
+        found = self.continue_tokens(
+            [start], self._possible_length(start or self.opening, _SHOWN_TOKENS), stops=stops, trajectory=True
+        )
         length = len(_up_to_stop(found.tokens[0].tolist(), stops)) + 1
         steps = torch.cat(found.trajectory or []).cpu()[:, :length]
         given = torch.tensor(start[-_SHOWN_TOKENS // 2 :], dtype=torch.long).expand(len(steps), -1)
         return prompts.unmasking_rows(self.tokenizer, torch.cat([given, steps], 1), self.denoiser.mask_id)
+
+    def _require_writable(self, starts: Sequence[Sequence[int]], lengths: Sequence[int]) -> None:
+        if not starts or len(starts) != len(lengths) or min(lengths) < 1:
+            raise UserError(f"length={lengths}: expected one or more prompts, and a length of at least 1 for each.")
+        for start, length in zip(starts, lengths, strict=True):
+            if self.denoiser.is_anchored and not start:
+                raise UserError("The prompt is empty, and the tokenizer has no start or end token. Give a prompt.")
+            if start and not 0 <= min(start) <= max(start) < self.denoiser.ids:
+                raise UserError(f"A prompt has an id outside the vocabulary: expected 0 to {self.denoiser.ids - 1}.")
+            if len(start) >= self.block_room:
+                raise UserError(
+                    f"The prompt has {len(start):,} tokens: expected fewer than {self.block_room:,}. Shorten it."
+                )
+            if (most := self._possible_length(start, length)) < length:
+                raise UserError(
+                    f"After a prompt of {len(start):,} tokens, the model's {self.block_room:,} have no room to go on "
+                    f"in blocks of {self.diffusion_block}. Shorten the prompt, or give a length of at most {most}."
+                )
+
+    def _possible_length(self, start: Sequence[int], length: int) -> int:
+        """To write beyond its context, a model needs room for a whole block after the prompt."""
+        can_slide = max(len(start), 2) + self.denoiser.size <= self.block_room
+        return length if can_slide else max(1, min(length, self.block_room - len(start)))
 
     def _suitable(self, sampler: Sampler) -> Sampler:
         if self.diffusion_block:
@@ -191,19 +211,20 @@ class BlockGeneration(Generation):
     def _default_length(self, start: list[int]) -> int:
         """Write up to the length of the training rows, and at least half as many tokens."""
         window = self.window or self.block_room
-        return max(window - len(start), window // 2)
+        return self._possible_length(start, max(window - len(start), window // 2))
 
     def _prompt_tokens(self, prompt: Any) -> list[list[int]]:
         if not self.row_style.chat:
             if any(prompts.MASK_TEXT in text for text in as_prompts(prompt)):
                 raise _no_infilling()
             return [self.start_tokens + tokenizers.encode_prompt(self.tokenizer, text) for text in as_prompts(prompt)]
-        is_conversation = not isinstance(prompt, str) and any(isinstance(turn, Mapping) for turn in prompt)
-        if not is_conversation and not all(text.strip() for text in as_prompts(prompt)):
+        is_one = isinstance(prompt, str) or any(isinstance(turn, Mapping) for turn in prompt)
+        asked = [prompt] if is_one else prompt
+        if not asked or not all(one.strip() if isinstance(one, str) else one for one in asked):
             raise UserError("The prompt is empty: expected something to answer, as in --prompt 'What is a tuple?'.")
-        asked = [prompt] if is_conversation else [[{"role": "user", "content": text}] for text in as_prompts(prompt)]
         chat = self.chat_format()
-        return [chat.prompt(checked(list(turns))[0]) for turns in asked]
+        conversations = ([{"role": "user", "content": one}] if isinstance(one, str) else list(one) for one in asked)
+        return [chat.prompt(checked(turns)[0]) for turns in conversations]
 
 
 def _up_to_stop(tokens: list[int], stops: Sequence[int]) -> list[int]:

@@ -36,6 +36,7 @@ def write_blocks(
     generator: torch.Generator,
     *,
     room: int,
+    kept_first: int = 0,
     stops: Collection[int] = (),
     cache: bool = True,
     trajectory: bool = False,
@@ -43,9 +44,9 @@ def write_blocks(
 ) -> Samples:
     """Return the [rows, longest length] tokens after the prompts. What follows a row's stop or length may be masks.
 
-    A row that outgrows `room` keeps only its later half as context.
+    A row that outgrows `room` keeps about its later half as context, after its `kept_first` tokens.
     """
-    network = _History(passes, prompts, room, max(lengths) if cache else None)
+    network = _History(passes, prompts, room, kept_first, max(lengths) if cache else None)
     size, device, mask_id = network.size, passes.device, network.mask_id
     written = torch.full((len(prompts), max(lengths) + size), mask_id, device=device)
     samples = Samples(written[:, :-size], trajectory=[written[:, :-size].clone()] if trajectory else None)
@@ -81,8 +82,12 @@ class _History:
     """The samplers' `Network` for the next block of each row. Rows are padded on the left."""
 
     reads_all_rows = True
+    _reserved: int  # The positions for which the cache has room.
 
-    def __init__(self, passes: Passes, prompts: Sequence[Sequence[int]], room: int, to_cache: int | None) -> None:
+    def __init__(
+        self, passes: Passes, prompts: Sequence[Sequence[int]], room: int, kept_first: int, to_cache: int | None
+    ) -> None:
+        self._kept_first = kept_first
         self.passes, self.room, self._to_cache = passes, room, to_cache
         self.denoiser: Any = passes.denoiser
         self.size, self.mask_id, self.real_tokens = self.denoiser.size, self.denoiser.mask_id, self.denoiser.real_tokens
@@ -97,8 +102,9 @@ class _History:
         self.wanted = offsets < left[:, None]
         is_full = (self.real.sum(1) + self.wanted.sum(1) > self.room) & (left > 0)
         if is_full.any():
-            kept = max(self.denoiser.is_anchored, (self.room - self.size) // 2)
-            self.real[is_full, : self.real.shape[1] - kept] = False
+            kept = min(self.room // 2, self.room - self.size - self._kept_first)
+            counts = self.real.cumsum(1)
+            self.real &= ~is_full[:, None] | (counts <= self._kept_first) | (counts > counts[:, -1:] - kept)
             self.real[left == 0, :-1] = False
             is_needed = self.real.any(0)
             self.tokens, self.real = self.tokens[:, is_needed], self.real[:, is_needed]
