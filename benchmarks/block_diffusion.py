@@ -30,11 +30,22 @@ def sampling(options, cache):
     start = module.to(options.device).tokenizer(PROMPT)["input_ids"]
     # Greedy, since rounding moves a random draw to the next of two rare tokens now and then.
     greedy = Sampler("confidence", sampling=lightning_lm.Sampling(temperature=0))
-    return lambda: module.continue_tokens([start], options.tokens, greedy, cache=cache).tokens.tolist()
+    return lambda: module.continue_tokens([start] * options.rows, options.tokens, greedy, cache=cache).tokens.tolist()
 
 
-def same_tokens(found, expected):
+def timed(options, cache):
+    """The harness's watch on memory is a third thread, which on two cores would slow a run of many small calls."""
+    work = sampling(options, cache)
+    start = time.perf_counter()
+    tokens = work()
+    return time.perf_counter() - start, tokens
+
+
+def with_and_without_cache(options):
+    (cached, found), (plain, expected) = (harness.in_own_process(partial(timed, options, on)) for on in (True, False))
     assert found == expected
+    print(f"block_sampling: {plain / cached:.2f}× as fast as with no cache ({cached:.1f} s against {plain:.1f} s)")
+    harness.record("block_sampling", {"speedup": round(plain / cached, 2), "baseline": "the same with no cache"})
 
 
 @torch.no_grad()
@@ -81,9 +92,8 @@ if __name__ == "__main__":
     parser.add_argument("--causal-run", help="the same with diffusion_block 1")
     parser.add_argument("--judge", default="openai-community/gpt2")
     sizes = {"model": ("distilbert/distilgpt2", "openai-community/gpt2-xl"), "tokens": (256, 256)}
-    options = harness.options(parser, **sizes, count=(32, 256), length=(60, 60))
+    options = harness.options(parser, **sizes, rows=(4, 32), count=(32, 256), length=(60, 60))
     if options.run:
         beside_causal(options)
     else:
-        sides = (partial(sampling, options, cache) for cache in (True, False))
-        harness.compare("block_sampling", "the same with no cache", *sides, same_tokens, options.turns)
+        with_and_without_cache(options)

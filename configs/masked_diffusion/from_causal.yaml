@@ -1,4 +1,4 @@
-# distilgpt2, turned into a diffusion model of blocks of 4 tokens (downloads it; about ten minutes on two cores)
+# distilgpt2, turned into a diffusion model of blocks of 4 tokens (downloads it; about twelve minutes on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:

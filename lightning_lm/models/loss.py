@@ -14,6 +14,8 @@ from lightning_lm.torch_internals import works_as_cpu
 
 # A CPU multiplies by a large head a quarter faster in slices of this many ids, whose logits stay in its cache.
 _IDS_AT_ONCE = 512
+# For so few, as in decoding, it is up to twice as fast with the head as the left factor.
+_FEW_POSITIONS = 5
 
 
 def chunk_positions(vocab_size: int, device: torch.device) -> int:
@@ -46,7 +48,10 @@ class Head:
         needs_linear = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
         if needs_linear or states.ndim != 2 or not _is_sliced(self.weight):
             return self.finish(F.linear(states, self.weight, self.bias).float())
-        linear = _product(states, self.weight, states.new_empty(len(states), len(self.weight)))
+        if len(states) <= _FEW_POSITIONS:
+            linear = (self.weight @ states.T).T.contiguous()
+        else:
+            linear = _product(states, self.weight, states.new_empty(len(states), len(self.weight)))
         return self.finish(linear if self.bias is None else linear.add_(self.bias))
 
     def finish(self, linear: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ model:
     rank: 8
     alpha: 16.0
     lora_dropout: 0.0
+    diffusion_block: null
     learning_rate: 0.003
     weight_decay: 0.01
     betas:

@@ -71,7 +71,6 @@ data:
     canary_repeats:
     - 1
     canary_candidates: 20
-    audit: false
     manifest: null
     streaming: false
     val: null
