@@ -108,9 +108,11 @@ def test_a_model_with_time_gets_its_own_loss_integrated_over_time(kind, tiny):
 def test_the_draws_estimate_the_exact_bound(arguments, tiny, monkeypatch):
     module, tokens, seeds = random_module(tiny, **arguments), (50, 60, 70), itertools.count()
     exact = score(module, tokens).log_p[0]
-    monkeypatch.setattr(
-        scorer_file, "maskings", lambda own, n, _: conditional_bound._drawn(own.for_evaluation(), n, next(seeds))
-    )
+
+    def always_drawn(objective, length, seed, draws):
+        return conditional_bound._drawn(objective.for_evaluation(), length, next(seeds), draws)
+
+    monkeypatch.setattr(scorer_file, "maskings", always_drawn)
     drawn = score(module, *[tokens] * 12).log_p
     assert 0 < drawn.std() < 0.03 * -exact
     assert drawn.mean() == pytest.approx(exact, abs=4 * drawn.std() / math.sqrt(12))
