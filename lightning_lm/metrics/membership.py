@@ -15,6 +15,7 @@ from lightning_lm.metrics.memorization import auroc, min_k, zlib_ratio
 
 # Each score, with the sign that makes higher mean "trained on".
 SIGNS = {"loss": -1, "zlib_ratio": -1, "min_k": 1, "min_k_plus_plus": 1, "reference": 1}
+FALSE_POSITIVE_PERCENTS = (1, 5)
 
 _PERMUTATIONS = 9_999
 _LABELS_AT_ONCE = 2**20

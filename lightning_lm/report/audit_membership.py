@@ -3,14 +3,13 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightning_lm.metrics.membership import SIGNS, fewest_controls
+from lightning_lm.metrics.membership import FALSE_POSITIVE_PERCENTS, SIGNS, fewest_controls
 from lightning_lm.report.blocks import Block, Paragraph, Plot, Table
 from lightning_lm.report.runs import LoadedRun
 from lightning_lm.report.style import BLUE, GREY, VERMILION
 from lightning_lm.report.wording import ABSENT, counted, fine_percent
 
 _SIGNIFICANT = 0.05
-_PERCENTS = (1, 5)
 _UNEQUAL_LENGTHS = 0.15  # From 0.5, in the AUROC of length alone.
 
 
@@ -43,7 +42,7 @@ def membership_table(run: LoadedRun) -> Table | None:
     if not (names := _scores(run)):
         return None
     controls = run.final["membership/controls"]
-    percents = [percent for percent in _PERCENTS if controls >= fewest_controls(percent / 100)]
+    percents = [percent for percent in FALSE_POSITIVE_PERCENTS if controls >= fewest_controls(percent / 100)]
     rows = []
     for name in [*names, "blind"]:
         rates = [run.final.get(f"membership/{name}/tpr_at_{percent}_percent") for percent in percents]
@@ -52,7 +51,7 @@ def membership_table(run: LoadedRun) -> Table | None:
         f"{counted(run.final['membership/documents'], 'document')} against {counted(controls, 'control')}, with 95% "
         "intervals. Chance is 0.5. The blind classifier sees only the text."
     )
-    for percent in (percent for percent in _PERCENTS if percent not in percents):
+    for percent in (percent for percent in FALSE_POSITIVE_PERCENTS if percent not in percents):
         caption += f" A rate at {percent}% false positives needs {fewest_controls(percent / 100)} controls."
     if run.final["membership/blind/separates"] and _lengths_differ(run):
         caption += " The sets differ in length: --membership-length scores only so many first tokens of each."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lm.errors import UserError, require_known_format
-from lightning_lm.files import PARTIAL_SUFFIX, require_free_folder
+from lightning_lm.files import partial_path, require_free_folder
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lock import RunLock
 from lightning_lm.settings import differences
@@ -61,4 +61,4 @@ class AuditFolder:
     def _is_leftover(self, file: Path) -> bool:
         """Return whether a file is all that an audit leaves when it is killed before its record is written."""
         is_lock = file.name == self._lock.file.name and not file.stat().st_size
-        return is_lock or file.name == f"run.json.lightning-lm{PARTIAL_SUFFIX}"
+        return is_lock or file == partial_path(self.run.path / "run.json")

@@ -12,11 +12,10 @@ from lightning_lm.errors import UserError
 from lightning_lm.evaluation.audit.documents import KIND_NAMES, Document, DocumentSet
 from lightning_lm.metrics import membership
 from lightning_lm.metrics.blind import blind_baseline
-from lightning_lm.metrics.membership import SIGNS
+from lightning_lm.metrics.membership import FALSE_POSITIVE_PERCENTS, SIGNS
 from lightning_lm.metrics.memorization import auroc
 from lightning_lm.randomness import numpy_rng
 
-FALSE_POSITIVE_PERCENTS = (1, 5)
 # With fewer documents in either set, no classifier can be checked, so the sets are not compared as wholes.
 FEWEST_COMPARED = 5
 _MOST_BLIND = 5_000  # Of each set.

@@ -26,14 +26,14 @@ from lightning_lm.errors import UserError, require_at_least, require_choice
 from lightning_lm.workflows.masked_diffusion.framing import frame_tokens
 
 Padding = Literal["invisible", "eos"]
+Finish = Callable[[dict[str, Any]], dict[str, Any]]  # Fills or frames a collated batch, or leaves it as it is.
 
 
 @dataclass(frozen=True)
 class _DiffusionRows:
     packed: PackedRows
     prompt_lengths: np.ndarray | None  # For each row.
-    fill: tuple[int, int] | None  # The width to fill each row to, and the token to fill it with.
-    frame: tuple[list[int], list[int]] | None = None  # The tokens to put before and after each row.
+    finish: Finish
 
     def __len__(self) -> int:
         return len(self.packed)
@@ -42,10 +42,7 @@ class _DiffusionRows:
         batch = self.packed.batch(rows)
         if not len(rows):
             return batch
-        if self.frame is not None:
-            return _framed(batch, *self.frame)
-        if self.fill is not None:
-            batch = _filled(batch, *self.fill)
+        batch = self.finish(batch)
         if self.prompt_lengths is not None:
             batch["fixed"] = batch["position_ids"] < torch.from_numpy(self.prompt_lengths[rows])[:, None]
         return batch
@@ -54,18 +51,11 @@ class _DiffusionRows:
         return with_rounded_width(self.batch(rows), self.packed.widest)  # Filled rows are at least that wide already.
 
 
-def _collated_and_filled(
-    collate: Callable[[Any], dict[str, Any]], fill: tuple[int, int], rows: Sequence[Sequence[np.ndarray]]
+def _collated_and_finished(
+    collate: Callable[[Any], dict[str, Any]], finish: Finish, rows: Sequence[Sequence[np.ndarray]]
 ) -> dict[str, Any]:
     batch = collate(rows)
-    return _filled(batch, *fill) if all(rows) else batch
-
-
-def _collated_and_framed(
-    collate: Callable[[Any], dict[str, Any]], frame: tuple[list[int], list[int]], rows: Sequence[Sequence[np.ndarray]]
-) -> dict[str, Any]:
-    batch = collate(rows)
-    return _framed(batch, *frame) if all(rows) else batch
+    return finish(batch) if all(rows) else batch
 
 
 def _framed(batch: dict[str, Any], before: list[int], after: list[int]) -> dict[str, Any]:
@@ -155,15 +145,16 @@ class MaskedDiffusionDataModule(BaseDataModule):
         if padding == "eos" and end is None:
             raise UserError("padding='eos', but the tokenizer has no end token. Use padding='invisible'.")
         fills = padding == "eos" or (padding is None and not self.hparams["pack"])
-        self._fill = (self.block_size, end) if fills and end is not None else None
-        self._frame, self._length = None, self.block_size
+        self._fills = fills and end is not None
+        self._finish: Finish = dict
+        self._length = self.block_size  # Of a row's own text.
         if self.hparams["framed"]:
             first, last = frame_tokens(self.tokenizer)
-            self._frame = (
-                [] if start_tokens(self.tokenizer) else [first],
-                [last],
-            )  # The tokenizer's own is there already.
-            self._length -= len(self._frame[0]) + 1
+            before = [] if start_tokens(self.tokenizer) else [first]  # The tokenizer's own is there already.
+            self._finish = partial(_framed, before=before, after=[last])
+            self._length -= len(before) + 1
+        elif fills and end is not None:
+            self._finish = partial(_filled, width=self.block_size, token=end)
         if stream is not None:
             return self._streamed_rows(stream)
         corpora = {split: self.reader.tokenize(source, self.tokenizer) for split, source in self.sources.items()}
@@ -189,14 +180,8 @@ class MaskedDiffusionDataModule(BaseDataModule):
         grouping: Grouping = "fit_max" if self.hparams["pack"] else 1
         rows = stream.rows(self._length, self.hparams["join"], self.hparams["overlong"], grouping)
         train = rows.pop("train")
-        if self._frame is not None:
-            train = replace(train, collate=partial(_collated_and_framed, train.collate, self._frame))
-        elif self._fill is not None:
-            train = replace(train, collate=partial(_collated_and_filled, train.collate, self._fill))
-        return {
-            "train": train,
-            **{split: _DiffusionRows(packed, None, self._fill, self._frame) for split, packed in rows.items()},
-        }
+        train = replace(train, collate=partial(_collated_and_finished, train.collate, self._finish))
+        return {"train": train, **{split: _DiffusionRows(packed, None, self._finish) for split, packed in rows.items()}}
 
     def widest_batch(self) -> tuple[dict[str, Any], str]:
         """Return a made-up batch of full rows, for `estimate`."""
@@ -224,7 +209,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
     @property
     def hides_lengths(self) -> bool:
         """Whether a row's shape tells the model nothing about its text."""
-        return self.hparams["join"] or (self._fill is not None and not self.hparams["pack"])
+        return self.hparams["join"] or (self._fills and not self.hparams["pack"])
 
     def _rows(self, split: str, sequences: Spans, usable: np.ndarray, notes: list[str]) -> _DiffusionRows:
         order, prompt_lengths = np.arange(len(sequences)), PairReader.prompt_lengths(sequences)
@@ -238,6 +223,4 @@ class MaskedDiffusionDataModule(BaseDataModule):
         lengths = sequences.lengths[order] + len(sequences.corpus.start)
         bounds = row_bounds(lengths, "fit_max" if self.hparams["pack"] else 1, self.block_size)
         packed = PackedRows(sequences, order, bounds, isolate=True)
-        return _DiffusionRows(
-            packed, None if prompt_lengths is None else prompt_lengths[order], self._fill, self._frame
-        )
+        return _DiffusionRows(packed, None if prompt_lengths is None else prompt_lengths[order], self._finish)

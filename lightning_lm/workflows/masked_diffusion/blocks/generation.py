@@ -119,7 +119,7 @@ class BlockGeneration(Generation):
         cache = settings.pop("cache", True)
         sampler, is_chat = self.sampler_with(sampling, **settings), self.row_style.chat
         starts = [tokens for tokens in self._prompt_tokens(prompt) for _ in range(count)]
-        stops = self.chat_format().stop_tokens if is_chat else self._text_stops
+        stops = self._stops()
 
         def texts(own: Sequence[list[int]], written: Tensor) -> list[str]:
             shown = [[] if is_chat else start[len(self.start_tokens) :] for start in own]
@@ -167,7 +167,7 @@ class BlockGeneration(Generation):
 
     def unmasking_after(self, start: list[int]) -> list[dict[str, Any]]:
         """Return the rows of the table `unmasking` for one sample that goes on from these tokens."""
-        stops = self.chat_format().stop_tokens if self.row_style.chat else self._text_stops
+        stops = self._stops()
         found = self.continue_tokens(
             [start], self._possible_length(start or self.opening, _SHOWN_TOKENS), stops=stops, trajectory=True
         )
@@ -204,8 +204,9 @@ class BlockGeneration(Generation):
             require_block_sampler(sampler)
         return super()._suitable(sampler)
 
-    @property
-    def _text_stops(self) -> list[int]:
+    def _stops(self) -> list[int]:
+        if self.row_style.chat:
+            return self.chat_format().stop_tokens
         return [token for token in [tokenizers.end_token(self.tokenizer)] if token is not None]
 
     def _default_length(self, start: list[int]) -> int:
