@@ -13,13 +13,14 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lm.callbacks.host import evaluation_weights, find_tokenizer, language_model
-from lightning_lm.callbacks.image_quality import measure_images, require_images_to_measure
+from lightning_lm.callbacks.image_quality import ImageQuality
 from lightning_lm.callbacks.real_rows import real_loader, rows_in_order
 from lightning_lm.capabilities import HasCaptionedImages, MarksAnswers, SamplesTokens
 from lightning_lm.console import say
 from lightning_lm.data.tokenizers import decode, encode, encode_prompt, end_token, start_tokens
 from lightning_lm.errors import UserError, require_at_least
-from lightning_lm.evaluation.clip import ClipScore
+from lightning_lm.evaluation.drawings.clip import ClipScore
+from lightning_lm.evaluation.drawings.encoder import ImageEncoder
 from lightning_lm.evaluation.judge import Judge, Verdict, perplexity
 from lightning_lm.metrics.entropy import token_entropy
 from lightning_lm.metrics.mauve import FEWEST_TEXTS, mauve
@@ -56,12 +57,14 @@ class SampleQuality(L.Callback):
 
     It runs at each validation, or at each epoch's end where there is none, and after the last step. It leaves the
     model's mode and the random state as it found them. A module that has `sample_tokens` draws its own samples.
-    With images, it logs `samples/cider`, `samples/caption_exact_match` and `samples/clip_score` instead.
+    With images, it judges drawings, captions and answers instead.
 
     Args:
         count: Samples to draw, and real texts to compare them with.
         judge: A Hugging Face name or folder of the causal model that scores them. None leaves entropy and the table.
         clip: With images: a Hugging Face name or folder of the CLIP model. None leaves its score out.
+        encoder: With images: a Hugging Face name or folder of the encoder for the drawings' distances from real
+            images, such as "facebook/dinov2-small". None leaves them out.
         length: Tokens in a sample. By default the module's own choice, or for a causal model the real rows' length.
         every_n_steps: Run only at those validations whose step is a multiple of this, and after the last step.
         temperature: Of the sampler.
@@ -91,6 +94,7 @@ class SampleQuality(L.Callback):
         tokenizer: Any = None,
         seed: int = 0,
         clip: str | None = None,
+        encoder: str | None = None,
     ) -> None:
         require_at_least(1, count=count, length=length, every_n_steps=every_n_steps, batch_size=batch_size)
         if real_texts is not None and (isinstance(real_texts, str) or not real_texts):
@@ -107,7 +111,10 @@ class SampleQuality(L.Callback):
         self.tokenizer = tokenizer
         self.seed = seed
         self.clip = clip
+        self.encoder = encoder
         self._clip: ClipScore | None = None
+        self._encoder: ImageEncoder | None = None
+        self._images: ImageQuality | None = None
         self._has_images = False
         self._judge: Judge | None = None
         self._real_rows: list[list[int]] = []
@@ -118,13 +125,16 @@ class SampleQuality(L.Callback):
     # When.
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self._real_rows, self._real_by_length, self._latest = [], {}, None
+        self._real_rows, self._real_by_length, self._latest, self._images = [], {}, None, None
         self._has_images = isinstance(getattr(trainer, "datamodule", None), HasCaptionedImages)
-        if self.clip is not None and not self._has_images:
-            raise UserError(f"clip={self.clip!r} scores images, and the data module has none. Leave it out.")
+        for argument, name in {"clip": self.clip, "encoder": self.encoder}.items():
+            if name is not None and not self._has_images:
+                raise UserError(f"{argument}={name!r} scores images, and the data module has none. Leave it out.")
         with isolate_rng(include_cuda=False):
             if stage in ("fit", "validate") and self.clip is not None:
                 self._clip = self._clip or ClipScore(self.clip)
+            if stage in ("fit", "validate") and self.encoder is not None:
+                self._encoder = self._encoder or ImageEncoder(self.encoder)
             if stage in ("fit", "validate") and self.judge is not None and not (self._judge or self._has_images):
                 self._load_judge(self.judge)
 
@@ -171,8 +181,8 @@ class SampleQuality(L.Callback):
     # The samples and the real text.
 
     def _prepare(self, trainer: L.Trainer) -> None:
-        if self._has_images:
-            require_images_to_measure(trainer)
+        if self._has_images and self._images is None:
+            self._images = ImageQuality(trainer, self.count, self.seed, self._clip, self._encoder)
         if self._real_rows or self._has_images:
             return
         if isinstance(trainer.lightning_module, SamplesTokens) and isinstance(
@@ -241,10 +251,10 @@ class SampleQuality(L.Callback):
     # Their scores.
 
     def _measure(self, trainer: L.Trainer) -> dict[str, float]:
-        if self._has_images:
+        if self._images is not None:
             module = trainer.lightning_module
             with evaluating(module), in_float32(module) if self.float32 else nullcontext():
-                return measure_images(trainer, self.count, self.sampling, self.seed, self._clip)
+                return self._images.measure(self.sampling)
         rows, settings = self._sample(trainer.lightning_module)
         length, device = max(1, *map(len, rows)), trainer.strategy.root_device
         with self._judge.on(device) if self._judge else nullcontext():

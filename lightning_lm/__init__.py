@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from lightning_lm.workflows.instruction_tuning.module import InstructionTuningModule
     from lightning_lm.workflows.masked_diffusion.datamodule import MaskedDiffusionDataModule
     from lightning_lm.workflows.masked_diffusion.images.datamodule import TextImageDataModule
+    from lightning_lm.workflows.masked_diffusion.images.prompts import ImageGap, TextGap
     from lightning_lm.workflows.masked_diffusion.module import MaskedDiffusionModule
     from lightning_lm.workflows.memorization.datamodule import MemorizationDataModule
     from lightning_lm.workflows.memorization.module import MemorizationModule
@@ -53,6 +54,7 @@ __all__ = [
     "EditingModule",
     "Estimate",
     "FSDP2Strategy",
+    "ImageGap",
     "InContextTestModule",
     "InstructionDataModule",
     "InstructionTuningModule",
@@ -64,6 +66,7 @@ __all__ = [
     "Rows",
     "RunFolder",
     "Sampling",
+    "TextGap",
     "TextImageDataModule",
     "UserError",
     "audit",
@@ -94,6 +97,7 @@ __getattr__, __dir__ = lazy_exports(
         "EditingModule": "workflows.editing.module",
         "Estimate": "api.estimate",
         "FSDP2Strategy": "training.strategy",
+        "ImageGap": "workflows.masked_diffusion.images.prompts",
         "InContextTestModule": "workflows.distance_head.in_context_module",
         "InstructionDataModule": "workflows.instruction_tuning.datamodule",
         "InstructionTuningModule": "workflows.instruction_tuning.module",
@@ -105,6 +109,7 @@ __getattr__, __dir__ = lazy_exports(
         "Rows": "data.sampler",
         "RunFolder": "runs.folder",
         "Sampling": "models.decoding",
+        "TextGap": "workflows.masked_diffusion.images.prompts",
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "audit": "api.audit",
         "best_checkpoint": "runs.checkpoints.choice",

@@ -150,14 +150,27 @@ class SamplesTokens(Protocol):
 
 
 @runtime_checkable
-class DrawsAndCaptions(Protocol):
-    """For `SampleQuality`, from a model of text and images."""
+class Draws(Protocol):
+    """For `SampleQuality`, beside a data module that has captioned images."""
+
+    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]:
+        """Return an image for each caption, with the text that it was drawn from."""
+
+
+@runtime_checkable
+class Captions(Protocol):
+    """For `SampleQuality`'s scores of captions."""
 
     def caption(self, images: Sequence[Any]) -> list[str]:
         """Return a caption for each image."""
 
-    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]:
-        """Return an image for each caption, with the text that it was drawn from."""
+
+@runtime_checkable
+class AnswersAboutImages(Protocol):
+    """For `SampleQuality`'s score of answers."""
+
+    def answer_about(self, images: Sequence[Image], questions: Sequence[str]) -> list[str]:
+        """Return the answer to each image's question."""
 
 
 @runtime_checkable
@@ -210,6 +223,30 @@ class HasCaptionedImages(Protocol):
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
         """Return up to `count` images that were not trained on, each with all its captions."""
+
+
+@runtime_checkable
+class HasQuestions(Protocol):
+    """For `SampleQuality`'s score of answers."""
+
+    def questions_about_images(self, count: int) -> list[tuple[Image, str, list[str]]]:
+        """Return up to `count` images that were not trained on, each with a question and its right answers."""
+
+
+@runtime_checkable
+class HasTrainingImages(Protocol):
+    """For `SampleQuality`'s search for copies."""
+
+    def training_images(self) -> Sequence[Image]:
+        """Return the images that are trained on, as the model could draw them."""
+
+
+@runtime_checkable
+class DecodesImages(Protocol):
+    """For `SampleQuality`, from a data module whose images lose something on their way to the model."""
+
+    def decoded(self, images: Sequence[Image]) -> list[Image]:
+        """Return these images as the model could draw them."""
 
 
 # What a module asks of its data module.

@@ -1,12 +1,12 @@
-# Fashion-MNIST as 49 k-means patches an image, captioned by class (has run only shrunk)
+# Fashion-MNIST as 49 k-means patches an image, captioned by class (downloads it; about half an hour on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:
-    width: 192
-    layers: 6
-    learning_rate: 0.001
+    width: 128
+    layers: 4
+    learning_rate: 0.003
     schedule: cosine
-    warmup_steps: 200
+    warmup_steps: 100
     time_sampling: count
     text_weight: 8.0
     modality_dropout: 0.1
@@ -28,12 +28,14 @@ data:
 trainer:
   devices: 1
   gradient_clip_val: 1.0
-  max_steps: 10000
+  max_steps: 4000
   check_val_every_n_epoch: null
   val_check_interval: 1000
   callbacks:
     - class_path: lightning_lm.callbacks.SampleQuality
       init_args:
-        count: 200
+        count: 400
+        encoder: facebook/dinov2-small
+        every_n_steps: 4000
 checkpoints:
   every_n_steps: 1000

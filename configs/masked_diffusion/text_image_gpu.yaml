@@ -38,6 +38,7 @@ trainer:
     - class_path: lightning_lm.callbacks.SampleQuality
       init_args:
         count: 256
+        encoder: facebook/dinov2-small
         clip: openai/clip-vit-base-patch32
 checkpoints:
   every_n_steps: 5000

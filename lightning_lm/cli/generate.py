@@ -38,9 +38,15 @@ def main(command: str, arguments: list[str]) -> None:
     diffusion.add_argument("--stride", type=int, help="tokens that each further window adds to a long text")
     diffusion.add_argument("--guidance", type=float, help="how far to lean away from what it would write unprompted")
     diffusion.add_argument("--guidance-schedule", choices=["constant", "linear"], help="linear is g(1 − t)")
-    images = parser.add_argument_group("text and images", "With neither --prompt nor --image, it draws pairs.")
+    images = parser.add_argument_group(
+        "text and images",
+        "With neither --prompt nor --image, it draws pairs. In a prompt, each <image> is the next --image or else one "
+        "to draw, and <text> is a text to write.",
+    )
     images.add_argument("--output", type=Path, metavar="DIR", help="a new or empty folder, for the pictures")
-    images.add_argument("--image", type=Path, metavar="FILE", help="print its caption")
+    images.add_argument(
+        "--image", type=Path, action="append", metavar="FILE", help="caption it, or answer --prompt about it"
+    )
     images.add_argument("--mask", type=Path, metavar="FILE", help="repaint --image where this is white")
     add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
@@ -63,7 +69,9 @@ def main(command: str, arguments: list[str]) -> None:
     if options.tools:
         require_capability(type(module), CallsTools, repr(options.run))
         given["tools"] = options.tools.read_bytes().decode("utf-8-sig")
-    if isinstance(module, Denoises) and getattr(module, "images", None):
+    # A causal model that has learned images still continues a plain prompt.
+    writes_text = getattr(module, "diffusion_block", None) and not for_images and "<text>" not in options.prompt
+    if isinstance(module, Denoises) and getattr(module, "images", None) and not writes_text:
         return generate_images(module, options, given | ({"sampling": sampling} if chosen else {}))
     if for_images:
         raise UserError(

@@ -23,8 +23,8 @@ def cache_root() -> Path:
 
 
 def digest(*parts: object) -> str:
-    """A short, stable hash of values that JSON can hold."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+    """A short, stable hash of bytes, and of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=bytes.hex).encode()).hexdigest()[:24]
 
 
 def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:

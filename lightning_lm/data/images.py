@@ -15,12 +15,20 @@ from lightning_lm.errors import UserError
 # A file, its bytes, a Pillow image, or 8-bit values in [height, width] or [height, width, channels].
 # Or a tensor as torchvision makes it: [channels, height, width], of 8-bit values or of floats from 0 to 1.
 ImageLike = Any
+IMAGE_MARK = "<image>"  # Where an image stands in a text.
+# The side of a square, or a height and a width.
+Size = int | Sequence[int]
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def read_image(
-    image: ImageLike, size: int, channels: int, place: str = "The image", behind: str = "white"
+    image: ImageLike, size: Size, channels: int, place: str = "The image", behind: str = "white"
 ) -> np.ndarray:
-    """[size, size, channels] 8-bit values: upright, cropped to its middle square, with `behind` where it is clear."""
+    """Return [height, width, channels] 8-bit values: upright, cropped to fit, with `behind` where it is clear."""
+    height, width = height_and_width(size)
     picture = upright(image, place)
     if picture.mode in ("F", "LAB"):  # Pillow would clip the first, whose scale is unknown, and garble the second.
         raise UserError(f"{place} has pixels of Pillow's mode {picture.mode}. Save it as grey or RGB, in 8 or 16 bits.")
@@ -28,8 +36,8 @@ def read_image(
         picture = _from_16_bits(np.asarray(picture), place)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, behind), picture.convert("RGBA"))
-    fitted = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
-    return np.array(fitted).reshape(size, size, channels)
+    fitted = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (width, height), Image.Resampling.BICUBIC)
+    return np.array(fitted).reshape(height, width, channels)
 
 
 def _from_16_bits(values: np.ndarray, place: str) -> Image.Image:
@@ -85,11 +93,12 @@ def png_bytes(picture: Image.Image) -> bytes:
 
 def write_grid(file: Path, pictures: Sequence[Image.Image], columns: int = 10, least_side: int = 64) -> None:
     """Small pictures are enlarged by a whole factor."""
-    side = pictures[0].width * -(-least_side // pictures[0].width)
-    columns, step = min(columns, len(pictures)), side + 2
-    grid = Image.new("RGB", (columns * step + 2, -(-len(pictures) // columns) * step + 2), "white")
+    factor = -(-least_side // pictures[0].width)
+    width, height = pictures[0].width * factor, pictures[0].height * factor
+    columns = min(columns, len(pictures))
+    grid = Image.new("RGB", (columns * (width + 2) + 2, -(-len(pictures) // columns) * (height + 2) + 2), "white")
     for index, picture in enumerate(pictures):
-        corner = 2 + index % columns * step, 2 + index // columns * step
-        grid.paste(picture.resize((side, side), Image.Resampling.NEAREST), corner)
+        corner = 2 + index % columns * (width + 2), 2 + index // columns * (height + 2)
+        grid.paste(picture.resize((width, height), Image.Resampling.NEAREST), corner)
     file.parent.mkdir(parents=True, exist_ok=True)
     grid.save(file)

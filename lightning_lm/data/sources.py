@@ -34,7 +34,7 @@ _KNOWN_TYPES = f"{', '.join(filter(None, FORMATS))}, plain or compressed as {', 
 _HUB_FORM = "hf:NAME[@REVISION][:CONFIG][:SPLIT]"
 _DEFAULT_SPLITS = {"val": "validation", "test": "test"}
 # Files that lie beside data and describe it.
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|_success)(\.(txt|md))?", re.IGNORECASE)
+NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|_success)(\.(txt|md))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -209,18 +209,18 @@ def _file_source(spec: str, argument: str, sampled: bool) -> Source:
     label = f"{argument}={spec!r}"
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 - Path.expanduser raises for a name such as "~draft.txt".
     if path.is_file():
-        if _format(path) is None:
+        if file_format(path) is None:
             raise UserError(f"{label}: unknown file type; expected {_KNOWN_TYPES}. Rename, unpack or convert it.")
         found = chosen = [path]
     else:
         found = _find_files(path, label)
-        chosen = [file for file in found if _format(file) and not _NOT_DATA.fullmatch(file.name)]
+        chosen = [file for file in found if file_format(file) and not NOT_DATA.fullmatch(file.name)]
         if not chosen:
             raise UserError(f"{label}: no data file among its {len(found)} files; expected {_KNOWN_TYPES}.")
         _require_one_format(chosen, label)
         _require_no_twins(chosen, label)
     hashed = zip(chosen, _hashes(chosen, sampled), strict=True)
-    files = tuple(SourceFile(file, str(_format(file)), _compression(file), content) for file, content in hashed)
+    files = tuple(SourceFile(file, str(file_format(file)), _compression(file), content) for file, content in hashed)
     fingerprint = digest("files", [(file.format, file.compression, file.content_hash) for file in files])
     return Source(argument, spec, fingerprint, files=files, left_out=tuple(sorted(set(found) - set(chosen))))
 
@@ -268,14 +268,14 @@ def _unpacked(path: Path) -> Path:
     return path.with_suffix("") if _compression(path) else path
 
 
-def _format(path: Path) -> str | None:
+def file_format(path: Path) -> str | None:
     return FORMATS.get(_unpacked(path).suffix.lower())
 
 
 def _require_one_format(files: list[Path], label: str) -> None:
     """A second format is more often metadata, or the same data converted, than more data."""
     for file in files:
-        if _format(file) != _format(files[0]):
+        if file_format(file) != file_format(files[0]):
             example = file.parent / f"*{file.name.removeprefix(_unpacked(file).stem)}"
             raise UserError(
                 f"{label}: files of several formats ({files[0]}, {file}); expected one. "

@@ -31,7 +31,7 @@ def migrated_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint with the arguments of its module and its data module under today's names."""
-    migrations = {"hyper_parameters": migrated_arguments, "datamodule_hyper_parameters": _without_audit}
+    migrations = {"hyper_parameters": migrated_arguments, "datamodule_hyper_parameters": _data_arguments}
     stored = [key for key in migrations if isinstance(checkpoint.get(key), Mapping)]
     return checkpoint | {key: migrations[key](checkpoint[key]) for key in stored}
 
@@ -41,7 +41,7 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("checkpoints"), Mapping):
         config = {**config, "checkpoints": {"background": None, **config["checkpoints"]}}
     if isinstance(data := config.get("data"), Mapping) and isinstance(data.get("init_args"), Mapping):
-        config = {**config, "data": {**data, "init_args": _without_audit(data["init_args"])}}
+        config = {**config, "data": {**data, "init_args": _data_arguments(data["init_args"])}}
     model = config.get("model")
     if not isinstance(model, Mapping) or not isinstance(model.get("init_args"), Mapping):
         return config
@@ -53,6 +53,13 @@ def is_old_audit(config: Mapping[str, Any]) -> bool:
     data = config.get("data")
     is_ours = isinstance(data, Mapping) and str(data.get("class_path")).endswith(".MemorizationDataModule")
     return is_ours and bool((config["data"].get("init_args") or {}).get("audit"))
+
+
+def _data_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    migrated = _without_audit(arguments)
+    if {"image_column", "image_tokenizer", "caption_length"} <= migrated.keys():  # 0.1.0 read no questions.
+        migrated.setdefault("question_column", None)
+    return migrated
 
 
 def _without_audit(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,10 @@ class CheckpointHooks(L.LightningModule):
         """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
         return []
 
+    def weights_to_start_from(self, source: Self) -> dict[str, Any]:
+        """Return this module's weights, given the module of the run that `init_from` names."""
+        return source.state_dict()
+
     # Opening.
 
     @property
@@ -164,7 +168,7 @@ class CheckpointHooks(L.LightningModule):
             source = type(self).from_run(path, trust_remote_code=self.trust_remote_code, **moved)
         finally:
             _ranks_open_together.reset(outside)
-        weights, self.trained_on = source.state_dict(), source.trained_on
+        weights, self.trained_on = self.weights_to_start_from(source), source.trained_on
         current = self.state_dict()
         if changed := saved_format.shape_differences(weights, current):
             raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same shape.")

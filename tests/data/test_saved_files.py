@@ -21,7 +21,9 @@ from lightning_lm.errors import UserError
 from lightning_lm.evaluation.mmlu.questions import read_questions
 from lightning_lm.workflows.distance_head.original_shards import _read_prompts
 from lightning_lm.workflows.editing.records import read_records
-from lightning_lm.workflows.masked_diffusion.images.catalog import Catalog, Columns, resolve_images
+from lightning_lm.workflows.masked_diffusion.images.sources.catalog import Catalog
+from lightning_lm.workflows.masked_diffusion.images.sources.columns import Columns
+from lightning_lm.workflows.masked_diffusion.images.sources.layouts import resolve_images
 
 TEXTS = ["NA", "None", "007", "[1]", 'Café, "thé"; ok']
 TABLES = ("csv", "tsv")

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from transformers import CLIPModel, CLIPProcessor
 
-from lightning_lm.evaluation.clip import ClipScore
+from lightning_lm.evaluation.drawings.clip import ClipScore
 
 
 @torch.no_grad()

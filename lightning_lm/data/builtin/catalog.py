@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_lm.data.builtin.docstrings import python_docstrings
 from lightning_lm.data.builtin.facts import facts
+from lightning_lm.data.builtin.shapes import shapes, unseen_shapes
 
 _TABLE_BORDER = re.compile(r"\s*\+[-=]+\+")
 _UNDERLINE = re.compile(r"\s*([-=*~^+\"#])\1{2,}\s*")
@@ -42,4 +43,6 @@ TABLES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "python-docstrings": python_docstrings,
     "digits": digits,
     "facts": facts,
+    "shapes": shapes,
+    "shapes-unseen": unseen_shapes,
 }

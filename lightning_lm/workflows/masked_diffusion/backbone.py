@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_lm.data.tokenizers import start_tokens
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import model_from_config
 from lightning_lm.models.tuning.methods import Method
 from lightning_lm.runs.pretrained import Pretrained
-from lightning_lm.workflows.masked_diffusion.blocks.causal import causal_denoiser
-from lightning_lm.workflows.masked_diffusion.blocks.denoiser import BlockDenoiser
+from lightning_lm.workflows.masked_diffusion.added_weights import added_weights
+from lightning_lm.workflows.masked_diffusion.blocks.causal import causal_model
+from lightning_lm.workflows.masked_diffusion.blocks.denoiser import BlockDenoiser, CausalDenoiser
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
+from lightning_lm.workflows.masked_diffusion.images import pretrained
 from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import ImageTokenizer
+from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.mdlm_import import load_mdlm_weights
 from lightning_lm.workflows.masked_diffusion.mup_scaling import rescale_new_model
 
@@ -60,29 +65,46 @@ class Backbone:
         model.trained_as = {"parameterization": self.parameterization, "time_conditioning": self.time_conditioning}
         shapes = rescale_new_model(model) if self.mup_base_width else {}
         if imports and self.mdlm_checkpoint is not None:
-            load_mdlm_weights(model, self.mdlm_checkpoint)
+            load_mdlm_weights(model, self.mdlm_checkpoint, len(tokenizer), len(image_ids))
         if self.diffusion_block:
             return BlockDenoiser(model, mask_id, model.shape.ids, self.diffusion_block), shapes
         return Denoiser(model, mask_id, model.shape.ids, self.time_conditioning, image_ids), shapes
 
     def language_model(
-        self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None, lora: Method | None = None
+        self,
+        base: Pretrained,
+        tokenizer: PreTrainedTokenizerBase,
+        config: str | None,
+        lora: Method | None = None,
+        images: ImageSetup | None = None,
     ) -> Denoiser:
         """Return the model with its pretrained weights, or with random ones from a checkpoint's `config`."""
-        if self.diffusion_block:
-            return causal_denoiser(base, len(tokenizer), self.diffusion_block, config, self.dropout, lora)
+        size = self.diffusion_block
+        model = causal_model(base, size, config, self.dropout) if size else self._masked_lm(base, tokenizer, config)
+        if images:
+            pretrained.add_code_weights(model, images.tokenizer, Path(base.name))
+        if lora:
+            model = lora.apply(model, [], is_masked_lm=not size)
+            for weights in added_weights(model).values():
+                weights.requires_grad_(True)
+        if size and images:
+            anchor = [*start_tokens(tokenizer), images.layout.end][0]
+            return pretrained.CausalImageDenoiser(model, len(tokenizer), size, anchor)
+        if size:
+            return CausalDenoiser(model, len(tokenizer), size)
+        if images:
+            return pretrained.MaskedImageDenoiser(model, tokenizer.mask_token_id, len(tokenizer))
+        return Denoiser(model, tokenizer.mask_token_id, len(tokenizer), time_conditioning=False)
+
+    def _masked_lm(self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, config: str | None) -> Any:
         if tokenizer.mask_token_id is None:
             raise UserError(
                 f"pretrained={base.name!r} has no mask token: expected a masked LM, such as BERT. For a causal "
                 "model, set diffusion_block."
             )
         if config is not None:
-            model = model_from_config(config, "masked", trust_remote_code=base.trust_remote_code)
-        else:
-            model = base.load("masked", self.dropout)
-        if lora:
-            model = lora.apply(model, [], is_masked_lm=True)
-        return Denoiser(model, tokenizer.mask_token_id, len(tokenizer), time_conditioning=False)
+            return model_from_config(config, "masked", trust_remote_code=base.trust_remote_code)
+        return base.load("masked", self.dropout)
 
     def _shape(self, ids: int) -> DiTShape:
         layers, width, head_size = (

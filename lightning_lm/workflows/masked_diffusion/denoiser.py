@@ -94,16 +94,20 @@ class Denoiser:
         if self.split is None:
             sigma = sigma_of(masked).to(tokens.device) if self.time_conditioning else None
             return self.model.forward(tokens, sigma, rule, positions, places)
-        inputs = {"input_ids": tokens}
-        if segments is not None and positions is None:  # Padding alone: the model's own mask, with any window it has.
-            inputs["attention_mask"] = (segments > 0).long()
-        elif rule is not None and positions is not None:
+        inputs = self._inputs(tokens, places)
+        if segments is not None and positions is None and isolated is None:
+            inputs["attention_mask"] = (segments > 0).long()  # Padding alone: the model's own mask, with any window.
+        elif rule is not None:
             if not self._packs:
                 raise UserError(f"A {type(self.model).__name__} cannot keep packed documents apart. Set pack=False.")
             allowed = dense_mask(rule, len(tokens), tokens.shape[1], tokens.device)
             inputs["attention_mask"] = additive_mask(allowed, self.model.dtype)
-            inputs["position_ids"] = positions + self._first_position
+            if positions is not None:
+                inputs["position_ids"] = positions + self._first_position
         return self.split.states(**inputs)[0]
+
+    def _inputs(self, tokens: Tensor, places: Tensor | None) -> dict[str, Tensor]:
+        return {"input_ids": tokens}
 
     @property
     def head(self) -> Head:

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from lightning_lm.errors import UserError
 from lightning_lm.files import write_json
 from lightning_lm.models.tuning.exports import whole_model_kind
-from lightning_lm.workflows.masked_diffusion import dit
 from lightning_lm.workflows.masked_diffusion.blocks.causal import MASK_FILE
 from lightning_lm.workflows.masked_diffusion.framing import RowStyle
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
-from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
+from lightning_lm.workflows.masked_diffusion.images.pictures import IMAGES_FORMAT_VERSION, ImageSetup
+from lightning_lm.workflows.masked_diffusion.images.pretrained import CODES_FILE
 from lightning_lm.workflows.masked_diffusion.mdlm_import import export_settings
 
 DESCRIPTION_FORMAT_VERSION = 1
-_DESCRIPTION, _DIT = "diffusion.json", "dit.json"
+_DESCRIPTION, _DIT, _IMAGES = "diffusion.json", "dit.json", "images.json"
 _OF_DIT = ("layers", "width", "head_size", "condition_width", "dropout", "parameterization", "time_conditioning")
 _OF_RUN = (
     *("parameterization", "diffusion_steps", "noise", "sigma_min", "sigma_max", "noise_power", "time_sampling"),
@@ -55,7 +55,7 @@ def describe(
     }
     write_json(folder / _DESCRIPTION, description)
     if images:
-        write_json(folder / "images.json", {"format_version": dit.EXPORT_FORMAT_VERSION, **images.state()})
+        write_json(folder / _IMAGES, {"format_version": IMAGES_FORMAT_VERSION, **images.state()})
 
 
 def is_export(folder: Path) -> bool:
@@ -73,11 +73,9 @@ def read_export(folder: Path) -> Export:
         # A command's standard output may be its samples.
         print(f"{folder} records no noise schedule or sampler, so the defaults are used.", file=sys.stderr)
         return Export(network, window=None, was_prompted=False, rows=RowStyle())
-    if (
-        "pretrained" in network
-        and description["arguments"].get("diffusion_block")
-        and not (folder / MASK_FILE).is_file()
-    ):
-        raise UserError(f"{folder} lacks {MASK_FILE}, which is a part of the model. Export the run again.")
+    needed = {MASK_FILE: description["arguments"].get("diffusion_block"), CODES_FILE: (folder / _IMAGES).is_file()}
+    for file, is_needed in needed.items():
+        if "pretrained" in network and is_needed and not (folder / file).is_file():
+            raise UserError(f"{folder} lacks {file}, which is a part of the model. Export the run again.")
     rows = RowStyle(**description["rows"])
     return Export(network | description["arguments"], description["window"], description["was_prompted"], rows)

@@ -1,4 +1,4 @@
-"""What a trained diffusion model can make: texts, continuations, and with images, pictures and captions.
+"""What a trained diffusion model can make: texts and continuations.
 
 With several ranks, all must call these with the same arguments.
 """
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_lm.data import tokenizers
-from lightning_lm.data.images import ImageLike
 from lightning_lm.errors import UserError, require_at_least, require_known_settings
 from lightning_lm.models.decoding import Sampling, as_prompts
 from lightning_lm.models.modes import device_of, evaluating
@@ -23,13 +21,12 @@ from lightning_lm.workflows.masked_diffusion import prompts, samplers
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.framing import RowStyle
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities
-from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup, Picture
+from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
 from lightning_lm.workflows.masked_diffusion.objective import Objective
 from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
 
 _SHOWN_STEPS = 64
-_TOKENS_AT_ONCE = 2**14
-_UNFAMILIAR = 0.01  # Of the chance that a uniform guess gives a token.
+TOKENS_AT_ONCE = 2**14
 _GREEDY = Sampling(temperature=0)
 
 
@@ -58,7 +55,7 @@ class Generation:
         """Fill the `denoiser.mask_id`s of [rows, positions] tokens. `options` are those of `samplers.sample`."""
         model, generator = self.denoiser.model, torch.Generator().manual_seed(seed)
         if self.images and "places" not in options:
-            raise UserError("This model is of text and images. Use draw, caption or inpaint.")
+            raise UserError("This model is of text and images. Use fill, draw, caption or inpaint.")
         template, sampler = template.to(device_of(model)), self._suitable(sampler or self.sampler)
         if sampler.guidance:
             self._require_trained_for(sampler.guidance)
@@ -109,8 +106,6 @@ class Generation:
         with evaluating(model):
             return call_gathered(model, lambda: samplers.sample(*arguments, **options)).tokens
 
-    # Text.
-
     def generate(
         self,
         prompt: str | Sequence[str] = "",
@@ -157,7 +152,7 @@ class Generation:
         sampler, length = self.sampler_with(sampling), len(row)
         blank = torch.tensor([row] * count)
         parts = []
-        for index, rows in enumerate(blank.split(max(1, _TOKENS_AT_ONCE // length))):
+        for index, rows in enumerate(blank.split(max(1, TOKENS_AT_ONCE // length))):
             stopping_point()
             parts.append(self.sample(rows, sampler, derive_seed(seed, index)))
         steps = None if sampler.name == "first_hitting" else sampler.steps or min(length, self.window or length)
@@ -186,109 +181,3 @@ class Generation:
         sampler = replace(self.sampler, steps=min(self.sampler.steps or blank.shape[1], _SHOWN_STEPS))
         samples = self.sample(blank, sampler, trajectory=True)
         return prompts.unmasking_rows(self.tokenizer, torch.cat(samples.trajectory or []).cpu(), mask_id)
-
-    # Text and images.
-
-    def draw(
-        self,
-        prompt: str | Sequence[str] = "",
-        count: int = 1,
-        *,
-        sampling: Sampling | None = None,
-        seed: int = 0,
-        **settings: Any,
-    ) -> list[Picture]:
-        """`count` pictures for each prompt. An empty one draws the caption too. `settings` go to `sampler_with`."""
-        require_at_least(1, count=count)
-        texts = [text for text in as_prompts(prompt) for _ in range(count)]
-        sampler = self.sampler_with(sampling, **settings)
-        return self._paint(self._blank(len(texts)), self._templates(texts), sampler, seed)
-
-    def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[Picture]:
-        """Return a picture for each caption, for `SampleQuality`. As in training, a long caption is cut."""
-        texts = [self._image_setup.layout.text(tokens) for tokens in tokenizers.encode(self.tokenizer, captions)]
-        return self._paint(self._blank(len(texts)), torch.tensor(texts), self.sampler_with(sampling), seed)
-
-    def unfamiliar(self, prompt: str) -> list[str]:
-        """The prompt's tokens that the model all but never puts in a caption, and so probably never saw."""
-        layout, denoiser, device = self._image_setup.layout, self.denoiser, device_of(self.denoiser.model)
-        blank = torch.cat([self._blank(1), self._templates([""])], dim=1).to(device)
-        places, level = (
-            torch.tensor([layout.pair_places], device=device),
-            torch.tensor(self.objective.schedule.ends[1:]),
-        )
-
-        def chances() -> Tensor:
-            states = denoiser.states(blank, level, places=places)[0, layout.cells :]
-            return denoiser.head(states)[:, : layout.text_ids].softmax(-1).amax(0)
-
-        with evaluating(denoiser.model):
-            rare = (call_gathered(denoiser.model, chances) < _UNFAMILIAR / layout.text_ids).tolist()
-        tokens = [
-            token for token in self._templates([prompt])[0].tolist() if token not in (denoiser.mask_id, layout.end)
-        ]
-        return [tokenizers.decode(self.tokenizer, [token]) for token in tokens if rare[token]]
-
-    def inpaint(
-        self,
-        image: ImageLike,
-        mask: ImageLike,
-        prompt: str = "",
-        count: int = 1,
-        *,
-        sampling: Sampling | None = None,
-        seed: int = 0,
-        **settings: Any,
-    ) -> list[Picture]:
-        """Draw anew each cell in which `mask` has something white. The others keep their codes."""
-        require_at_least(1, count=count)
-        codes = self._image_setup.codes([image]).masked_fill(
-            self._image_setup.repainted(image, mask), self.denoiser.mask_id
-        )
-        sampler = self.sampler_with(sampling, **settings)
-        return self._paint(codes.expand(count, -1), self._templates([prompt] * count), sampler, seed)
-
-    def caption(
-        self, images: Sequence[ImageLike], *, sampling: Sampling | None = None, seed: int = 0, **settings: Any
-    ) -> list[str]:
-        """A caption for each image: the greedy one, unless `sampling` or `settings` for `sampler_with` are given."""
-        if not isinstance(images, list | tuple) or not images:
-            raise UserError("images: expected a list of one or more files, Pillow images or arrays.")
-        sampler = None
-        if sampling or settings:
-            sampler = self.sampler_with(sampling, **{"guidance": 0.0, **settings})
-        return self._captions(self._image_setup.codes(images), sampler, seed)
-
-    def _captions(self, codes: Tensor, sampler: Sampler | None = None, seed: int = 0) -> list[str]:
-        rows = self._fill_pairs(codes, self._templates([""] * len(codes)), sampler, seed)
-        return [self._image_setup.caption_of(self.tokenizer, row) for row in rows]
-
-    def _blank(self, count: int) -> Tensor:
-        return torch.full((count, self._image_setup.layout.cells), self.denoiser.mask_id)
-
-    def _templates(self, texts: Sequence[str]) -> Tensor:
-        template = self._image_setup.caption_template
-        return torch.tensor([template(self.tokenizer, text, self.denoiser.mask_id) for text in texts])
-
-    def _paint(self, codes: Tensor, captions: Tensor, sampler: Sampler, seed: int) -> list[Picture]:
-        return self._image_setup.pictures(self.tokenizer, self._fill_pairs(codes, captions, sampler, seed))
-
-    def _fill_pairs(self, codes: Tensor, captions: Tensor, sampler: Sampler | None, seed: int) -> Tensor:
-        setup, filled = self._image_setup, []
-        template = torch.cat([codes.cpu(), captions], dim=1)
-        for part, rows in enumerate(template.split(max(1, _TOKENS_AT_ONCE // template.shape[1]))):
-            stopping_point()
-            places = torch.tensor(setup.layout.pair_places).expand_as(rows)
-            if sampler is None:
-                filled.append(self._greedily(rows, setup.layout.caption_length, places=places))
-            else:
-                filled.append(
-                    self.sample(rows, sampler, derive_seed(seed, part), places=places, window=None, start=()).tokens
-                )
-        return torch.cat(filled).cpu()
-
-    @property
-    def _image_setup(self) -> ImageSetup:
-        if self.images is None:
-            raise UserError("This model is of text alone. To draw and caption, train one on a TextImageDataModule.")
-        return self.images

@@ -13,13 +13,14 @@ from lightning_lm.models.foreign_pickles import load_tensors_only
 from lightning_lm.runs.checkpoints.record import shape_differences
 from lightning_lm.settings import differences
 from lightning_lm.workflows.masked_diffusion.dit import EXPORT_FORMAT_VERSION, DiT
-from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
+from lightning_lm.workflows.masked_diffusion.images.pictures import IMAGES_FORMAT_VERSION, ImageSetup
+from lightning_lm.workflows.masked_diffusion.images.pretrained import with_image_weights
 
 _PREFIX = "backbone."
 
 
-def load_mdlm_weights(model: DiT, path: str | Path) -> None:
-    """Load the evaluation weights: a `.ckpt`'s average if it has one."""
+def load_mdlm_weights(model: DiT, path: str | Path, text_ids: int, codes: int) -> None:
+    """Load the evaluation weights: a `.ckpt`'s average if it has one. Those of text alone gain any images'."""
     path = Path(path)
     file = path / "model.safetensors" if path.is_dir() else path
     if not file.is_file():
@@ -30,6 +31,9 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
     if (frequencies := weights.pop("rotary_emb.inv_freq", None)) is not None:
         saved["head_size"] = 2 * len(frequencies)
     current = {"head_size": model.shape.head_size, **model.trained_as}
+    text_rows = model.shape.ids - codes
+    if codes and "place_embed" not in weights and len(weights.get("vocab_embed.embedding", ())) == text_rows:
+        weights = with_image_weights(weights, model.state_dict(), text_ids)
     changed = shape_differences(weights, model.state_dict())
     changed += differences("", {name: saved[name] for name in current if name in saved}, current)
     if changed:
@@ -44,7 +48,7 @@ def load_mdlm_weights(model: DiT, path: str | Path) -> None:
 def exported_images(path: str | Path) -> ImageSetup | None:
     """What the image codes of an export stand for."""
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    return ImageSetup.restored(export_settings(folder / "images.json") or None)
+    return ImageSetup.restored(export_settings(folder / "images.json", IMAGES_FORMAT_VERSION))
 
 
 def export_settings(file: Path, version: int = EXPORT_FORMAT_VERSION) -> dict[str, Any]:

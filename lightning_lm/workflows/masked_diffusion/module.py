@@ -9,70 +9,51 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_lm.capabilities import MarksAnswers
 from lightning_lm.data import tokenizers
-from lightning_lm.data.conversations.examples import ModelNeeds
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.evaluation.extraction.sequences import unpadded_rows
-from lightning_lm.evaluation.scorer import CHAT_DATE
 from lightning_lm.lightning_internals import attached_trainer
-from lightning_lm.models.saving import save_model
 from lightning_lm.models.sharding import call_gathered
 from lightning_lm.models.tuning.lora import (
     FullOrLora,
     chosen_lora,
-    lora_changes,
     lora_run_name,
     merged_copy,
-    require_same_lora,
 )
 from lightning_lm.ranks import gathered
-from lightning_lm.runs.checkpoints.files import read_outline, with_migrated_arguments
-from lightning_lm.runs.checkpoints.record import CheckpointRecord
-from lightning_lm.runs.lookup import find_checkpoint
-from lightning_lm.runs.migrations import migrated_checkpoint
+from lightning_lm.runs.checkpoints.files import with_migrated_arguments
 from lightning_lm.runs.pretrained import Pretrained
-from lightning_lm.settings import differences
 from lightning_lm.training.metrics_log import log_at_once, log_table
 from lightning_lm.training.module import BaseModule
 from lightning_lm.training.progress import ends_step, total_steps
 from lightning_lm.workflows.masked_diffusion import costs, exports, report
 from lightning_lm.workflows.masked_diffusion import noise as keyed
+from lightning_lm.workflows.masked_diffusion.added_weights import save_with_added_weights
 from lightning_lm.workflows.masked_diffusion.backbone import Backbone
 from lightning_lm.workflows.masked_diffusion.batches import DiffusionBatch, NoisyBatch
 from lightning_lm.workflows.masked_diffusion.blocks.batches import first_prompt, in_blocks
-from lightning_lm.workflows.masked_diffusion.blocks.causal import require_rows_fit, save_causal, with_own_mask_rate
-from lightning_lm.workflows.masked_diffusion.blocks.denoiser import CausalDenoiser
 from lightning_lm.workflows.masked_diffusion.blocks.trade_off import trade_off
 from lightning_lm.workflows.masked_diffusion.bound import BoundMetrics
+from lightning_lm.workflows.masked_diffusion.building import Building
 from lightning_lm.workflows.masked_diffusion.coordinate_check import WIDTHS, CoordinateCheck, check_coordinates
 from lightning_lm.workflows.masked_diffusion.images import image_report
 from lightning_lm.workflows.masked_diffusion.images.modalities import Modalities, ModalityLosses
-from lightning_lm.workflows.masked_diffusion.images.pictures import ImageSetup
-from lightning_lm.workflows.masked_diffusion.mdlm_import import exported_images
-from lightning_lm.workflows.masked_diffusion.mup_scaling import scaled_groups
 from lightning_lm.workflows.masked_diffusion.noise_schedules import NoiseName, NoiseSchedule
 from lightning_lm.workflows.masked_diffusion.noising import drawn_noise, maskable_tokens
 from lightning_lm.workflows.masked_diffusion.objective import Objective, Parameterization, TimeSampling
 from lightning_lm.workflows.masked_diffusion.samplers import GuidanceSchedule, Sampler, SamplerName
-from lightning_lm.workflows.masked_diffusion.tasks import Tasks
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    pass
 
 _EVALUATION_SEED = 0  # The same noise for every run, so that runs differ by their models alone.
 _FEWEST_DRAWS_FOR_ONE_ROW = 16
-# A network trained with one value of these means something else under another.
-_MEANING = ("parameterization", "time_conditioning", "mup_base_width", "head_size")
-_OTHER_IMAGES = (
-    "The data's image tokenizer or caption_length is not the one that the model's weights were trained with, or only "
-    "one of the two has images. Use the run's own data settings, and leave setup to Trainer."
-)
 
 
-class MaskedDiffusionModule(Tasks, BaseModule):
+class MaskedDiffusionModule(Building):
     """By default SUBS in continuous time, on a DiT of 4 blocks and width 128. `val/perplexity` is an upper bound.
 
     Args:
@@ -84,7 +65,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         time_conditioning: Tell the network the time.
         mup_base_width: Use muP, so that the learning rate that is best at this width stays so at any other.
         mdlm_checkpoint: A `.ckpt` or safetensors in MDLM's layout, to take the DiT's weights from.
-        pretrained: A Hugging Face masked LM, or with `diffusion_block` a causal model, in place of the DiT.
+        pretrained: A Hugging Face masked LM, or with `diffusion_block` a causal model, in place of the DiT. With
+            images it takes their codes as further tokens.
         revision: Its branch, tag or commit.
         diffusion_block: Denoise so many tokens at a time, from left to right. By default a whole row is one block.
         parameterization: What the network's outputs mean, and so the loss.
@@ -192,7 +174,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         self.training_losses, self.evaluation_losses = ModalityLosses(), ModalityLosses()
         self.bound = BoundMetrics()
         self._first_batch: NoisyBatch | None = None  # Of the evaluation that is under way, with blocks.
-        self._mup_shapes: dict[str, Any] = {}
+        self._mup_shapes = {}
 
     @classmethod
     def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
@@ -204,130 +186,6 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         """Load as Lightning does. It passes the stored arguments on as they are, so they are migrated first."""
         migrated = with_migrated_arguments(checkpoint_path, "hyper_parameters", changes.get("weights_only"))
         return super().load_from_checkpoint(migrated, *options, **changes)
-
-    # Building.
-
-    def pretrained_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return self.base.tokenizer() if self.base else None
-
-    def conversation_needs(self) -> ModelNeeds:
-        if not self.diffusion_block:
-            raise UserError(
-                "Learning answers needs diffusion_block, or each would see the turns after it. Set it, or read the "
-                "conversations as plain text with MaskedDiffusionDataModule."
-            )
-        room = getattr(self.base.config.get_text_config(), "max_position_embeddings", None) if self.base else None
-        # Noise is keyed by a row, so a row is one example.
-        return ModelNeeds(can_pack=False, room=room, date=CHAT_DATE, is_pretrained=self.base is not None)
-
-    def required_images(self) -> ImageSetup | None:
-        """Return the image setup of existing weights. The data module asks before it fits an image tokenizer."""
-        if self.images or hasattr(self, "model"):
-            return self.images
-        record = self._adopted
-        if record is None and self.hparams["init_from"] is not None:
-            record = CheckpointRecord.read(read_outline(find_checkpoint(self.hparams["init_from"])))
-        if record is not None:
-            return ImageSetup.restored(record.architecture.get("images"))
-        return exported_images(self.backbone.mdlm_checkpoint) if self.backbone.mdlm_checkpoint else None
-
-    def has_given_weights(self) -> bool:
-        return bool(self.revisions or self.backbone.mdlm_checkpoint)
-
-    def build_model(self, saved: CheckpointRecord | None) -> nn.Module:
-        self._start_tokens = tokenizers.start_tokens(self.tokenizer)
-        if saved is None and (run := self.hparams["init_from"]) is not None:
-            theirs = read_outline(find_checkpoint(run))["hyper_parameters"]
-            if changed := differences("", {name: theirs.get(name) for name in _MEANING[2:]}, self.hparams):
-                raise UserError(f"init_from={run!r} has another model: {changed[0]}. Give this run the same.")
-            require_same_lora(run, theirs, self.hparams)
-        self.images = required = self.required_images()
-        if saved is not None:
-            self.window = saved.architecture["window"]
-        elif self.data is not None:  # An export is opened with no data, and brings its own.
-            self.window, self.images = self.data.block_size, self._images_of_data()
-        if required and self.images and required.tokenizer.fingerprint != self.images.tokenizer.fingerprint:
-            raise UserError(_OTHER_IMAGES)
-        if not self.images and self.modalities != Modalities(1, 1, 0, 0):
-            raise UserError("The weights and dropouts of modalities need a TextImageDataModule. Leave them out.")
-        self._require_block_fits(self.window)
-        if self.images and self.diffusion_block:
-            raise UserError("diffusion_block is for text alone, and the data has images. Unset it.")
-        if self.base is None:
-            images = self.images.tokenizer if self.images else None
-            self.denoiser, self._mup_shapes = self.backbone.dit(self.tokenizer, saved is None, images)
-            return self.denoiser.model
-        if self.images:
-            raise UserError("pretrained names a masked LM, which has no place for image codes. Unset it.")
-        config = None
-        if saved is not None and saved.omitted:
-            self.base = self.base.as_in(saved.architecture["base"])
-        elif saved is not None:
-            config = saved.architecture["config"]
-        self.denoiser = self.backbone.language_model(self.base, self.tokenizer, config, self.lora)
-        if config is None:
-            self.revisions[self.hparams["pretrained"]] = self.base.commit
-        if self.window is not None:
-            self._check_rows(max(self.window, getattr(self.data, "block_size", 0)))
-        return self.denoiser.model
-
-    def _images_of_data(self) -> ImageSetup | None:
-        return ImageSetup(self.data.image_tokenizer, self.data.layout) if hasattr(self.data, "layout") else None
-
-    def configure_model(self) -> None:
-        super().configure_model()
-        if self.data is not None and _identity(self.images) != _identity(self._images_of_data()):
-            raise UserError(_OTHER_IMAGES)
-        if self.data is not None and self.window is None:
-            self.window = self.data.block_size
-            if self.base:
-                self._check_rows(self.data.block_size)
-        self._require_block_fits(getattr(self.data, "block_size", None))
-
-    def _require_block_fits(self, row: int | None) -> None:
-        if row and (self.diffusion_block or 0) > row:
-            raise UserError(
-                f"diffusion_block={self.diffusion_block} does not fit a row of block_size={row} tokens. Lower it, or "
-                "raise block_size."
-            )
-
-    def _check_rows(self, length: int) -> None:
-        if isinstance(self.denoiser, CausalDenoiser):
-            require_rows_fit(self.denoiser, length)
-        else:
-            self.denoiser.check_rows(length)
-
-    def architecture(self) -> dict[str, Any]:
-        config = self.denoiser.model.config.to_json_string(use_diff=False) if self.backbone.pretrained else None
-        architecture = {"window": self.window, "config": config, "images": self.images and self.images.state()}
-        if self.lora and self.base:
-            architecture["base"] = self.base.pinned()
-        return architecture
-
-    def frozen_pretrained_names(self) -> list[str]:
-        if not self.lora:
-            return []
-        return [name for name, weights in self.named_parameters(remove_duplicate=False) if not weights.requires_grad]
-
-    def changes_since(self, checkpoint: dict[str, Any], resuming: bool) -> list[str]:
-        checkpoint = migrated_checkpoint(checkpoint)  # A stock Trainer reads the file itself.
-        meaning = {name: checkpoint["hyper_parameters"][name] for name in _MEANING}
-        images = ImageSetup.restored(CheckpointRecord.read(checkpoint).architecture.get("images"))
-        if resuming or self.base:  # A bound is valid at any size of block, but a run goes on with its own.
-            stored = checkpoint["hyper_parameters"].get("diffusion_block")
-            if resuming or bool(stored) != bool(self.diffusion_block):
-                meaning["diffusion_block"] = stored
-        changed = differences("model.", meaning, self.hparams)
-        changed += lora_changes(checkpoint["hyper_parameters"], self.hparams)
-        if _identity(images) != _identity(self.images):
-            changed.append("the image tokenizer or caption_length differs")
-        return super().changes_since(checkpoint, resuming) or changed
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        groups, sgd = super().parameter_groups(), self.optimizer_settings.name == "sgd"
-        if isinstance(self.denoiser, CausalDenoiser) and not sgd:
-            return with_own_mask_rate(groups, self.denoiser.model.mask_embedding)
-        return scaled_groups(self.denoiser.model, self._mup_shapes, groups, sgd) if self._mup_shapes else groups
 
     def check_coordinates(self, data: Any, widths: Sequence[int] = WIDTHS) -> CoordinateCheck:
         """muP's coordinate check of this module's DiT and loss, on the first rows of `data`."""
@@ -358,8 +216,8 @@ class MaskedDiffusionModule(Tasks, BaseModule):
 
     def with_noise(self, batch: DiffusionBatch, training: bool) -> NoisyBatch:
         """Return a batch that is on the CPU with its noise."""
-        start = () if self.images else self._start_tokens
-        maskable = maskable_tokens(batch, start, self.denoiser.is_anchored, isinstance(self.data, MarksAnswers))
+        start, is_anchored = ((), False) if self.images else (self._start_tokens, self.denoiser.is_anchored)
+        maskable = maskable_tokens(batch, start, is_anchored, isinstance(self.data, MarksAnswers))
         positions = batch["run_positions"] if len(batch["run_positions"]) else torch.zeros(1, dtype=torch.long)
         noisy: Any = {**batch, "noise": []}
         if self.images and training:
@@ -368,7 +226,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
             noisy |= {"dropped": dropped, "isolates": bool(dropped.isolated.any())}
         # Filler's cost is part of the bound, but as tokens it would dilute it.
         noisy |= {"maskable": maskable, "counted": maskable & ~batch.get("filler", torch.tensor(False))}
-        if self.diffusion_block:
+        if self.diffusion_block and not self.images:
             window = getattr(self.data, "block_size", None) or self.block_room
             noisy = in_blocks(noisy, self.denoiser, window, tokenizers.end_token(self.tokenizer), training)
         if training:
@@ -417,7 +275,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         return bounds.view(len(batch["counted"]), -1)
 
     def validation_step(self, batch: NoisyBatch, batch_idx: int) -> None:
-        if self.diffusion_block and batch_idx == 0:
+        if "blocks" in batch and batch_idx == 0:
             self._first_batch = batch
         bounds = self._position_bounds(batch, record=True)
         self.bound.add_rows(bounds.sum(1), batch["counted"].sum(1))
@@ -453,7 +311,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         if self.images:
             layout = self.images.layout
             codes = batch["input_ids"] if batch["names"] else torch.full((1, layout.cells), layout.text_ids)
-            captions = self._captions(codes[:, : layout.cells])
+            captions = self._captions_of_codes(codes[:, : layout.cells])
             return [{"image": name, "caption": text} for name, text in zip(batch["names"], captions, strict=False)]
         counts = batch["counted"].sum(1)
         bounds = (self._position_bounds(batch, record=False).sum(1) / counts).tolist()
@@ -466,8 +324,7 @@ class MaskedDiffusionModule(Tasks, BaseModule):
     def export(self, folder: str | Path, merge: bool = False) -> None:
         """Write a DiT in MDLM's layout, or a whole pretrained model. LoRA is merged in, with or without `merge`."""
         with self.exporting(folder) as target:
-            save = save_causal if isinstance(self.denoiser, CausalDenoiser) else save_model
-            save(merged_copy(self.model, target) if self.lora else self.model, target)
+            save_with_added_weights(merged_copy(self.model, target) if self.lora else self.model, target)
             self.tokenizer.save_pretrained(target)
             exports.describe(target, self.hparams, self.window, self.never_masked_prompts, self.row_style, self.images)
 
@@ -494,7 +351,3 @@ class MaskedDiffusionModule(Tasks, BaseModule):
         module.tokenizer = tokenizers.load_tokenizer(folder, trust_remote_code=trust_remote_code)
         module._build()
         return module.eval()
-
-
-def _identity(images: ImageSetup | None) -> Any:
-    return images and (images.tokenizer.fingerprint, images.layout)

@@ -35,12 +35,12 @@ class Tasks(BlockGeneration):
 
     def task_scorer(self, max_length: int | None = None) -> DiffusionScorer:
         """Return what bounds its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
+        if self.diffusion_block:
+            return self._block_scorer(max_length or self.block_room)
         if self.images:
             raise UserError(
                 "Tasks and audits are of text alone, and this model was trained on text with images. Name another."
             )
-        if self.diffusion_block:
-            return self._block_scorer(max_length or self.block_room)
         width = max_length or self.window
         if width is None:
             raise UserError(
@@ -61,4 +61,4 @@ class Tasks(BlockGeneration):
             raise UserError(f"max_length={width} does not fit the model: expected from 4 to {self.block_room}.")
         framer = BlockFramer(self.row_style, self.tokenizer, self.denoiser.mask_id, width, self.opening)
         turn_ends = self.chat_format().stop_tokens if self.row_style.chat else []
-        return BlockScorer(self.denoiser, self.objective, self.sampler, self.tokenizer, framer, turn_ends)
+        return BlockScorer(self.denoiser, self.objective, self.block_sampler, self.tokenizer, framer, turn_ends)

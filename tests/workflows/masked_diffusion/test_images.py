@@ -369,7 +369,7 @@ def test_a_prompt_with_tokens_that_the_model_never_writes_is_pointed_out(tiny, c
     module = built(tiny, data={"tokenizer": "bpe"}, sampling_steps=1)[0]
     module.model.output_layer["linear"].bias.data[module.tokenizer.convert_tokens_to_ids("7")] = -30
     for prompt, warns in (("7", True), ("six", False), ("", False)):
-        options = Namespace(prompt=prompt, count=1, length=None, stride=None, image=None, seed=0)
+        options = Namespace(prompt=prompt, count=1, length=None, stride=None, image=None, mask=None, seed=0)
         generate_images(module, Namespace(**vars(options), output=Path(f"of{prompt}")), {})
         assert ("little or nothing of '7'" in capsys.readouterr().err) == warns
 
@@ -423,7 +423,13 @@ def test_the_commands_and_the_page(tiny, capsys):
     config["data"]["init_args"].update(image_tokenizer="kmeans", patch_size=2, codebook_size=12)
     run = running.fit(config, "run", "-c", "logger/wandb", "-c", "callbacks/log_texts")
     assert {"train/text_loss", "val/image_loss", "samples/cider", "samples/caption_exact_match"} <= run.summary().keys()
-    assert {file.stem for file in run.path.glob("images/*")} == {"drawn", "captioned", "reconstructions", "attention"}
+    assert {file.stem for file in run.path.glob("images/*")} == {
+        "drawn",
+        "captioned",
+        "nearest",
+        "reconstructions",
+        "attention",
+    }
     assert run.report_file.read_text().count("data:image/png") > 20 and list(run.path.glob("wandb/**/images/drawn*"))
 
     running.command("generate", "run", "--prompt", "seven", "--count", "3", "--output", "sevens")

@@ -39,10 +39,11 @@ def _shrink_images(config, tiny):
     (quality,) = (callback["init_args"] for callback in callbacks if callback["class_path"].endswith("SampleQuality"))
     config["model"]["init_args"].update(modality_dropout=0.3, modality_isolation=0.3, text_given=0.2)
     data.update(train=tiny.digits, column=None, class_names=None, image_size=8, max_rows=21, max_eval_rows=7)
-    data.update(val_share=0.2, caption_length=None)
+    data.update(val_share=0.2, caption_length=None, test=None)
     if "/" in data["image_tokenizer"]:
         data["image_tokenizer"] = tiny.vq
     quality.update(count=3, every_n_steps=None, clip=quality.get("clip") and tiny.clip)
+    quality.update(encoder=quality.get("encoder") and tiny.clip)
 
 
 def distinct_rows(tiny, recipe):

@@ -1,33 +1,27 @@
-"""A pretrained causal model as the network of block diffusion: its mask's embedding, its checks and its export."""
+"""A pretrained causal model as the network of block diffusion: its mask's embedding, and its checks."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.loading import context_length, model_from_config
 from lightning_lm.models.modes import evaluating
-from lightning_lm.models.saving import save_model
 from lightning_lm.models.towers import freeze_towers
-from lightning_lm.models.tuning.methods import Method
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.torch_internals import is_faking
 from lightning_lm.workflows.masked_diffusion.blocks.denoiser import CausalDenoiser
 from lightning_lm.workflows.masked_diffusion.blocks.layout import Blocks
 
 MASK_FILE = "mask_embedding.safetensors"
-# The mask's embedding starts from nothing, while every other weight is only adjusted.
-_MASK_RATE_FACTOR = 30
 _PROBED_TOKENS, _PROBED_BLOCK = 64, 4
 _WAY_OUT = "Name a model with plain attention, such as GPT-2, Pythia, Llama or Qwen."
 
 
-def causal_denoiser(
-    base: Pretrained, text_ids: int, size: int, config: str | None, dropout: float | None, lora: Method | None
-) -> CausalDenoiser:
+def causal_model(base: Pretrained, size: int, config: str | None, dropout: float | None) -> Any:
     """Return the model with its pretrained weights, or with random ones from a checkpoint's `config`."""
     if base.config.is_encoder_decoder or _is_masked_lm(base.config):
         raise UserError(
@@ -40,10 +34,7 @@ def causal_denoiser(
         model = model_from_config(config, "causal", trust_remote_code=base.trust_remote_code)
     freeze_towers(model)
     model.mask_embedding = nn.Parameter(_first_mask_embedding(model, base))
-    if lora:
-        model = lora.apply(model, [])
-        model.mask_embedding.requires_grad_(True)
-    return CausalDenoiser(model, text_ids, size)
+    return model
 
 
 def _first_mask_embedding(model: Any, base: Pretrained) -> Tensor:
@@ -52,20 +43,6 @@ def _first_mask_embedding(model: Any, base: Pretrained) -> Tensor:
         return load_file(Path(base.name) / MASK_FILE)["mask_embedding"]
     layer = model.get_input_embeddings()
     return layer.weight.detach().mean(0) * getattr(layer, "embed_scale", 1.0)  # Gemma's layer scales its table.
-
-
-def with_own_mask_rate(groups: list[dict[str, Any]], mask: Tensor) -> list[dict[str, Any]]:
-    """Return Adam's groups, with the mask's embedding in one of its own."""
-    others = [{**group, "params": [own for own in group["params"] if own is not mask]} for group in groups]
-    own = {"params": [mask], "weight_decay": 0.0, "lr": _MASK_RATE_FACTOR * groups[0]["lr"]}
-    return [*(group for group in others if group["params"]), own]
-
-
-def save_causal(model: Any, folder: Path) -> None:
-    """Write the model as transformers knows it, and the mask's embedding beside it."""
-    weights = model.state_dict()
-    save_file({"mask_embedding": weights.pop("mask_embedding").cpu()}, folder / MASK_FILE)
-    save_model(model, folder, state_dict=weights)
 
 
 def require_rows_fit(denoiser: CausalDenoiser, length: int) -> None:

@@ -1,7 +1,7 @@
 """What a block diffusion model writes. With several ranks, all must call these with the same arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from lightning_lm.randomness import derive_seed
 from lightning_lm.ranks import stopping_point
 from lightning_lm.workflows.masked_diffusion import prompts
 from lightning_lm.workflows.masked_diffusion.blocks.sampling import require_block_sampler, write_blocks
-from lightning_lm.workflows.masked_diffusion.generation import Generation
+from lightning_lm.workflows.masked_diffusion.images.filling import ImageFilling
 from lightning_lm.workflows.masked_diffusion.passes import Passes
 from lightning_lm.workflows.masked_diffusion.samplers import Sampler, Samples
 
@@ -29,7 +29,7 @@ _SHOWN_TOKENS = 48
 _GREEDY = Sampler("confidence", sampling=Sampling(temperature=0))
 
 
-class BlockGeneration(Generation):
+class BlockGeneration(ImageFilling):
     """A part of `MaskedDiffusionModule`. Without `diffusion_block`, each method is that of `Generation`."""
 
     denoiser: Any
@@ -46,6 +46,11 @@ class BlockGeneration(Generation):
         marks = [self.tokenizer.bos_token_id, tokenizers.end_token(self.tokenizer)]
         return self.start_tokens or [token for token in marks if token is not None][: self.denoiser.is_anchored]
 
+    @property
+    def block_sampler(self) -> Sampler:
+        """The default sampler for text. A model with images may have guidance, which is for those."""
+        return replace(self.sampler, guidance=0.0)
+
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, date=CHAT_DATE)
 
@@ -58,9 +63,10 @@ class BlockGeneration(Generation):
         **options: Any,
     ) -> Samples:
         """Return the tokens after each of `starts`, block by block. `options` are those of `write_blocks`."""
-        sampler = self._suitable(sampler or self.sampler)
+        sampler = self._suitable(sampler or self.block_sampler)
         if not self.diffusion_block:
             raise UserError("This model has no diffusion_block, so it fills in a whole template. Use sample.")
+        require_block_sampler(sampler)
         starts = [start or self.opening for start in starts]
         lengths = [length] * len(starts) if isinstance(length, int) else length
         self._require_writable(starts, lengths)
@@ -78,7 +84,7 @@ class BlockGeneration(Generation):
             return call_gathered(self.denoiser.model, write)
 
     def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
-        if not self.diffusion_block:
+        if not self.diffusion_block or "places" in options:
             return super().sample(template, sampler, seed, **options)
         masked = template == self.denoiser.mask_id
         if (masked[:, :-1] & ~masked[:, 1:]).any():
@@ -117,7 +123,7 @@ class BlockGeneration(Generation):
             return super().generate(prompt, count, length, sampling, seed, watch, **settings)
         require_at_least(1, count=count, length=length)
         cache = settings.pop("cache", True)
-        sampler, is_chat = self.sampler_with(sampling, **settings), self.row_style.chat
+        sampler, is_chat = self.sampler_with(sampling, **{"guidance": 0.0, **settings}), self.row_style.chat
         starts = [tokens for tokens in self._prompt_tokens(prompt) for _ in range(count)]
         stops = self._stops()
 
@@ -146,7 +152,7 @@ class BlockGeneration(Generation):
     ) -> tuple[list[list[int]], dict[str, Any]]:
         if not self.diffusion_block:
             return super().sample_tokens(count, length, sampling, seed)
-        sampler, opening = self.sampler_with(sampling), self.opening
+        sampler, opening = self.sampler_with(sampling, guidance=0.0), self.opening
         length = length or self._default_length(opening)
         rows, calls = [], 0
         for at in range(0, count, _ROWS_AT_ONCE):
@@ -198,11 +204,6 @@ class BlockGeneration(Generation):
         """To write beyond its context, a model needs room for a whole block after the prompt."""
         can_slide = max(len(start), 2) + self.denoiser.size <= self.block_room
         return length if can_slide else max(1, min(length, self.block_room - len(start)))
-
-    def _suitable(self, sampler: Sampler) -> Sampler:
-        if self.diffusion_block:
-            require_block_sampler(sampler)
-        return super()._suitable(sampler)
 
     def _stops(self) -> list[int]:
         if self.row_style.chat:

@@ -19,7 +19,7 @@ from lightning_lm.report import (
 )
 from lightning_lm.report.estimates import Estimate
 from lightning_lm.report.findings import sentence
-from lightning_lm.report.pictures import gallery
+from lightning_lm.report.pictures import drawing_findings, gallery
 from lightning_lm.report.wording import fine_percent
 from lightning_lm.training.metrics_log import log_pictures
 from lightning_lm.workflows.masked_diffusion.attention import attention_rule, dense_mask
@@ -79,7 +79,12 @@ def images_section(runs: Sequence[LoadedRun]) -> Section | None:
         if (right := final.get("samples/caption_exact_match")) is not None:
             claim += f", and captions {right:.1%} of {final['samples/count']:,.0f} held-out images exactly"
             claim += f" (95% interval {Estimate.of_share(right, final['samples/count']).ends(fine_percent)})"
-        finding = sentence(conditions[0], metric, claim)
+        sentences = [sentence(conditions[0], metric, claim)]
+        if (right := final.get("samples/answer_exact_match")) is not None:
+            asked = final["samples/question_count"]
+            interval = Estimate.of_share(right, asked).ends(fine_percent)
+            sentences.append(f"It answers {right:.1%} of {asked:,.0f} held-out questions exactly ({interval}).")
+        finding = " ".join([*sentences, *drawing_findings(final)])
     attention = (
         "The distinct attention masks of a training batch. A query is a row, and it sees the keys that are coloured: "
         "blue for image codes, orange for text."

@@ -1,7 +1,8 @@
-"""Square 8-bit images, [n, size, size, channels], as codes on a grid, [n, cells] row by row, and back."""
+"""8-bit images, [n, height, width, channels], as codes on a grid, [n, cells] row by row, and back."""
 
 import base64
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,18 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
+from PIL.Image import Image
 
 from lightning_lm.data.cache import digest
+from lightning_lm.data.images import Size, as_picture, height_and_width
 from lightning_lm.errors import UserError
 from lightning_lm.workflows.masked_diffusion.images.vq_models import VQNetwork, load_vq
 
 _MOST_FITTED_NUMBERS = 2**25
+_DECODED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class ImageTokenizer:
-    size: int
+    size: Size  # As `plain_size` gives it.
     channels: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return height_and_width(self.size)
 
     @property
     def codebook_size(self) -> int:
@@ -63,7 +71,7 @@ class PixelLevels(ImageTokenizer):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.size, self.size
+        return self.shape
 
     def encode(self, images: np.ndarray) -> np.ndarray:
         steps = np.rint(images * ((self.levels - 1) / 255)).astype(int)
@@ -71,9 +79,7 @@ class PixelLevels(ImageTokenizer):
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         steps = codes[..., None] // self.levels ** np.arange(self.channels) % self.levels
-        return (
-            np.rint(steps * (255 / (self.levels - 1))).astype(np.uint8).reshape(-1, self.size, self.size, self.channels)
-        )
+        return np.rint(steps * (255 / (self.levels - 1))).astype(np.uint8).reshape(-1, *self.shape, self.channels)
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,10 @@ class KMeansPatches(ImageTokenizer):
             found = MiniBatchKMeans(codes, batch_size=4096, n_init=1, random_state=0)
             distinct = found.fit(distinct.astype(np.float32), sample_weight=copies).cluster_centers_
         return cls(
-            sample.shape[1], sample.shape[3], side, np.unique(np.rint(distinct).clip(0, 255).astype(np.uint8), axis=0)
+            plain_size(sample.shape[1:3]),
+            sample.shape[3],
+            side,
+            np.unique(np.rint(distinct).clip(0, 255).astype(np.uint8), axis=0),
         )
 
     @property
@@ -102,7 +111,7 @@ class KMeansPatches(ImageTokenizer):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.size // self.side, self.size // self.side
+        return self.shape[0] // self.side, self.shape[1] // self.side
 
     def encode(self, images: np.ndarray) -> np.ndarray:
         # Whole numbers in float64 give the same code on every machine.
@@ -125,11 +134,12 @@ class PretrainedVQ(ImageTokenizer):
     patches: np.ndarray | None = field(repr=False)
 
     @classmethod
-    def fit(cls, name: str, size: int, channels: int, images: Iterable[np.ndarray]) -> "PretrainedVQ":
+    def fit(cls, name: str, size: Size, channels: int, images: Iterable[np.ndarray]) -> "PretrainedVQ":
         """`images` are read only for a model with no decoder."""
         network = load_vq(name)
-        if size % network.side or channels != network.channels:
-            raise UserError(f"{name} needs channels={network.channels}, and an image_size that {network.side} divides.")
+        require_tiling(size, network.side, f"Each code of {name}")
+        if channels != network.channels:
+            raise UserError(f"{name} needs channels={network.channels}. Set that.")
         settings = size, network.channels, network.name, network.commit, network.side, network.codes
         if network.decode is not None:
             return cls(*settings, None)
@@ -149,7 +159,7 @@ class PretrainedVQ(ImageTokenizer):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.size // self.side, self.size // self.side
+        return self.shape[0] // self.side, self.shape[1] // self.side
 
     @property
     def _network(self) -> VQNetwork:
@@ -166,6 +176,27 @@ class PretrainedVQ(ImageTokenizer):
         return rearrange(((scaled + 1) * 127.5).round().clamp(0, 255), "n c h w -> n h w c").to(torch.uint8).numpy()
 
 
+@dataclass(frozen=True)
+class DecodedImages(Sequence[Image]):
+    """The images of these `numbers` in a store of codes. Each is decoded when it is asked for."""
+
+    tokenizer: ImageTokenizer
+    codes: Any
+    numbers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        codes = np.stack([self.codes[number] for number in np.atleast_1d(self.numbers[index]).tolist()])
+        images = list(map(as_picture, self.tokenizer.decode(codes)))
+        return images if isinstance(index, slice) else images[0]
+
+    def __iter__(self) -> Iterator[Image]:
+        for at in range(0, len(self), _DECODED_AT_ONCE):
+            yield from self[at : at + _DECODED_AT_ONCE]
+
+
 def restore_image_tokenizer(state: dict[str, Any]) -> ImageTokenizer:
     kinds = {kind.__name__: kind for kind in (PixelLevels, KMeansPatches, PretrainedVQ)}
     own = {name: value for name, value in state.items() if name != "kind"}
@@ -176,8 +207,24 @@ def restore_image_tokenizer(state: dict[str, Any]) -> ImageTokenizer:
     return kinds[state["kind"]](**own)
 
 
-def images_to_fit(size: int, channels: int) -> int:
-    return max(256, _MOST_FITTED_NUMBERS // (size * size * channels * 8))
+def plain_size(size: Size) -> Size:
+    """Return a square's side, and otherwise a list of the height and the width."""
+    height, width = height_and_width(size)
+    return height if height == width else [height, width]
+
+
+def require_tiling(size: Size, side: int, code: str) -> None:
+    height, width = height_and_width(size)
+    if height % side or width % side:
+        nearest = plain_size([max(1, round(length / side)) * side for length in (height, width)])
+        raise UserError(
+            f"{code} covers {side} × {side} pixels, which cannot tile image_size={size}. Give a size that {side} "
+            f"divides, such as {nearest}."
+        )
+
+
+def images_to_fit(size: Size, channels: int) -> int:
+    return max(256, _MOST_FITTED_NUMBERS // (math.prod(height_and_width(size)) * channels * 8))
 
 
 def _cut(images: np.ndarray, side: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Drawing, captioning and inpainting: each is a pair's template, with other positions left to fill in."""
+"""What a model keeps of its images' data, and with that, images as its ids and back."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ from einops import reduce
 from PIL.Image import Image
 from torch import Tensor
 
-from lightning_lm.data import tokenizers
 from lightning_lm.data.images import ImageLike, as_picture, read_image, upright
 from lightning_lm.errors import UserError
-from lightning_lm.workflows.masked_diffusion import prompts
+from lightning_lm.settings import plain
 from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import ImageTokenizer, restore_image_tokenizer
-from lightning_lm.workflows.masked_diffusion.images.rows import SampleLayout
+from lightning_lm.workflows.masked_diffusion.images.rows import SampleKinds, SampleLayout
+
+IMAGES_FORMAT_VERSION = 2
 
 
 class Picture(NamedTuple):
@@ -30,13 +31,21 @@ class ImageSetup:
 
     tokenizer: ImageTokenizer
     layout: SampleLayout
+    kinds: SampleKinds
+
+    @property
+    def longest_sample(self) -> int:
+        return self.kinds.most_images * self.layout.cells + self.kinds.most_texts * self.layout.caption_length
 
     def state(self) -> dict[str, Any]:
-        return {"tokenizer": self.tokenizer.state(), "layout": asdict(self.layout)}
+        return {"tokenizer": self.tokenizer.state(), "layout": asdict(self.layout), "kinds": plain(asdict(self.kinds))}
 
     @classmethod
     def restored(cls, state: dict[str, Any] | None) -> Self | None:
-        return state and cls(restore_image_tokenizer(state["tokenizer"]), SampleLayout(**state["layout"]))  # type: ignore[return-value]
+        if not state:
+            return None
+        kinds = SampleKinds(**state.get("kinds", {}))  # Version 1 has none.
+        return cls(restore_image_tokenizer(state["tokenizer"]), SampleLayout(**state["layout"]), kinds)
 
     def codes(self, images: Sequence[ImageLike]) -> Tensor:
         """Return the images' [n, cells] ids."""
@@ -52,36 +61,18 @@ class ImageSetup:
                 f"The mask is {shapes[1][0]}×{shapes[1][1]}: expected the image's shape, {shapes[0][0]}×{shapes[0][1]}."
             )
         # At its own resolution, so that a thin stroke is not averaged away.
-        rows = self.tokenizer.grid[0]
-        white = read_image(mask, rows * max(1, min(shapes[1]) // rows), 1, behind="black") > 127
-        cells = reduce(white, "(h a) (w b) 1 -> (h w)", "max", h=rows, w=rows)
+        (rows, columns), (width, height) = self.tokenizer.grid, shapes[1]
+        side = max(1, min(height // rows, width // columns))
+        white = read_image(mask, (rows * side, columns * side), 1, behind="black") > 127
+        cells = reduce(white, "(h a) (w b) 1 -> (h w)", "max", h=rows, w=columns)
         if not cells.any():
-            raise UserError("The mask has nothing white in its middle square: expected white where to repaint.")
+            raise UserError(
+                "The mask has nothing white in the part that the model sees: expected white where to repaint."
+            )
         return torch.from_numpy(cells)
 
-    def caption_template(self, text_tokenizer: Any, prompt: str, mask_id: int) -> list[int]:
-        """Return a caption's tokens, all masked if there is no prompt. Each [MASK] in one is a token to fill in."""
-        length = self.layout.caption_length
-        if not prompt.strip():
-            return [mask_id] * length
-        tokens = prompts.tokens_with_masks(text_tokenizer, prompt.strip(), mask_id)
-        if len(tokens) > length:
-            raise UserError(
-                f"The prompt {prompt!r} has {len(tokens)} tokens, and this model's captions have at most {length}. "
-                "Shorten it, or use the words and the letter case that it was trained on."
-            )
-        return self.layout.text(tokens)
-
-    def caption_of(self, text_tokenizer: Any, row: Tensor) -> str:
-        tokens, end = row[self.layout.cells :].tolist(), self.layout.end
-        return tokenizers.decode(text_tokenizer, tokens[: tokens.index(end)] if end in tokens else tokens).strip()
-
-    def pictures(self, text_tokenizer: Any, rows: Tensor) -> list[Picture]:
-        images = self.tokenizer.decode((rows[:, : self.layout.cells] - self.layout.text_ids).cpu().numpy())
-        return [
-            Picture(as_picture(image), self.caption_of(text_tokenizer, row))
-            for image, row in zip(images, rows, strict=True)
-        ]
+    def image_of(self, ids: Tensor) -> Image:
+        return as_picture(self.tokenizer.decode((ids[None] - self.layout.text_ids).cpu().numpy())[0])
 
 
 def _named(image: ImageLike, what: str) -> str:

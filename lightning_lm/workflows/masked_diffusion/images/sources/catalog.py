@@ -6,7 +6,6 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,53 +15,21 @@ from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.formats.cells import unpacked_list
 from lightning_lm.data.formats.lines import require_row_size, require_text
-from lightning_lm.data.images import read_image
-from lightning_lm.data.reader import read_rows
-from lightning_lm.data.sources import Source, resolve_source
+from lightning_lm.data.images import IMAGE_MARK, Size, height_and_width, read_image, upright
+from lightning_lm.data.sources import Source
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, suggest
+from lightning_lm.workflows.masked_diffusion.images.sources.columns import Columns
+from lightning_lm.workflows.masked_diffusion.images.sources.layouts import image_folder, image_rows
 
-IMAGE_MARK = "<image>"
-_IMAGE_COLUMNS = ("file_name", "file_names", "image", "images")
-_TEXT_COLUMNS = ("text", "caption", "captions")
 # pandas writes 3 as 3.0 in a column that has gaps.
 _CLASS_NUMBER = re.compile(r"\s*(\d{1,9})(\.0+)?\s*")
 # JPEG leaves the channels of a grey picture a little apart.
 _GREY_TOLERANCE = 8
+_MOST_CROPPED = 0.2
 
-# In order: a text, or the number of an image. A pair is its image and then its caption.
-Sample = tuple[str | int, ...]
-
-
-def resolve_images(spec: str, argument: str) -> Source:
-    """A folder stands for its metadata file."""
-    if not spec or not (folder := Path(os.path.expanduser(spec))).is_dir():  # noqa: PTH111 - as in resolve_source.
-        return resolve_source(spec, argument)
-    files = sorted(folder.iterdir())
-    described = [file for file in files if file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")]
-    if len(described) > 1:
-        raise UserError(f"{spec} has both {described[0].name} and {described[1].name}. Name the one to read.")
-    if not described and not any(file.suffix.lower() == ".parquet" for file in files):
-        raise UserError(
-            f"{argument}={spec!r} has no metadata.csv or metadata.jsonl: expected one with the columns file_name and "
-            "text, beside the images. For a folder of splits, name each split's own folder."
-        )
-    return resolve_source(described[0] if described else spec, argument)
-
-
-@dataclass(frozen=True)
-class Columns:
-    image: str | None
-    text: str | None
-    class_names: Sequence[str] | None
-
-    @property
-    def images(self) -> tuple[str, ...]:
-        return (self.image.casefold(),) if self.image else _IMAGE_COLUMNS
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return (self.text.casefold(),) if self.text else _TEXT_COLUMNS
+# In order: a text, the number of an image, or a "question" with its "answer". A pair has its image first.
+Sample = tuple[str | int | dict[str, str], ...]
 
 
 class _StrayColumns:
@@ -90,10 +57,11 @@ class _StrayColumns:
 
 
 class Survey(NamedTuple):
-    """What decoding a source's images shows. Both have an entry for each image's number."""
+    """What decoding a source's images shows. Each has an entry for each image's number."""
 
     pixel_hashes: np.ndarray
     has_colour: np.ndarray
+    is_cropped: np.ndarray  # By more than a fifth.
 
 
 class Catalog:
@@ -103,10 +71,12 @@ class Catalog:
         # Each time that an image is named: its file, or else row, and its number. Copies share a number.
         self.named: DiskList[tuple[str, int]] = DiskList(restore=tuple)
         self.skipped: Counter[str] = Counter()
+        self._folders: dict[Path, Path] = {}  # Where the images of each table are.
         reads_texts = source.argument != "predict"
         numbers: dict[str, int] = {}
         seen: set[str] = set()
-        strays = {"image": _StrayColumns(columns.texts), "caption": _StrayColumns(columns.images)}
+        asked = columns.question_and_answer
+        strays = {"image": _StrayColumns([*columns.texts, *asked]), "caption": _StrayColumns(columns.images)}
         for place, row in self._rows(self.skipped):
             seen.update(row)
             images = []
@@ -116,13 +86,16 @@ class Catalog:
             samples = self._samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
             self.samples.extend(samples)
             strays["image"].add(place, row, has_part=bool(images))
-            strays["caption"].add(place, row, has_part=any(isinstance(part, str) for one in samples for part in one))
+            strays["caption"].add(
+                place, row, has_part=any(not isinstance(part, int) for one in samples for part in one)
+            )
             self.skipped.update(["empty row"] * (not samples))
         self.hashes = list(numbers)
         self.fingerprint = digest(self.hashes, self.samples.content_hash())
-        others = sorted(seen - {*columns.images, *columns.texts})
+        others = sorted(seen - {*columns.images, *columns.texts, *(asked if seen >= set(asked) else ())})
+        wants_captions = reads_texts and (columns.text or not asked or not seen >= set(asked))
         needed = [(columns.images, "image_column", columns.image)]
-        for wanted, argument, given in needed + [(columns.texts, "column", columns.text)] * reads_texts:
+        for wanted, argument, given in needed + [(columns.texts, "column", columns.text)] * bool(wants_captions):
             if not seen & set(wanted) and (others or given or not reads_texts):
                 raise UserError(
                     f"{source} has no column {' or '.join(map(repr, wanted))}.{suggest(wanted[0], others)} "
@@ -133,35 +106,43 @@ class Catalog:
         if not self.samples:
             raise UserError(f"{source} has no row with a text or an image. Fill it, or name another.")
 
-    def pixels(self, size: int, channels: int, wanted: Collection[int] | None = None) -> Iterator[np.ndarray]:
-        """The wanted images, or all, in the order of their numbers."""
+    def pixels(self, size: Size, channels: int, wanted: Collection[int] | None = None) -> Iterator[np.ndarray]:
+        """Yield the wanted images, or all, in the order of their numbers."""
+        return (read_image(content, size, channels, label) for label, content in self._contents(wanted))
+
+    def survey(self, size: Size) -> Survey:
+        """Look at each image as a model of this size sees it, so that copies in other file formats are alike."""
+        height, width = height_and_width(size)
+
+        def build(folder: Path) -> None:
+            found = np.zeros((len(self.hashes), 3), np.uint64)
+            for number, (label, content) in enumerate(self._contents()):
+                picture = upright(content, label)
+                image, widening = read_image(picture, size, 3, label), picture.width / picture.height * height / width
+                found[number, 0] = sequence_hash(image.ravel())
+                found[number, 1] = np.ptp(image, axis=2).max() > _GREY_TOLERANCE
+                found[number, 2] = min(widening, 1 / widening) < 1 - _MOST_CROPPED
+            np.save(folder / "survey.npy", found)
+
+        key = [digest(self.hashes), height, width]
+        found = np.load(cached_folder("image_surveys", key, build) / "survey.npy")
+        return Survey(found[:, 0], found[:, 1] > 0, found[:, 2] > 0)
+
+    def _contents(self, wanted: Collection[int] | None = None) -> Iterator[tuple[str, Any]]:
         waiting = iter(range(len(self.hashes)) if wanted is None else sorted(wanted))
         number = next(waiting, None)
         for place, row in self._rows(Counter()) if number is not None else ():
             for name, content in self._images(place, row):
                 if number is not None and _hash(content) == self.hashes[number]:
-                    yield read_image(content, size, channels, place if name == place else f"{place}: {name}")
+                    yield place if name == place else f"{place}: {name}", content
                     number = next(waiting, None)
             if number is None:
                 return
         if number is not None:
             raise UserError(f"{self.source} changed while it was being read. Run again.")
 
-    def survey(self, size: int) -> Survey:
-        """Look at each image as a model of this size sees it, so that copies in other file formats are alike."""
-
-        def build(folder: Path) -> None:
-            found = np.zeros((len(self.hashes), 2), np.uint64)
-            for number, image in enumerate(self.pixels(size, 3)):
-                found[number, 0] = sequence_hash(image.ravel())
-                found[number, 1] = np.ptp(image, axis=2).max() > _GREY_TOLERANCE
-            np.save(folder / "survey.npy", found)
-
-        found = np.load(cached_folder("image_surveys", [digest(self.hashes), size], build) / "survey.npy")
-        return Survey(found[:, 0], found[:, 1] > 0)
-
     def _rows(self, skipped: Counter[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        return read_rows(self.source, [*self.columns.images, *self.columns.texts], skipped)
+        return image_rows(self.source, self.columns, skipped)
 
     def _images(self, place: str, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         # A data set that holds its images may also say which files they once were.
@@ -169,17 +150,43 @@ class Catalog:
         value = unpacked_list(min(values, key=lambda one: isinstance(one, str), default=[]))
         is_pixels = isinstance(value, list) and value and isinstance(value[0], list)
         for one in value if isinstance(value, list) and not is_pixels else [value]:
-            one = (one.get("bytes") or one.get("path")) if isinstance(one, dict) else one
+            label = one.get("name", place) if isinstance(one, dict) else place
+            if isinstance(one, dict):
+                one = one.get("path") if one.get("bytes") is None else one["bytes"]
             if isinstance(one, bytes | list):
-                yield place, one
+                yield label, one
             elif not isinstance(one, str):
                 raise UserError(f"{place} has {reprlib.repr(one)} as its image: expected a file's name.")
             elif name := one.strip():
-                folder = next((file.path.parent for file in self.source.files if place.startswith(f"{file}, ")), Path())
-                file = folder / name.replace("\\", "/")
-                yield name, _image_bytes(file, f"{place}: the image {name!r}")
+                yield name, _image_bytes(self._file(place, name.replace("\\", "/")), f"{place}: the image {name!r}")
+
+    def _file(self, place: str, name: str) -> Path:
+        table = next((file.path for file in self.source.files if place.startswith(f"{file}, ")), None)
+        if table is None or Path(name).is_absolute():
+            return Path(name)
+        if table not in self._folders:
+            self._folders[table] = image_folder(table, name)
+        return self._folders[table] / name
 
     def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
+        questions: list[Sample] = [(*images, question) for question in self._questions(place, row)]
+        captioned = self._captioned(place, row, images)
+        is_bare = captioned == [tuple(images)]
+        return questions if questions and is_bare else captioned + questions
+
+    def _questions(self, place: str, row: Mapping[str, Any]) -> list[dict[str, str]]:
+        names = self.columns.question_and_answer
+        if not names or names[0] not in row:
+            return []
+        questions, answers = (_words_of(row.get(name), f"{place}, column {name!r},") for name in names)
+        if len(questions) != len(answers):
+            raise UserError(
+                f"{place} has {len(questions)} under {names[0]!r} and {len(answers)} under {names[1]!r}: expected one "
+                "answer for each question. Fix this row, or set answer_column. question_column=None reads no questions."
+            )
+        return [{"question": question, "answer": answer} for question, answer in zip(questions, answers, strict=True)]
+
+    def _captioned(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
         cell: Any = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
         values = unpacked_list(cell)
         if not isinstance(values, list) or any(isinstance(one, dict) for one in values):  # A caption may be JSON.
@@ -203,6 +210,19 @@ class Catalog:
             raise UserError(f"{place} has {reprlib.repr(value)} as its caption: expected {expected}.")
         require_text(value or "", place)
         return (value or "").strip()
+
+
+def _words_of(cell: Any, place: str) -> list[str]:
+    """Return the texts of a cell of questions or answers. An answer may be a number, as a count is."""
+    values = unpacked_list(cell)
+    texts = []
+    for value in values if isinstance(values, list) else [values]:
+        if not isinstance(value, str | int | float | None):
+            raise UserError(f"{place} has {reprlib.repr(value)}: expected a text, or a list of texts.")
+        if value is not None and value == value and (text := str(value).strip()):  # NaN is an empty cell.
+            require_text(text, place)
+            texts.append(text)
+    return texts
 
 
 def _image_bytes(file: Path, label: str) -> bytes:

@@ -1,0 +1,1 @@
+"""What judges drawings: their distance from real images, their copying of training images, and CLIP."""
