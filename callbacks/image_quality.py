@@ -22,6 +22,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.evaluation.drawings.clip import ClipScore
 from lightning_lm.evaluation.drawings.copies import TrainingImages, copying
 from lightning_lm.evaluation.drawings.encoder import ImageEncoder
+from lightning_lm.metrics.answers import answer_scores
 from lightning_lm.metrics.captions import caption_scores, is_right
 from lightning_lm.metrics.image_distances import frechet_distance, kernel_distance
 from lightning_lm.models.decoding import Sampling
@@ -79,7 +80,8 @@ class ImageQuality:
 
     def _captions(self) -> dict[str, float]:
         captions = self.module.caption(self.real)
-        log_pictures(self.trainer, "captioned", self.real, list(map(_corrected, captions, self.references)))
+        right = map(is_right, captions, self.references)
+        log_pictures(self.trainer, "captioned", self.real, list(map(_corrected, captions, self.references, right)))
         scores = caption_scores(captions, self.references)
         if self.clip is not None:
             scores["caption_clip_score"] = self.clip(self.real, captions, self._device)
@@ -88,9 +90,13 @@ class ImageQuality:
     def _answers(self) -> dict[str, float]:
         images, questions, references = zip(*self.questions, strict=True)
         answers = self.module.answer_about(images, questions)
-        shown = [f"{asked} {_corrected(*own)}" for asked, *own in zip(questions, answers, references, strict=True)]
+        right = [scores["exact_match"] for scores in map(answer_scores, answers, references)]
+        shown = [
+            f"{asked} {text}"
+            for asked, text in zip(questions, map(_corrected, answers, references, right), strict=True)
+        ]
         log_pictures(self.trainer, "answered", images, shown)
-        return {"question_count": float(len(answers)), "answer_exact_match": fmean(map(is_right, answers, references))}
+        return {"question_count": float(len(answers)), "answer_exact_match": fmean(right)}
 
     def _two_sets(self) -> tuple[list[int], list[Image]]:
         """Return the places of the held-out images that are judged, and as many others to judge them against."""
@@ -137,5 +143,5 @@ class ImageQuality:
         return {"copy_share": found.share, "copy_share_real": found.expected, "copy_p_value": found.p_value}
 
 
-def _corrected(text: str, references: Sequence[str]) -> str:
-    return text if is_right(text, references) else f"{text} (was: {references[0]})"
+def _corrected(text: str, references: Sequence[str], right: float) -> str:
+    return text if right else f"{text} (was: {references[0]})"

@@ -13,7 +13,7 @@ from tests.running import trainer
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-STOOD_IN_FOR = re.compile(r'"(distilbert/distilgpt2|path/to/mmlu|runs/\w+-quickstart[^"]*)"')
+STOOD_IN_FOR = re.compile(r'"(distilbert/distilgpt2|path/to/mmlu|runs/\w+-(?:quickstart|digits)[^"]*)"')
 ANY_BLOCK = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 WORKFLOW_PAGES = [
     "memorization",
@@ -43,6 +43,9 @@ def stand_in(name, tiny):
     if name == "runs/editing-quickstart":
         module = lm.EditingModule(tiny.folder(), rank=2)
         data = lm.EditingDataModule("builtin:facts", max_rows=21, batch_size=2)
+    elif name == "runs/masked_diffusion-digits":
+        module = lm.MaskedDiffusionModule(layers=1, width=16, heads=2, sampling_steps=2)
+        data = lm.TextImageDataModule(tiny.digits, image_size=2, val_share=0)
     elif name == "runs/distance_head-quickstart-train=my":
         module = lm.DistanceHeadModule()
         models = {"small_model": tiny.folder(), "large_model": tiny.folder("llama")}

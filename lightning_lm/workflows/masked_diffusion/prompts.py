@@ -19,9 +19,9 @@ MASK_SIGN = "░"
 
 
 def tokens_with_masks(tokenizer: PreTrainedTokenizerBase, prompt: str, mask_id: int) -> list[int]:
-    # Where a token carries the space before its word, so does the mask.
-    spaced = len(tokenizer.tokenize(" the")) < len(" the")
     *pieces, last = prompt.split(MASK_TEXT)
+    # Where tokens carry the space before their word, so does the mask.
+    spaced = bool(pieces) and any(len(token) > 1 and token[0] in " Ġ▁" for token in tokenizer.get_vocab())
     tokens = []
     for piece in pieces:
         tokens += [*encode_prompt(tokenizer, piece.removesuffix(" ") if spaced else piece), mask_id]

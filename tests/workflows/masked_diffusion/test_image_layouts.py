@@ -108,7 +108,7 @@ def test_lone_parts_are_counted_and_cropping_is_pointed_out(capsys):
     prepared(folder, image_size=8)
     said = capsys.readouterr().out
     assert "49 pairs, 0 lone texts and 1 lone image in" in said and "50 images of train='beside' are cropped" in said
-    assert "Skipped 1 × file that is neither an image nor a caption" in said
+    assert "Skipped 1 × .txt file that is neither an image nor a caption" in said
 
 
 def cut_short():
@@ -117,6 +117,17 @@ def cut_short():
         end = archive.getmembers()[40].offset
     Path("shards/part-00.tar").write_bytes(Path("shards/part-00.tar").read_bytes()[:end])
     return "shards"
+
+
+def with_files(name, text):
+    write_images("few", NAMES[:3])
+    Path("few", name).write_text(text)
+    return "few"
+
+
+def listed(*rows):
+    lines = [json.dumps({"image": name, **row}) for name, row in zip(NAMES, rows, strict=False)]
+    return with_files("rows.jsonl", "\n".join(lines))
 
 
 def with_splits():
@@ -140,6 +151,11 @@ def with_splits():
         (lambda: (table(), write_images("flickr/Thumbnails"))[0], "in both .*Images and .*Thumbnails"),
         (cut_short, r"part-00\.tar cannot be read as a tar file"),
         (lambda: tars() + "/part-{00..02}.tar", r"there is no file shards/part-02\.tar"),
+        (lambda: (coco(), Path("coco/val2017/0.BMP").unlink())[0], "only in .*train2017, the folder of another split"),
+        (lambda: (sidecars(), Path("beside/captions.csv").write_text("a,b"))[0], "both captions.csv and files beside"),
+        (lambda: with_files("0.json", '{"description": "one"}'), "no column 'text'.*'description'"),
+        (lambda: listed({"text": "a", "caption": "b"}, {"caption": "c"}), "line 2 has 'caption' and no 'text'"),
+        (lambda: listed({"question": ["a?", "", "c?"], "answer": ["x", "y", ""]}), "one answer for each question"),
         (with_splits, "holds the splits train and validation"),
     ],
 )
@@ -170,6 +186,25 @@ def test_questions_as_columns_and_lists(capsys):
     with pytest.raises(UserError, match=r"'how many\?' of train has 9 tokens, which leave no room"):
         prepared("asked", val_share=0, caption_length=9)
     Path("asked/rows.jsonl").write_text(json.dumps({**rows[0], "answer": " "}))
-    with pytest.raises(UserError, match="line 1 has 1 under 'question' and 0 under 'answer'"):
+    with pytest.raises(UserError, match=r"line 1 has \['how many\?'\] under 'question' and \[''\] under 'answer'"):
         prepared("asked")
     assert len(prepared("asked", val_share=0, question_column=None).rows["train"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("layout", "said"),
+    [
+        (lambda: listed({"questions": ["a?", "b?"], "answers": ["x", 2.0]}), "0 lone images and 2 questions"),
+        (lambda: listed({"text": "a", "prompt": "b?", "answer": "c"}), "Skipped 1 × answer with no question"),
+        (lambda: listed({"text": "a", "caption": "b"}), "Skipped 1 × 'caption' beside a 'text'"),
+        (lambda: listed({"text": "a"}), "Skipped 2 × image file that no row names"),
+        (lambda: (table(), Path("flickr/Images/0.xml").write_text("<a/>"))[0], "are in flickr/Images"),
+        (
+            lambda: coco(change=lambda whole: whole["annotations"][0].update(question="a?", answer="b")),
+            "50 pairs, 0 lone texts, 0 lone images and 1 question",
+        ),
+    ],
+)
+def test_nothing_is_left_unread_in_silence(layout, said, capsys):
+    prepared(layout(), val_share=0)
+    assert said in capsys.readouterr().out

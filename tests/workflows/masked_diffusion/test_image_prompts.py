@@ -17,9 +17,9 @@ from lightning_lm import (
     UserError,
 )
 from lightning_lm.cli.generate_images import generate_images
-from lightning_lm.data.tokenizers import decode
+from lightning_lm.data.tokenizers import decode, encode
 from lightning_lm.workflows.masked_diffusion.blocks.layout import Blocks
-from lightning_lm.workflows.masked_diffusion.images.prompts import template_of
+from lightning_lm.workflows.masked_diffusion.images.prompts import filled_text, template_of
 from tests import running
 from tests.workflows.masked_diffusion.test_images import SHAPE, built, mixed_source, plain_image, training_batch
 
@@ -49,6 +49,20 @@ def test_only_an_answer_is_noised_and_its_prompt_is_the_training_row(tiny):
     assert template.tokens == row.masked_fill(maskable, mask_id).tolist()
 
 
+def test_a_mask_in_a_caption_stands_for_a_word_with_its_space_and_keeps_the_words_after_it():
+    data = TextImageDataModule(questions(), image_size=1, vocab_size=300, val_share=0)
+    module = MaskedDiffusionModule(**SHAPE)
+    running.trainer(max_steps=1).fit(module, data)
+    so, dark = encode(data.tokenizer, ["so dark"])[0]
+    mask_id, end = module.denoiser.mask_id, data.layout.end
+    assert template_of([ImageGap(), "so [MASK]"], module.images, data.tokenizer, mask_id).tokens[1:4] == [
+        so,
+        mask_id,
+        end,
+    ]
+    assert filled_text("so [MASK] dark", [so, end, dark, end], module.images, data.tokenizer) == "so dark"
+
+
 def test_a_trained_model_answers_captions_and_goes_on_with_a_caption(capsys):
     module = MaskedDiffusionModule(**{**SHAPE, "width": 32}, learning_rate=0.01, time_sampling="count")
     data = TextImageDataModule(questions(), image_size=1, vocab_size=300, val_share=0, batch_size=4)
@@ -75,6 +89,7 @@ def test_the_short_forms_are_prompts_and_order_means_nothing_to_a_model_of_pairs
         ([digit, "six"], "nothing to fill in"),
         ([digit, "sixsix", TextGap()], "with what it is to write"),
         ("six", "expected a list"),
+        ([digit, TextGap], "needs its brackets"),
     ):
         with pytest.raises(UserError, match=message):
             module.fill(prompt)

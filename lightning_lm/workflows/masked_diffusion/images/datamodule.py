@@ -30,9 +30,10 @@ from lightning_lm.workflows.masked_diffusion.images.code_settings import CodeSet
 from lightning_lm.workflows.masked_diffusion.images.image_tokenizers import DecodedImages, ImageTokenizer
 from lightning_lm.workflows.masked_diffusion.images.rows import ImageRows, Part, SampleKinds, SampleLayout, text_tokens
 from lightning_lm.workflows.masked_diffusion.images.samples import census, hold_out, images_in, texts_in
-from lightning_lm.workflows.masked_diffusion.images.sources.catalog import Catalog, Sample
+from lightning_lm.workflows.masked_diffusion.images.sources.catalog import Catalog
 from lightning_lm.workflows.masked_diffusion.images.sources.columns import Columns
 from lightning_lm.workflows.masked_diffusion.images.sources.layouts import resolve_images
+from lightning_lm.workflows.masked_diffusion.images.sources.row_texts import Sample
 
 _LONGEST_DEFAULT_CAPTION = 64
 _SAMPLES_PER_CALL = 512
@@ -107,7 +108,9 @@ class TextImageDataModule(BaseDataModule):
     def prepare(self) -> dict[str, Rows]:
         self._catalogs = {split: Catalog(source, self.columns) for split, source in self.sources.items()}
         notes = [f"Found {census(one.samples)} in {one.source}." for one in self._catalogs.values()]
-        notes += [note for one in self._catalogs.values() for note in skipped_notes(one.skipped, one.source)]
+        for one in self._catalogs.values():
+            notes += [f"The images of {table} are in {at}." for table, at in one.folders.items() if at != table.parent]
+            notes += skipped_notes(one.skipped, one.source)
         self._samples = {split: catalog.samples for split, catalog in self._catalogs.items()}
         if self.holds_out_share:
             self._samples["train"], share = hold_out(self._samples["train"], self.val_share, self.seed)

@@ -123,7 +123,10 @@ class ImageFilling(Generation):
         setup, mask_id = self._image_setup, self.denoiser.mask_id
         templates = [prompts.template_of(prompt, setup, self.tokenizer, mask_id) for prompt in asked]
         if any(mask_id not in template.tokens for template in templates):
-            raise UserError("The prompt has nothing to fill in. Add a TextGap(), an ImageGap() or a [MASK].")
+            raise UserError(
+                "The prompt has nothing to fill in. Add a [MASK] or a gap: TextGap() or ImageGap() in Python, and "
+                "<text> or <image> on the command line."
+            )
         sampler = None
         if any(map(prompts.has_image_gap, asked)):
             sampler = self.sampler_with(sampling, **settings)
@@ -166,5 +169,5 @@ class ImageFilling(Generation):
         return self.images
 
 
-def _text_or_gap(text: str) -> str | TextGap:
-    return text if text.strip() else TextGap()
+def _text_or_gap(text: str | None) -> str | TextGap:
+    return text if text and text.strip() else TextGap()

@@ -44,6 +44,8 @@ class Template(NamedTuple):
 def template_of(prompt: Prompt, setup: ImageSetup, tokenizer: Any, mask_id: int) -> Template:
     if not isinstance(prompt, list | tuple) or not prompt:
         raise UserError("prompt: expected a list of texts, images and gaps, such as [image, 'what is it?', TextGap()].")
+    if any(part is TextGap or part is ImageGap for part in prompt):
+        raise UserError("A gap in a prompt needs its brackets: write TextGap() or ImageGap().")
     parts, slots = _arranged(list(prompt), setup.kinds)
     tokens: list[int] = []
     spans = {}
@@ -69,6 +71,8 @@ def filled_text(part: Any, tokens: list[int], setup: ImageSetup, tokenizer: Any)
     if isinstance(part, str) and MASK_TEXT not in part:
         return part
     end = setup.layout.end
+    if isinstance(part, str):  # Its words stay, even after a mask that has become the end token.
+        tokens = [token for token in tokens if token != end]
     return tokenizers.decode(tokenizer, tokens[: tokens.index(end)] if end in tokens else tokens).strip()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lightning_lm.data.choosing import first_of_each, held_out, text_hash
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.errors import UserError
-from lightning_lm.workflows.masked_diffusion.images.sources.catalog import Sample
+from lightning_lm.workflows.masked_diffusion.images.sources.row_texts import Sample
 
 
 def images_in(samples: Iterable[Sample]) -> Iterator[int]:

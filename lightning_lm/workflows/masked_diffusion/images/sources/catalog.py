@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,22 +13,18 @@ import numpy as np
 from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.disk_list import DiskList
 from lightning_lm.data.formats.cells import unpacked_list
-from lightning_lm.data.formats.lines import require_row_size, require_text
-from lightning_lm.data.images import IMAGE_MARK, Size, height_and_width, read_image, upright
+from lightning_lm.data.formats.lines import require_row_size
+from lightning_lm.data.images import Size, height_and_width, read_image, upright
 from lightning_lm.data.sources import Source
 from lightning_lm.data.store import sequence_hash
 from lightning_lm.errors import UserError, suggest
 from lightning_lm.workflows.masked_diffusion.images.sources.columns import Columns
-from lightning_lm.workflows.masked_diffusion.images.sources.layouts import image_folder, image_rows
+from lightning_lm.workflows.masked_diffusion.images.sources.layouts import image_folder, image_names, image_rows
+from lightning_lm.workflows.masked_diffusion.images.sources.row_texts import RowTexts, Sample
 
-# pandas writes 3 as 3.0 in a column that has gaps.
-_CLASS_NUMBER = re.compile(r"\s*(\d{1,9})(\.0+)?\s*")
 # JPEG leaves the channels of a grey picture a little apart.
 _GREY_TOLERANCE = 8
 _MOST_CROPPED = 0.2
-
-# In order: a text, the number of an image, or a "question" with its "answer". A pair has its image first.
-Sample = tuple[str | int | dict[str, str], ...]
 
 
 class _StrayColumns:
@@ -71,11 +66,13 @@ class Catalog:
         # Each time that an image is named: its file, or else row, and its number. Copies share a number.
         self.named: DiskList[tuple[str, int]] = DiskList(restore=tuple)
         self.skipped: Counter[str] = Counter()
-        self._folders: dict[Path, Path] = {}  # Where the images of each table are.
+        self.folders: dict[Path, Path] = {}  # Where the images of each table are.
+        self._files: set[Path] = set()
+        texts = RowTexts(columns, self.skipped)
         reads_texts = source.argument != "predict"
         numbers: dict[str, int] = {}
         seen: set[str] = set()
-        asked = columns.question_and_answer
+        asked = {*columns.questions, *columns.answers}
         strays = {"image": _StrayColumns([*columns.texts, *asked]), "caption": _StrayColumns(columns.images)}
         for place, row in self._rows(self.skipped):
             seen.update(row)
@@ -83,7 +80,7 @@ class Catalog:
             for name, content in self._images(place, row):
                 images.append(numbers.setdefault(_hash(content), len(numbers)))
                 self.named.extend([(name, images[-1])])
-            samples = self._samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
+            samples = texts.samples(place, row, images) if reads_texts else [tuple(images)] * bool(images)
             self.samples.extend(samples)
             strays["image"].add(place, row, has_part=bool(images))
             strays["caption"].add(
@@ -92,8 +89,10 @@ class Catalog:
             self.skipped.update(["empty row"] * (not samples))
         self.hashes = list(numbers)
         self.fingerprint = digest(self.hashes, self.samples.content_hash())
-        others = sorted(seen - {*columns.images, *columns.texts, *(asked if seen >= set(asked) else ())})
-        wants_captions = reads_texts and (columns.text or not asked or not seen >= set(asked))
+        self.skipped += Counter({"image file that no row names": self._unnamed_images()})
+        has_questions = seen & {*columns.questions} and seen & {*columns.answers}
+        others = sorted(seen - {*columns.images, *columns.texts, *(asked if has_questions else ())})
+        wants_captions = reads_texts and (columns.text or not has_questions)
         needed = [(columns.images, "image_column", columns.image)]
         for wanted, argument, given in needed + [(columns.texts, "column", columns.text)] * bool(wants_captions):
             if not seen & set(wanted) and (others or given or not reads_texts):
@@ -164,65 +163,17 @@ class Catalog:
         table = next((file.path for file in self.source.files if place.startswith(f"{file}, ")), None)
         if table is None or Path(name).is_absolute():
             return Path(name)
-        if table not in self._folders:
-            self._folders[table] = image_folder(table, name)
-        return self._folders[table] / name
+        if table not in self.folders:
+            self.folders[table] = image_folder(table, name)
+        self._files.add(self.folders[table] / name)
+        return self.folders[table] / name
 
-    def _samples(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
-        questions: list[Sample] = [(*images, question) for question in self._questions(place, row)]
-        captioned = self._captioned(place, row, images)
-        is_bare = captioned == [tuple(images)]
-        return questions if questions and is_bare else captioned + questions
-
-    def _questions(self, place: str, row: Mapping[str, Any]) -> list[dict[str, str]]:
-        names = self.columns.question_and_answer
-        if not names or names[0] not in row:
-            return []
-        questions, answers = (_words_of(row.get(name), f"{place}, column {name!r},") for name in names)
-        if len(questions) != len(answers):
-            raise UserError(
-                f"{place} has {len(questions)} under {names[0]!r} and {len(answers)} under {names[1]!r}: expected one "
-                "answer for each question. Fix this row, or set answer_column. question_column=None reads no questions."
-            )
-        return [{"question": question, "answer": answer} for question, answer in zip(questions, answers, strict=True)]
-
-    def _captioned(self, place: str, row: Mapping[str, Any], images: list[int]) -> list[Sample]:
-        cell: Any = next((row[name] for name in self.columns.texts if row.get(name) not in (None, "")), [])
-        values = unpacked_list(cell)
-        if not isinstance(values, list) or any(isinstance(one, dict) for one in values):  # A caption may be JSON.
-            values = [cell]
-        texts = [text for one in values if (text := self._text(place, one))]
-        if len(images) < 2 and not (images and any(IMAGE_MARK in text for text in texts)):
-            return [(*images, text) for text in texts] or ([tuple(images)] if images else [])
-        if len(texts) > 1 or (texts and texts[0].count(IMAGE_MARK) not in (0, len(images))):
-            raise UserError(f"{place} has {len(images)} images: expected one text, with an {IMAGE_MARK} for each.")
-        pieces = texts[0].split(IMAGE_MARK) if texts else [""]
-        pieces = [""] * (len(images) + 1 - len(pieces)) + pieces
-        parts = [part for piece, image in zip(pieces, [*images, ""], strict=True) for part in (piece.strip(), image)]
-        return [tuple(part for part in parts if part != "")]  # type: ignore[misc]
-
-    def _text(self, place: str, value: Any) -> str:
-        names = self.columns.class_names
-        if names and (number := _CLASS_NUMBER.fullmatch(str(value))) and int(number[1]) < len(names):
-            return names[int(number[1])]
-        if names or not isinstance(value, str | None):
-            expected = f"a class from 0 to {len(names) - 1}" if names else "text, or class_names for numbers"
-            raise UserError(f"{place} has {reprlib.repr(value)} as its caption: expected {expected}.")
-        require_text(value or "", place)
-        return (value or "").strip()
-
-
-def _words_of(cell: Any, place: str) -> list[str]:
-    """Return the texts of a cell of questions or answers. An answer may be a number, as a count is."""
-    values = unpacked_list(cell)
-    texts = []
-    for value in values if isinstance(values, list) else [values]:
-        if not isinstance(value, str | int | float | None):
-            raise UserError(f"{place} has {reprlib.repr(value)}: expected a text, or a list of texts.")
-        if value is not None and value == value and (text := str(value).strip()):  # NaN is an empty cell.
-            require_text(text, place)
-            texts.append(text)
-    return texts
+    def _unnamed_images(self) -> int:
+        """Return how many image files a folder that was given as the source holds, besides those of its table."""
+        if not os.path.isdir(self.source.spec):  # noqa: PTH112 - as in `_image_bytes`.
+            return 0
+        found = {folder / name for folder in self.folders.values() for name in image_names(folder)}
+        return len(found - self._files)
 
 
 def _image_bytes(file: Path, label: str) -> bytes:

@@ -28,7 +28,7 @@ def is_coco(file: SourceFile) -> bool:
 
 
 def coco_rows(file: SourceFile, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield a row for each image, with all its captions."""
+    """Yield a row for each image, with all its captions, and one for each annotation that asks a question."""
     images, annotations = _lists(file, columns)
     name_key = columns.image.casefold() if columns.image else "file_name"
     captions: dict[str, list[Any]] = {}
@@ -37,19 +37,28 @@ def coco_rows(file: SourceFile, columns: Columns) -> Iterator[tuple[str, dict[st
         if str(image["id"]) in captions:
             raise UserError(f"{file}, image {number} has the id {image['id']!r} of an earlier one. Give it its own.")
         captions[str(image["id"])] = []
+    questions = []
     for number, annotation in enumerate(annotations, start=1):
         place = f"{file}, annotation {number}"
         key = next((name for name in columns.texts if name in annotation), columns.text or "caption")
-        _require_keys(annotation, ("image_id", key), place)
+        asked = {name: annotation[name] for name in (*columns.questions, *columns.answers) if name in annotation}
+        _require_keys(annotation, ("image_id",) if asked else ("image_id", key), place)
         if str(annotation["image_id"]) not in captions:
             raise UserError(
                 f"{place} is for image_id {annotation['image_id']!r}, which is absent from the file's images. Add that "
                 "image, or remove the annotation."
             )
-        captions[str(annotation["image_id"])].append(annotation[key])
-    for number, image in enumerate(images, start=1):
-        row = {columns.images[0]: image[name_key], columns.texts[0]: captions[str(image["id"])]}
-        yield f"{file}, image {number}", row
+        if key in annotation:
+            captions[str(annotation["image_id"])].append(annotation[key])
+        if asked:
+            questions.append((place, str(annotation["image_id"]), asked))
+    names = {str(image["id"]): image[name_key] for image in images}
+    asked_about = {image for _, image, _ in questions}
+    for number, (image_id, own) in enumerate(captions.items(), start=1):
+        if own or image_id not in asked_about:
+            yield f"{file}, image {number}", {columns.images[0]: names[image_id], columns.texts[0]: own}
+    for place, image_id, asked in questions:
+        yield place, {columns.images[0]: names[image_id], **asked}
 
 
 def _lists(file: SourceFile, columns: Columns) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -66,7 +75,7 @@ def _lists(file: SourceFile, columns: Columns) -> tuple[list[dict[str, Any]], li
         if not isinstance(whole.get(key), list) or not all(isinstance(one, dict) for one in whole[key]):
             raise UserError(
                 f"{file} has no list of objects under {key!r}: expected COCO's caption file, one object a line, or an "
-                "array of objects."
+                "array of objects. Captions that are nested in the images, as in Karpathy's splits, are not read."
             )
     return whole["images"], whole["annotations"]
 

@@ -26,11 +26,22 @@ class Columns:
         return (self.text.casefold(),) if self.text else _TEXT_COLUMNS
 
     @property
-    def question_and_answer(self) -> tuple[str, ...]:
-        """Both names, or neither if one of the two is read as the caption."""
-        names = (self.question.casefold(), self.answer.casefold()) if self.question else ()
-        return () if set(names) & set(self.texts) else names
+    def questions(self) -> tuple[str, ...]:
+        return _with_plural(self.question) if self.question and self._reads_questions else ()
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return _with_plural(self.answer) if self.question and self._reads_questions else ()
 
     @property
     def all(self) -> tuple[str, ...]:
-        return *self.images, *self.texts, *self.question_and_answer
+        return *self.images, *self.texts, *self.questions, *self.answers
+
+    @property
+    def _reads_questions(self) -> bool:
+        """Not if the question or the answer is read as the caption."""
+        return not {*_with_plural(self.question or ""), *_with_plural(self.answer)} & set(self.texts)
+
+
+def _with_plural(name: str) -> tuple[str, str]:
+    return name.casefold(), f"{name.casefold()}s"

@@ -77,11 +77,36 @@ def image_folder(table: Path, name: str) -> Path:
     inside = [folder for root in roots for folder in _folders_in(root)]
     candidates = [*roots[1:], *inside, *(deeper for folder in inside for deeper in _folders_in(folder))]
     found = [folder for folder in candidates if os.path.isfile(folder / name)]  # noqa: PTH113
+    splits = {folder: _split_in(os.path.relpath(folder, own)) for folder in found}
+    split = _split_in(table.stem)
     named = [folder for folder in found if folder.name.lower() in table.name.lower()]
-    if len(named or found) > 1:
-        first, second, *_ = named or found
-        raise UserError(f"{table} names the image {name!r}, which is in both {first} and {second}. Add its folder.")
-    return (named or found or [own])[0]
+    found = named or [folder for folder in found if split and splits[folder] == split] or found
+    if len(found) > 1:
+        raise UserError(
+            f"{table} names the image {name!r}, which is in both {found[0]} and {found[1]}. Add its folder."
+        )
+    if found and split and splits[found[0]] not in (None, split):
+        raise UserError(
+            f"{table} names the image {name!r}, which is only in {found[0]}, the folder of another split. Add the "
+            "image to the table's own split, or give each name with its folder."
+        )
+    return (found or [own])[0]
+
+
+def image_names(folder: Path) -> list[str]:
+    return list(filter(sidecars.is_image, _files_in(folder)))
+
+
+def _files_in(folder: Path) -> list[str]:
+    found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 - it follows links to folders.
+    names = [Path(name).as_posix() for name in found if not (folder / name).is_dir()]
+    return sorted((name for name in names if not sidecars.is_hidden(name)), key=sidecars.natural_order)
+
+
+def _split_in(name: str) -> str | None:
+    """Return the last split that a name mentions, as "val" for captions_val2017."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((match[1] for word in reversed(words) if (match := _SPLIT.fullmatch(word))), None)
 
 
 def _folders_in(folder: Path) -> list[Path]:
@@ -100,16 +125,20 @@ def _folder_source(folder: Path, spec: str, argument: str) -> Source:
     if len(described) > 1:
         raise UserError(f"{spec} has both {described[0].name} and {described[1].name}. Name the one to read.")
     if described:
-        return resolve_source(described[0], argument)
+        return replace(resolve_source(described[0], argument), spec=spec)
 
-    found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207 - it follows links to folders.
-    names = [Path(name).as_posix() for name in found if not (folder / name).is_dir()]
-    names = sorted((name for name in names if not sidecars.is_hidden(name)), key=sidecars.natural_order)
+    names = _files_in(folder)
     shards = [name for name in names if _TAR.search(name)]
     images = [name for name in names if sidecars.is_image(name)]
     stems = {*images, *(name.rpartition(".")[0] for name in images)}
-    has_sidecars = any(name.rpartition(".")[0] in stems and not sidecars.is_image(name) for name in names)
     tables = [name for name in names if file_format(Path(name)) and not NOT_DATA.fullmatch(Path(name).name)]
+    tables = [name for name in tables if name.rpartition(".")[0] not in stems]
+    beside = [name for name in names if name.rpartition(".")[0] in stems]
+    has_sidecars = any(name.lower().endswith((*sidecars.CAPTION_SUFFIXES, ".json")) for name in beside)
+    if has_sidecars and (rivals := [name for name in tables if "caption" in Path(name).stem.lower()]):
+        raise UserError(
+            f"{label} has both {rivals[0]} and files beside its images. Name that table, or move it out of the folder."
+        )
     if shards and images:
         raise UserError(f"{label} has both {shards[0]} and {images[0]}. Name the tars with a glob, or move them away.")
     if shards:
@@ -124,9 +153,10 @@ def _folder_source(folder: Path, spec: str, argument: str) -> Source:
         has = f"several files that may hold captions ({tables[0]}, {tables[1]})" if tables else "no images"
         raise UserError(
             f"{label} has {has}: expected images with a .txt of the same name beside each, tar files, or one table "
-            "or COCO file. Name that file, and for a folder of splits each split's own."
+            "or COCO file. Name that file, and for a folder of splits each split's own. Captions in a folder of their "
+            "own must move beside their images."
         )
-    return _table_source(folder / tables[0], argument)
+    return replace(_table_source(folder / tables[0], argument), spec=spec)
 
 
 def _require_one_split(names: list[str], label: str) -> None:

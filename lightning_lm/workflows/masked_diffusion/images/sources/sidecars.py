@@ -22,7 +22,6 @@ from lightning_lm.errors import UserError, suggest
 from lightning_lm.workflows.masked_diffusion.images.sources.columns import Columns
 
 CAPTION_SUFFIXES = (".txt", ".caption")
-_OTHER_FILE = "file that is neither an image nor a caption"
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
@@ -119,10 +118,10 @@ def _paired(names: list[str], origin: str, columns: Columns, skipped: Counter[st
         elif suffix in CAPTION_SUFFIXES and not NOT_DATA.fullmatch(path.name):
             raise UserError(
                 f"{origin}: {name} is a caption with no image of its name.{suggest(name, pairs)} Add the image, or "
-                "remove the caption. Texts that stand alone go in a table."
+                "remove the caption. A caption lies in its image's folder, and texts that stand alone go in a table."
             )
         else:
-            skipped[_OTHER_FILE] += 1
+            skipped[f"{suffix or 'other'} file that is neither an image nor a caption"] += 1
     return pairs
 
 
@@ -141,9 +140,11 @@ def _texts(contents: Mapping[str, bytes], origin: str, columns: Columns) -> dict
         column = "text" if suffix in CAPTION_SUFFIXES and suffix[1:] != columns.texts[0] else suffix[1:]
         if isinstance(record, dict):
             cells = {key.strip().casefold(): value for key, value in record.items()}
-            of_json = {key: cells[key] for key in (*columns.texts, *columns.question_and_answer) if key in cells}
+            of_json = {key: value for key, value in cells.items() if key not in columns.images}
         elif column in of_files:
             raise UserError(f"{origin}: {name} is the second caption file of one image. Remove one.")
         else:
             of_files[column] = text
+    if of_files.keys() & set(columns.texts):
+        of_json = {key: value for key, value in of_json.items() if key not in columns.texts}
     return of_json | of_files
