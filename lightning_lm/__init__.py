@@ -6,6 +6,7 @@ from lightning_lm.errors import UserError
 from lightning_lm.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_lm.api.answers import calibrate, score_answers
     from lightning_lm.api.audit import audit
     from lightning_lm.api.edit import edit
     from lightning_lm.api.estimate import Estimate, estimate
@@ -71,6 +72,7 @@ __all__ = [
     "UserError",
     "audit",
     "best_checkpoint",
+    "calibrate",
     "edit",
     "estimate",
     "evaluate",
@@ -82,6 +84,7 @@ __all__ = [
     "load_model",
     "next_token_probabilities",
     "sample_continuations",
+    "score_answers",
 ]
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -113,6 +116,7 @@ __getattr__, __dir__ = lazy_exports(
         "TextImageDataModule": "workflows.masked_diffusion.images.datamodule",
         "audit": "api.audit",
         "best_checkpoint": "runs.checkpoints.choice",
+        "calibrate": "api.answers",
         "edit": "api.edit",
         "estimate": "api.estimate",
         "evaluate": "api.evaluate",
@@ -124,5 +128,6 @@ __getattr__, __dir__ = lazy_exports(
         "load_model": "models.loading",
         "next_token_probabilities": "evaluation.next_token",
         "sample_continuations": "models.answering",
+        "score_answers": "api.answers",
     },
 )

@@ -52,6 +52,16 @@ class Denoises(Generates, Protocol):
 
 
 @runtime_checkable
+class Defers(Generates, Protocol):
+    """For `generate --defer-share`."""
+
+    def defer(
+        self, prompt: str, share: float, count: int, length: int | None, sampling: Sampling, seed: int, costs: Any
+    ) -> Any:
+        """Return each text's `tokens`, their `pieces` of text, and `by_large`, which says who wrote each."""
+
+
+@runtime_checkable
 class Exports(Protocol):
     """For `lightning-lm export`. `BaseModule` has it."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.live import Live
 from rich.text import Text
 
-from lightning_lm.capabilities import CallsTools, Denoises, Generates
+from lightning_lm.capabilities import CallsTools, Defers, Denoises, Generates
 from lightning_lm.cli.generate_images import generate_images
 from lightning_lm.cli.main import add_run_arguments, command_parser
 from lightning_lm.cli.runs import add_moved_model_arguments, load_module, require_capability
@@ -48,6 +48,11 @@ def main(command: str, arguments: list[str]) -> None:
         "--image", type=Path, action="append", metavar="FILE", help="caption it, or answer --prompt about it"
     )
     images.add_argument("--mask", type=Path, metavar="FILE", help="repaint --image where this is white")
+    deferral = parser.add_argument_group("distance head")
+    deferral.add_argument("--defer-share", type=float, metavar="S", help="the share of tokens for the large model")
+    deferral.add_argument(
+        "--no-compare", dest="compare", action="store_false", help="do not run the large model alone, for the costs"
+    )
     add_moved_model_arguments(parser)
     options = parser.parse_args(arguments)
     if options.mask and not options.image:
@@ -65,7 +70,12 @@ def main(command: str, arguments: list[str]) -> None:
     capability: type = CallsTools if options.tools else Generates
     if given or for_images:
         capability = Denoises
-    module = load_module(options, capability)
+    module = load_module(options, capability if options.defer_share is None else Defers)
+    require_capability(type(module), capability, repr(options.run))
+    if options.defer_share is not None:
+        from lightning_lm.cli.generate_deferring import generate_deferring
+
+        return generate_deferring(module, options, sampling)
     if options.tools:
         require_capability(type(module), CallsTools, repr(options.run))
         given["tools"] = options.tools.read_bytes().decode("utf-8-sig")
@@ -77,6 +87,8 @@ def main(command: str, arguments: list[str]) -> None:
         raise UserError(
             f"{options.run!r} is a model of text alone, which prints its samples. Leave --image and --output out."
         )
+    if isinstance(module, Defers) and not chosen:  # With a threshold it is greedy, unless it is told otherwise.
+        return print("\n\n".join(module.generate(options.prompt, options.count, options.length, None, options.seed)))  # type: ignore[arg-type]
     with ExitStack() as stack:
         if isinstance(module, Denoises):
             if module.sampler_with(sampling, **given).changes_distribution:

@@ -9,6 +9,7 @@ from lightning_lm.runs import registry
 _MOVABLE = {
     "pretrained": "the base model",
     "small_model": "a distance head's small model",
+    "large_model": "a distance head's large model",
     "third_model": "a distance head's third model",
 }
 
@@ -38,6 +39,10 @@ def add_moved_model_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", metavar="DIR", help=f"the new folder of {what}")
 
 
+def moved_models(options: argparse.Namespace) -> dict[str, str]:
+    return {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
+
+
 def load_module(options: argparse.Namespace, capability: type, on_cpu: bool = False) -> Any:
     """Return the trained module of `options.run`, which must have the capability: by default on a GPU, if any."""
     import torch
@@ -45,10 +50,10 @@ def load_module(options: argparse.Namespace, capability: type, on_cpu: bool = Fa
     from lightning_lm.api.load import load
     from lightning_lm.runs.lookup import may_be_export
 
-    moved = {argument: folder for argument, folder in vars(options).items() if argument in _MOVABLE and folder}
+    moved = moved_models(options)
     quiet_libraries()
     if may_be_export(options.run):
-        module = load(options.run, trust_remote_code=options.trust_remote_code, **moved)
+        module = load(options.run, options.ema, options.trust_remote_code, **moved)
         require_capability(type(module), capability, repr(options.run))
     else:
         module = _load_run(options, capability, moved)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from lightning_lm.errors import UserError
 from lightning_lm.models.causality import require_causal
-from lightning_lm.models.completion import Completer, Completion, Prompt
+from lightning_lm.models.completion import Completer, Completion, Prompt, end_tokens
 from lightning_lm.models.likelihood import Job, LikelihoodReader, Question, Scores
 from lightning_lm.models.loading import prompt_limit
 from lightning_lm.models.modes import evaluating
@@ -88,7 +88,10 @@ class LanguageModelScorer:
             by_length[prompt.length].append(index)
         found: dict[int, Completion] = {}
         with evaluating(self.model):
-            writer = call_gathered(self.model, partial(Completer, SplitModel(self.model), self.tokenizer, self._ends()))
+            writer = call_gathered(
+                self.model,
+                partial(Completer, SplitModel(self.model), self.tokenizer, end_tokens(self.model, self.tokenizer)),
+            )
             if self.across_ranks:
                 writer.pads = all(gathered(writer.pads))
             for indices in by_length.values():
@@ -112,12 +115,6 @@ class LanguageModelScorer:
 
     def _gathered(self, function: Callable[[Work], Result]) -> Callable[[Work], Result]:
         return lambda work: call_gathered(self.model, partial(function, work))
-
-    def _ends(self) -> list[int]:
-        """Return the tokenizer's end token, and those at which the model is said to stop, such as a turn's end."""
-        own = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        ends = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        return [token for token in ends if token is not None]
 
 
 def language_model_scorer(model: Any, tokenizer: Any, max_length: int | None = None) -> Scorer:

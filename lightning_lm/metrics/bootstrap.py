@@ -84,6 +84,19 @@ def average_precision(scores: np.ndarray, positive: np.ndarray) -> Statistic:
     return statistic
 
 
+def sum_of_highest(scores: np.ndarray, values: np.ndarray, share: float) -> Statistic:
+    """The values of the `share` of rows with the highest scores, summed, for each row of all. Ties share a place."""
+    ties = _Ties(-scores)
+
+    def statistic(weights: np.ndarray) -> np.ndarray:
+        sizes, rows = ties.totals(weights), weights.sum(1)
+        room = share * rows[:, None] - (sizes.cumsum(1) - sizes)
+        taken = (room / np.maximum(sizes, 1)).clip(0, 1)
+        return (taken * ties.totals(weights * values)).sum(1) / rows
+
+    return statistic
+
+
 class _Ties:
     """The rows in groups of equal value, from the lowest."""
 

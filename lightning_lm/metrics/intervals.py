@@ -12,7 +12,10 @@ _TAIL = (1 - CONFIDENCE) / 2
 _RANGES = {
     r"step|epoch|edits|questions|standard_error|locality_kl": (0.0, math.inf),
     r"auroc|tpr|p_value": (0.0, 1.0),
-    r"log|log10|min_k|kernel_distance|drawdown|deferral_area|memorized_bits|bits_per_parameter": (-math.inf, math.inf),
+    r"prr|saving|log|log10|min_k|kernel_distance|drawdown|deferral_area|memorized_bits|bits_per_parameter": (
+        -math.inf,
+        math.inf,
+    ),
     r"spearman|change": (-1.0, 1.0),
     r"r2": (-math.inf, 1.0),
     r"cider": (0.0, 10.0),

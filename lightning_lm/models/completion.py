@@ -49,6 +49,13 @@ def completion(prompt: Prompt, written: Sequence[int], tokenizer: Any, ends: Seq
     return Completion(text[: min(stops, default=None)], bool(stops) or length < len(written))
 
 
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Return the tokenizer's end token, and those at which the model's own `generate` stops."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ends = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return [token for token in ends if token is not None]
+
+
 class Completer:
     """Use it inside `call_gathered`, with no gradients. With a sharded model, all ranks call `complete` together."""
 
@@ -66,6 +73,10 @@ class Completer:
         return length_batches(lengths, tokens, row_cost=tokens // _MOST_ROWS // 2, least_fill=0.5 if self.pads else 1)
 
     def complete(self, prompts: Sequence[Prompt]) -> list[Completion]:
+        return [found for found, _ in self.complete_with_tokens(prompts)]
+
+    def complete_with_tokens(self, prompts: Sequence[Prompt]) -> list[tuple[Completion, list[int]]]:
+        """Return each text with the tokens that were written for it, up to the one that stopped it."""
         longest = max(len(prompt.tokens) for prompt in prompts)
         whole = longest + prompts[0].length
         return self.budget.map(self._complete_batch, prompts, longest if self.model.separable else whole, cached=whole)
@@ -81,14 +92,14 @@ class Completer:
         whole = longest + length
         return self.budget.map(continued, prompts, longest if self.model.separable else whole, cached=whole)
 
-    def _complete_batch(self, prompts: Sequence[Prompt]) -> list[Completion]:
+    def _complete_batch(self, prompts: Sequence[Prompt]) -> list[tuple[Completion, list[int]]]:
         # Each prompt has its own generator, so that no text depends on the batches or the ranks.
         generators = [torch.Generator().manual_seed(prompt.seed) for prompt in prompts]
         # A stop that is a special token is in no text.
         special = dict(zip(self.tokenizer.all_special_tokens, self.tokenizer.all_special_ids, strict=True))
         special |= self.tokenizer.get_added_vocab()
         ends = [[*self.ends, *(special[stop] for stop in prompt.until if stop in special)] for prompt in prompts]
-        found = [Completion("", False)] * len(prompts)
+        found: list[tuple[Completion, list[int]]] = [(Completion("", False), [])] * len(prompts)
 
         def choose(logits: Tensor) -> Tensor:
             if all(prompt.sampling.temperature == 0 for prompt in prompts):
@@ -98,9 +109,9 @@ class Completer:
 
         def is_done(written: Tensor) -> bool:
             for index, row in enumerate(written.tolist()):
-                if not found[index].stopped:
-                    found[index] = completion(prompts[index], row, self.tokenizer, ends[index])
-            return all(self.budget.from_each_rank(all(one.stopped for one in found)))
+                if not found[index][0].stopped:
+                    found[index] = completion(prompts[index], row, self.tokenizer, ends[index]), row
+            return all(self.budget.from_each_rank(all(one.stopped for one, _ in found)))
 
         tokens, real = self._padded([prompt.tokens for prompt in prompts])
         continue_batch(self.model, tokens, prompts[0].length, choose, is_done, real)

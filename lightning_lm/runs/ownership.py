@@ -87,13 +87,14 @@ def is_plot_of(page: Path) -> IsOurs:
     return is_plot
 
 
-def has_rows_with(columns: Collection[str]) -> IsOurs:
-    """Return a test for a command's JSON Lines: there are rows, and each has exactly these columns."""
+def has_rows_with(columns: Collection[str], exactly: bool = True) -> IsOurs:
+    """Return a test for a command's JSON Lines: there are rows, and each has these columns, or also others."""
+    fits = set(columns).__eq__ if exactly else set(columns).issubset
 
     def has_rows(file: Path) -> bool:
         with file.open("rb") as stream:
             lines = iter(lambda: stream.readline(_LONGEST_ROW), b"")
-            return file.stat().st_size > 0 and all(_keys(line) == set(columns) for line in lines)
+            return file.stat().st_size > 0 and all(fits(_keys(line)) for line in lines)
 
     return has_rows
 

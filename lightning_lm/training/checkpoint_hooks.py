@@ -126,7 +126,11 @@ class CheckpointHooks(L.LightningModule):
         module.load_state_dict(checkpoint["state_dict"])
         require_sound_weights(module.trained_parameters(), str(path))
         rank_zero_only(print)(notice, file=sys.stderr)  # A command's standard output may be its samples.
+        module._opened_from(path)
         return module.eval()
+
+    def _opened_from(self, checkpoint: Path) -> None:
+        """Read what a run keeps beside its checkpoints, once `from_run` has loaded the weights."""
 
     @classmethod
     def _class_for(cls, stored: str, path: Path) -> type[Self]:

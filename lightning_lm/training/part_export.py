@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,14 @@ class PartExport:
     workflow: str
     format_version: int
 
-    def write(self, module: BaseModule, folder: str | Path, description: dict[str, Any]) -> None:
+    def write(
+        self,
+        module: BaseModule,
+        folder: str | Path,
+        description: dict[str, Any],
+        beside: Callable[[Path], None] | None = None,
+    ) -> None:
+        """`beside` writes further files, before the folder gets its name."""
         module.require_exportable()
         arguments = {**module.hparams, "init_from": None}  # The export has the weights, and needs no other run.
         common = {"format_version": self.format_version, "module": class_path(type(module)), "arguments": arguments}
@@ -48,6 +56,8 @@ class PartExport:
             save_model(module.get_submodule(self.attribute), str(self._weights_file(target)))
             module.tokenizer.save_pretrained(target)
             write_json(self._description_file(target), {**common, **description})
+            if beside:
+                beside(target)
 
     def is_in(self, folder: str | Path) -> bool:
         return self._description_file(folder).is_file()

@@ -63,7 +63,7 @@ def stored():
 
 
 def test_every_command_that_writes_is_covered():
-    assert {*FILE_OUTPUTS, *FOLDER_OUTPUTS, "prune", "recipes", "estimate"} == set(COMMANDS)
+    assert {*FILE_OUTPUTS, *FOLDER_OUTPUTS, "prune", "recipes", "estimate", "calibrate"} == set(COMMANDS)
 
 
 @pytest.mark.parametrize("name", FILE_OUTPUTS)

@@ -142,6 +142,7 @@ LOADING_COMMANDS = {
     "export": ("memorization", ["--to=exported"]),
     "mmlu": ("instruction_tuning", ["--data={tiny.mmlu}", "--shots=0"]),
     "score": ("distance_head", ["text.txt"]),
+    "calibrate": ("distance_head", ["--data=judged.csv", "--risk=0.6"]),
     "edit": ("editing", ["--prompt=The sky is", "--target=green"]),
     "evaluate": ("memorization", ["--tasks={tiny.questions[0]}", "--to=exported"]),
     "audit": ("memorization", ["--data=text.txt", "--prefix-length=2", "--suffix-length=2", "--to=exported"]),
@@ -160,6 +161,7 @@ def test_a_command_says_which_weights_it_took(name, tiny, capsys):
     trainer = running.trainer(max_steps=1, limit_val_batches=0, callbacks=[EMA(), Checkpointer(dirpath="run")])
     trainer.fit(instance(config["model"]), instance(config["data"]))
     Path("text.txt").write_text("Some words to score.\n")
+    Path("judged.csv").write_text("prompt,answer,correct\n" + "".join(f"{number},a,1\n" for number in range(8)))
     for flags, expected in (([], "Using the EMA weights"), (["--no-ema"], "Using the training weights")):
         shutil.rmtree("exported", ignore_errors=True)
         command(name, "run", *flags, *(word.format(tiny=tiny) for word in words))

@@ -15,7 +15,6 @@ from lightning_lm.workflows.distance_head.targets import Columns
 EVALUATION_COLUMNS = ("small_entropy", "large_entropy", "token", "document", "small_nll", "large_nll")
 # With fewer, resampling them says too little about other documents.
 LEAST_DOCUMENTS = 5
-DEFERRED_SHARES = np.linspace(0, 1, 51)
 
 
 def measure(
@@ -69,30 +68,6 @@ def calibration(probe: Prediction, labels: np.ndarray) -> Reliability:
     if scores.shape[1] == 2:
         return reliability(scores[:, 1], labels == 1)
     return reliability(scores.max(1), scores.argmax(1) == labels)
-
-
-def deferral(priority: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    """Return the nats per token that are saved when each of `DEFERRED_SHARES` goes to the large model.
-
-    The tokens with the highest priority go first.
-
-    Tokens of equal priority go in random order, on average.
-    """
-    _, group, sizes = np.unique(-priority, return_inverse=True, return_counts=True)
-    saved = np.r_[0, np.bincount(group, gain).cumsum()] / len(gain)
-    return np.interp(DEFERRED_SHARES, np.r_[0, sizes.cumsum()] / len(gain), saved)
-
-
-def deferral_curves(priority: np.ndarray, columns: Columns) -> dict[str, np.ndarray]:
-    gain = columns["small_nll"].astype(float) - columns["large_nll"]
-    known = np.isfinite(gain)
-    orders = {
-        "probe": priority,
-        "entropy_only": columns["small_entropy"],
-        "chance": np.zeros(len(gain)),
-        "oracle": gain,
-    }
-    return {name: deferral(order[known], gain[known]) for name, order in orders.items()} if known.any() else {}
 
 
 def _statistics(prediction: Prediction, labels: np.ndarray) -> dict[str, Statistic]:

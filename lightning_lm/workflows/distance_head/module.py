@@ -23,7 +23,6 @@ from lightning_lm.lightning_internals import attached_trainer
 from lightning_lm.metrics.divergence import entropy, log_probabilities
 from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.identity import identity_parts, what_differs
-from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
 from lightning_lm.ranks import summed_over_ranks
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
@@ -35,7 +34,9 @@ from lightning_lm.training.part_export import PartExport
 from lightning_lm.workflows.distance_head import labelled, report, scales, scoring
 from lightning_lm.workflows.distance_head.batches import ProbeInputs, TextBatch, TokenBatch, probe_inputs_of
 from lightning_lm.workflows.distance_head.datamodule import DistanceHeadDataModule
-from lightning_lm.workflows.distance_head.lm_head import CachedHead, load_split
+from lightning_lm.workflows.distance_head.decisions.calibration import folder_of
+from lightning_lm.workflows.distance_head.decisions.methods import Decisions
+from lightning_lm.workflows.distance_head.lm_head import CachedHead
 from lightning_lm.workflows.distance_head.losses import LossName, choose_loss, row_losses, top_k_divergence
 from lightning_lm.workflows.distance_head.probe_results import ProbeResults
 from lightning_lm.workflows.distance_head.probes import CONTROL, Design, HeadName, Inputs, Probes
@@ -45,11 +46,11 @@ from lightning_lm.workflows.distance_head.windows import FINAL, layer_column
 EXPORT = PartExport("probe", attribute="model", workflow="DistanceHeadModule", format_version=2)
 _OUTLINE = ("models", "widths", "block_size", "edges")
 _TOP_COLUMNS = ("top_tokens", "top_log_p")
-_MOVABLE = {"small_model": "small", "third_model": "third"}
+_MOVABLE = {"small_model": "small", "large_model": "large", "third_model": "third"}
 _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of saved weights.
 
 
-class DistanceHeadModule(BaseModule):
+class DistanceHeadModule(Decisions, BaseModule):
     """Trains a probe on a small model's hidden states. Hs and Hl are the small and large model's entropies, in nats.
 
     Args:
@@ -71,6 +72,7 @@ class DistanceHeadModule(BaseModule):
         train_lm_head: Train the probe's copy of the LM head too.
         append_entropy: Also give the probe Hs.
         append_top_token: Also give it the embedding of the small model's most likely token.
+        residual: Let the probe learn only what Hs and the input token do not already say, and add it to what they do.
     """
 
     report_sections = report.SECTIONS
@@ -96,12 +98,15 @@ class DistanceHeadModule(BaseModule):
         train_lm_head: bool = False,
         append_entropy: bool = False,
         append_top_token: bool = False,
+        residual: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.target = labelled.target_of(self.hparams)
         self.design = Design(**{field.name: self.hparams[field.name] for field in fields(Design)})
         self.loss_name = choose_loss(loss, self.target)
+        if residual and self.loss_name == "kl":
+            raise UserError("target='large_distribution' already adds to the small model's logits. Leave residual out.")
         if class_weights is not None:
             fits = class_weights == "balanced" or (len(class_weights) == self.target.classes and min(class_weights) > 0)
             if not (self.target.classes and fits):
@@ -122,7 +127,7 @@ class DistanceHeadModule(BaseModule):
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        """Return the module. `small_model` and `third_model` are the data module's, and here name moved models."""
+        """Return the module. `small_model`, `large_model` and `third_model` here name models that have moved."""
         module = cls(**{name: value for name, value in arguments.items() if name not in _MOVABLE})
         module._moved = {role: arguments[name] for name, role in _MOVABLE.items() if name in arguments}
         return module
@@ -168,7 +173,7 @@ class DistanceHeadModule(BaseModule):
         outputs = self.target.classes or 1
         if head and corrects_logits:
             outputs = len(head.weight)
-        return Probes(design, widths, outputs, head, embeddings, corrects_logits)
+        return Probes(design, widths, outputs, head, embeddings, corrects_logits, len(self.tokenizer))
 
     def configure_model(self) -> None:
         is_new = not hasattr(self, "model") and self._adopted is None
@@ -186,18 +191,17 @@ class DistanceHeadModule(BaseModule):
 
     def _named_models(self) -> dict[str, Pretrained]:
         """Return the models that the probe reads, as the data module or else `from_run` names them."""
-        named = getattr(self.data, "models", None) or {
-            role: Pretrained(str(folder), trust_remote_code=self.trust_remote_code)
-            for role, folder in self._moved.items()
-        }
-        return {role: model for role, model in named.items() if role != "large" and role in self._outline["models"]}
+        of_data = {role: model for role, model in getattr(self.data, "models", {}).items() if role != "large"}
+        trusted = self.trust_remote_code
+        named = of_data or {role: Pretrained(str(to), trust_remote_code=trusted) for role, to in self._moved.items()}
+        return {role: model for role, model in named.items() if role in self._outline["models"]}
 
     def _repin(self, role: str, model: Pretrained) -> None:
         """Refuse another model than the probe's own, and note where that is now."""
         pinned = self._outline["models"][role]
         if part := what_differs(pinned["commit"], model.commit):
             raise UserError(
-                f"The probe reads the states of {pinned['name']} as it was then, and {role}_model={model.label!r} "
+                f"The probe was made with {pinned['name']} as it was then, and {role}_model={model.label!r} "
                 f"differs from that in its {part}. Name the first."
             )
         place = {key: model.pinned()[key] for key in ("name", "given_as", "commit")}
@@ -268,12 +272,8 @@ class DistanceHeadModule(BaseModule):
         )
 
     def _changed_meaning(self, saved: dict[str, Any]) -> list[str]:
-        return differences("the probe's ", {name: saved.get(name) for name in _MEANING}, self.hparams)
-
-    @property
-    def _roles(self) -> tuple[str, ...]:
-        """Return the roles of the models whose states the probe needs."""
-        return ("small", "third") if self.design.inputs == "third" else ("small",)
+        was = {name: saved.get(name) for name in _MEANING} | {"residual": saved.get("residual", False)}
+        return differences("the probe's ", was, self.hparams)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = CheckpointRecord.read(checkpoint)
@@ -407,10 +407,8 @@ class DistanceHeadModule(BaseModule):
 
     def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
         """Yield the rows of `score` for numbered documents of any total size. The large model is not loaded."""
-        require_unsharded(self, "score text")
-        for role in set(self._roles) - self._readers.keys():
-            self._readers[role] = load_split(self._pretrained(role), self.device)
-        yield from scoring.scored_tokens(self, self._readers, numbered, self._outline["block_size"])
+        readers = {role: self._reader(role) for role in self._roles}
+        yield from scoring.scored_tokens(self, readers, numbered, self._outline["block_size"])
 
     def on_predict_start(self) -> None:
         if self._as_built:
@@ -423,7 +421,12 @@ class DistanceHeadModule(BaseModule):
     def export(self, folder: str | Path) -> None:
         """Write the probes as `probe.safetensors`, what they read and predict as `probe.json`, and the tokenizer."""
         meaning = {"headline": self.model.headline, **asdict(self.design), **asdict(self.target)}
-        EXPORT.write(self, folder, {**meaning, **self.architecture()})
+        has_threshold = self.calibration is not None and self.calibration.probe == self.weights_hash
+        beside = self.calibration.write if self.calibration and has_threshold else None
+        EXPORT.write(self, folder, {**meaning, **self.architecture()}, beside)
+
+    def _opened_from(self, checkpoint: Path) -> None:
+        self.take_calibration(folder_of(checkpoint))
 
     @classmethod
     def is_export(cls, folder: str | Path) -> bool:
@@ -450,10 +453,11 @@ class DistanceHeadModule(BaseModule):
         # This refuses a model that is gone or has changed, which would otherwise show only at the first score.
         models = {role: module._pretrained(role) for role in module._roles}
         EXPORT.restore(module, folder, models["small"])
+        module.take_calibration(Path(folder))
         return module.eval()
 
 
 def _arguments_of_first_format(description: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments that decide the scores of a probe that release 0.1.0 exported."""
-    names = [field.name for field in (*fields(Design), *fields(Target)) if field.name != "edges"]
+    names = [field.name for field in (*fields(Design), *fields(Target)) if field.name not in ("edges", "residual")]
     return {name: description[name] for name in names}

@@ -13,7 +13,15 @@ from lightning_lm.report.style import BLUE, GREEN, GREY, INK, VERMILION, add_leg
 
 Series = Sequence[Mapping[str, Any]]
 
-BASELINES = ("entropy_only", "entropy_curve", "token_identity", "majority_class", "mean", "shuffled_labels")
+BASELINES = (
+    "entropy_only",
+    "entropy_curve",
+    "token_identity",
+    "entropy_and_token",
+    "majority_class",
+    "mean",
+    "shuffled_labels",
+)
 NAMES = {
     "probe": "probe",
     "min_entropy": "least entropy over the hints",
@@ -21,9 +29,14 @@ NAMES = {
     "entropy_only": "small entropy alone",
     "entropy_curve": "a curve through the small entropy",
     "token_identity": "token identity",
+    "entropy_and_token": "entropy and token together",
     "majority_class": "majority class",
     "mean": "the mean",
     "shuffled_labels": "shuffled labels",
+    "sequence_probability": "sequence probability",
+    "perplexity": "perplexity",
+    "mean_entropy": "mean entropy",
+    "length": "length",
     "chance": "chance",
     "oracle": "oracle",
 }
@@ -32,7 +45,7 @@ _FLOORS = ("chance", "majority_class")
 
 def roc(series: Series) -> Plot | None:
     labels = {"xlabel": "False positive rate", "ylabel": "True positive rate"}
-    return _lines("roc", "ROC of the last class against the rest.", series, lambda axes: axes.set(**labels))
+    return lines("roc", "ROC of the last class against the rest.", series, lambda axes: axes.set(**labels))
 
 
 def deferral(series: Series) -> Plot | None:
@@ -44,7 +57,7 @@ def deferral(series: Series) -> Plot | None:
         "Deferral, on tokens of every kind. The oracle knows the next token, so it also keeps those on which the "
         "small model was lucky."
     )
-    return _lines("deferral", caption, series, finish)
+    return lines("deferral", caption, series, finish)
 
 
 def predicted(series: Series, target: str) -> Plot | None:
@@ -105,15 +118,15 @@ def by_depth(final: Mapping[str, float], metric: str, label: str) -> Plot | None
     return Plot("by_depth", "A probe on each layer, with its 95% interval.", draw, (8.0, 2.8)) if layers else None
 
 
-def _lines(name: str, caption: str, series: Series, finish: Callable[[Axes], Any]) -> Plot | None:
+def lines(name: str, caption: str, series: Series, finish: Callable[[Axes], Any]) -> Plot | None:
     def draw(figure: Figure) -> None:
-        axes, lines = figure.subplots(), []
+        axes, drawn = figure.subplots(), []
         styles: dict[str, Any] = {floor: {"color": GREY, "linestyle": "--"} for floor in _FLOORS}
         styles["oracle"] = {"color": GREEN, "linestyle": ":"}
         for index, one in enumerate(series):
-            lines += axes.plot(one["x"], one["y"], **styles.get(one["name"], line_style(index)))
+            drawn += axes.plot(one["x"], one["y"], **styles.get(one["name"], line_style(index)))
         finish(axes)
-        add_legend(figure, lines, [NAMES[one["name"]] for one in series])
+        add_legend(figure, drawn, [NAMES[one["name"]] for one in series])
 
     return Plot(name, caption, draw) if series else None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lm.data.cache import digest
-from lightning_lm.workflows.distance_head import evaluation, labelled, tables
+from lightning_lm.workflows.distance_head import evaluation, labelled, prior, saving, tables
 from lightning_lm.workflows.distance_head.baselines import Baseline, Prediction
 from lightning_lm.workflows.distance_head.probes import CONTROL
 from lightning_lm.workflows.distance_head.rows import TokenRows
@@ -35,7 +35,8 @@ class ProbeResults:
 
     def summarize(self, split: str, results: Mapping[str, np.ndarray]) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Return the split's metrics, and the series to plot for its first set."""
-        rows, metrics = self.rows[split], {}
+        rows = self.rows[split]
+        metrics: dict[str, float] = {}
         series: list[dict[str, Any]] = []
         first = next(iter(rows.sets))
         for name, found in labelled.results_by_set(rows, results).items():
@@ -44,18 +45,16 @@ class ProbeResults:
                 rows.extras["label"][found["place"]],
             )
             probes = {key.removeprefix("probe/"): Prediction(found[key]) for key in found if key.startswith("probe/")}
-            probe, control = probes[self.headline], probes.pop(CONTROL)
+            probe = probes[self.headline]
+            controls = {key: probes.pop(key) for key in (prior.NAME, CONTROL) if key in probes}
             scores = probe.scores @ self.target.class_scores if self.target.classes else probe.scores[:, 0]
             if name.endswith("/all"):
-                curves = evaluation.deferral_curves(
-                    self.target.worth_deferring(scores, columns["small_entropy"]), columns
-                )
+                priority = self.target.worth_deferring(scores, columns["small_entropy"])
+                curves = saving.deferral_curves(priority, columns)
                 series += [tables.entropy_series(columns, self.target), *tables.deferral_series(curves)]
-                for order, curve in curves.items():
-                    area = np.trapezoid(curve, evaluation.DEFERRED_SHARES)
-                    metrics[f"{first}/deferral_area_{order}".removesuffix("_probe")] = float(area)
+                metrics |= {f"{first}/{key}": value for key, value in saving.measure(priority, columns).items()}
                 continue
-            baselines = {key: predict(columns) for key, predict in self.baselines.items()} | {CONTROL: control}
+            baselines = {key: predict(columns) for key, predict in self.baselines.items()} | controls
             by_layer = {f"layer_{key.removeprefix('layer_')}": probes[key] for key in probes} if len(probes) > 1 else {}
             values = evaluation.measure(probe, baselines, by_layer, labels, columns)
             values |= {key: float(found[key].mean(dtype=float)) for key in found if key.startswith("loss")}

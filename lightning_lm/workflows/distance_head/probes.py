@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_lm.errors import UserError, require_at_least, require_choice, require_share
 from lightning_lm.models.flops import forward_flops, step_flops
 from lightning_lm.models.loss import Head
+from lightning_lm.workflows.distance_head import prior
 from lightning_lm.workflows.distance_head.batches import ProbeInputs, TokenBatch, probe_inputs_of
 from lightning_lm.workflows.distance_head.windows import FINAL
 
@@ -31,6 +32,7 @@ class Design:
     train_lm_head: bool
     append_entropy: bool
     append_top_token: bool
+    residual: bool
 
     def __post_init__(self) -> None:
         require_choice("head", self.head, get_args(HeadName))
@@ -91,6 +93,7 @@ class Probes(nn.Module):
         lm_head: The small model's, if the design or `corrects_logits` needs it.
         embeddings: The small model's, for `append_top_token`.
         corrects_logits: Whether the target is the large model's distribution.
+        vocabulary: The number of tokens, for a residual probe.
     """
 
     offset: Tensor
@@ -104,6 +107,7 @@ class Probes(nn.Module):
         lm_head: Head | None,
         embeddings: Tensor | None,
         corrects_logits: bool,
+        vocabulary: int,
     ) -> None:
         super().__init__()
         self.design, self.corrects_logits = design, corrects_logits
@@ -111,6 +115,7 @@ class Probes(nn.Module):
         shares_head = lm_head is not None and (corrects_logits or not design.train_lm_head)
         self.lm_head = LMHead(lm_head, trained=False) if lm_head and shares_head else None
         self.embeddings = None if embeddings is None else nn.Embedding.from_pretrained(embeddings.clone())
+        self.prior = prior.Prior(vocabulary, outputs) if design.residual else None
         appended = design.append_entropy + (0 if embeddings is None else embeddings.shape[1])
 
         def probe(column: str) -> Probe:
@@ -126,17 +131,26 @@ class Probes(nn.Module):
     @property
     def columns(self) -> tuple[str, ...]:
         """Return the columns that `forward` reads from a batch."""
-        optional = {"small_entropy": self.design.append_entropy, "small_top": self.design.append_top_token}
+        design = self.design
+        optional = {
+            "small_entropy": design.append_entropy or design.residual,
+            "small_top": design.append_top_token,
+            "token": design.residual,
+        }
         wanted = {FINAL: self.corrects_logits, **optional, **{name: name != CONTROL for name in self.probes}}
         return tuple(name for name, needed in wanted.items() if needed)
 
     def forward(self, batch: ProbeInputs, only: str | None = None) -> dict[str, Tensor]:
         base = self.lm_head(batch[FINAL]) if self.corrects_logits and self.lm_head else self.offset
-        outputs = {"small_model": base} if self.corrects_logits and not (self.training or only) else {}
+        known = base + self.prior(batch["small_entropy"], batch["token"]) if self.prior else base
+        outputs = {}
+        if (self.corrects_logits or self.prior) and not (self.training or only):
+            outputs[prior.NAME if self.prior else "small_model"] = known
         for name in [only] if only else self.probes:
             probe = self._probe(name)
             standardized = (self._features(probe, batch) - probe.mean) / probe.deviation
-            outputs[name] = base + self.scale * probe.network(standardized.to(probe.mean.dtype)).float()
+            learned = self.scale * probe.network(standardized.to(probe.mean.dtype)).float()
+            outputs[name] = (base if name == CONTROL else known) + learned
         return outputs
 
     def training_flops(self) -> int:

@@ -8,6 +8,7 @@ from lightning_lm.report import Condition, LoadedRun, Paragraph, Passage, Sectio
 from lightning_lm.report.blocks import Block
 from lightning_lm.report.findings import describe_result, sentence
 from lightning_lm.workflows.distance_head import plots
+from lightning_lm.workflows.distance_head.decisions.report import answers_section
 from lightning_lm.workflows.distance_head.evaluation import LEAST_DOCUMENTS
 from lightning_lm.workflows.distance_head.plots import BASELINES, NAMES
 
@@ -44,11 +45,53 @@ def tokens_section(runs: Sequence[LoadedRun]) -> Section | None:
     series = _series(runs[0]) if len(runs) == 1 else None
     if not series or not series["entropies"]:
         return None
-    blocks = [plots.entropies(series["entropies"][0]), plots.deferral(series["deferral"])]
-    return Section("The two models", [*blocks, *(block for one in series["passage"] for block in _passage(one))])
+    passages = [block for one in series["passage"] for block in _passage(one)]
+    return Section("The two models", [plots.entropies(series["entropies"][0]), *passages])
 
 
-SECTIONS = (probe_section, tokens_section)
+def deferral_section(runs: Sequence[LoadedRun]) -> Section | None:
+    groups = [group for group in ("val", "test") if any(f"{group}/deferral_saving" in run.final for run in runs)]
+    conditions = group_conditions(runs)
+    orders = {NAMES[name]: f"_{name}".removesuffix("_probe") for name in ("probe", "entropy_only", "chance", "oracle")}
+    orders["all tokens deferred"] = "_all"
+    rows = [
+        [f"{one.label}, {group}" if len(runs) > 1 else group]
+        + [one.text(f"{group}/deferral_saving{suffix}", "{:z.3f}".format) for suffix in orders.values()]
+        for one in conditions
+        for group in groups
+    ]
+    table = Table(["Set", *orders], rows, "Nats a token that are saved by deferring a fifth of the tokens.")
+    blocks = [plots.deferral(_series(runs[0])["deferral"]) if len(runs) == 1 else None, table if groups else None]
+    finding = " ".join(_saving_claim(runs[0].final, group) for group in groups) if len(runs) == 1 else None
+    return Section("Deferral", blocks, finding or None) if any(blocks) else None
+
+
+def leading_section(runs: Sequence[LoadedRun]) -> Section | None:
+    """Return the section that gives the finding: for a probe of the loss saved, that is deferral."""
+    return deferral_section(runs) if _target(runs[0]) == "loss_saved" else probe_section(runs)
+
+
+def second_section(runs: Sequence[LoadedRun]) -> Section | None:
+    return probe_section(runs) if _target(runs[0]) == "loss_saved" else deferral_section(runs)
+
+
+SECTIONS = (answers_section, leading_section, second_section, tokens_section)
+
+
+def _saving_claim(final: Mapping[str, float], group: str) -> str:
+    def of(suffix: str) -> float | None:
+        return final.get(f"{group}/deferral_saving{suffix}")
+
+    if final.get(f"{group}/deferral_saving_all_low", final[f"{group}/deferral_saving_all"]) <= 0:
+        return f"On {group} the large model is no better than the small one: it saves {of('_all'):z.3f} nats a token."
+    rival = max(("entropy_only", "chance"), key=lambda name: final[f"{group}/deferral_saving_{name}"])
+    low, high = of("_margin_low"), of("_margin_high")
+    span = "too few documents for an interval" if low is None else f"95% interval {low:z.3f} to {high:z.3f}"
+    return (
+        f"On {group}, deferring a fifth of the tokens by the probe saves {of(''):z.3f} nats a token, which "
+        f"{'beats' if (low or 0) > 0 else 'does not beat'} {NAMES[rival]} ({of(f'_{rival}'):z.3f}): the difference is "
+        f"{of('_margin'):+.3f} ({span})."
+    )
 
 
 def _measured_sets(runs: Sequence[LoadedRun]) -> list[tuple[str, str]]:

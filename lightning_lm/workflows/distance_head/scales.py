@@ -1,4 +1,4 @@
-"""What a new probe takes from the training rows: the scales of its inputs and outputs, and the classes' weights."""
+"""What a new probe takes from the training rows: the scales of its inputs and outputs, its prior, and class weights."""
 
 from typing import Literal
 
@@ -25,6 +25,9 @@ def fit_scales(probes: Probes, training: TokenRows, target: Target, weights: Ten
     width = len(probes.probes[CONTROL].mean)  # type: ignore[arg-type]
     sample = numpy_rng(seed, "standardize").permutation(len(training))[: max(4096, _STANDARDIZED_ON // width)]
     probes.standardize(map(training.batch, np.array_split(np.sort(sample), -(-len(sample) // 256))))
+    if probes.prior:
+        columns = training.take(np.arange(len(training)), "small_entropy", "token")
+        probes.prior.fit(columns["small_entropy"], columns["token"], training.extras["label"])
     if target.classes:
         probes.offset.copy_((_class_shares(training, target) * (1 if weights is None else weights)).log())
     elif not probes.corrects_logits:

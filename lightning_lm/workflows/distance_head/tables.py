@@ -7,7 +7,8 @@ import numpy as np
 
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.distance_head.baselines import Prediction
-from lightning_lm.workflows.distance_head.evaluation import DEFERRED_SHARES, calibration
+from lightning_lm.workflows.distance_head.evaluation import calibration
+from lightning_lm.workflows.distance_head.saving import DEFERRED_SHARES
 from lightning_lm.workflows.distance_head.targets import Columns, Target
 
 _MOST_POINTS = 1500

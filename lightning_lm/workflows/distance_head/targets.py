@@ -10,12 +10,21 @@ import numpy as np
 from lightning_lm.errors import UserError, require_at_least, require_choice
 
 TargetName = Literal[
-    "jsd", "log_jsd", "small_entropy", "large_entropy", "log_large_entropy", "large_distribution", "gap", "gapless"
+    "jsd",
+    "log_jsd",
+    "small_entropy",
+    "large_entropy",
+    "log_large_entropy",
+    "large_distribution",
+    "gap",
+    "gapless",
+    "loss_saved",
 ]
 Binning = Literal["equal", "quantile"]
 Columns = Mapping[str, np.ndarray]
 
-TARGET_COLUMNS = ("small_entropy", "large_entropy", "jsd")
+_OF_DISTRIBUTIONS = ("small_entropy", "large_entropy", "jsd")
+TARGET_COLUMNS = (*_OF_DISTRIBUTIONS, "small_nll", "large_nll")
 _LEAST_JSD = 1e-7  # Below this, a float32 divergence is rounding noise, and may be 0.
 _RANGES = {
     "jsd": (0.0, math.log(2)),
@@ -119,13 +128,15 @@ class Target:
         return small_entropy - (np.exp(scores) if self.target == "log_large_entropy" else scores)
 
     def _values(self, columns: Columns) -> np.ndarray:
-        if broken := int((~np.isfinite(sum(columns[name] for name in TARGET_COLUMNS))).sum()):
+        if broken := int((~np.isfinite(sum(columns[name] for name in _OF_DISTRIBUTIONS))).sum()):
             raise UserError(
                 f"The target is not finite for {broken:,} tokens: a model gave NaN or infinite logits there. "
                 "Make the store again with dtype float32 or bfloat16."
             )
+        if self.target == "loss_saved":
+            return columns["small_nll"] - columns["large_nll"]
         if self.target == "log_jsd":
             return np.log(np.maximum(columns["jsd"], _LEAST_JSD))
         if self.target == "log_large_entropy":
             return np.log(columns["large_entropy"].clip(0.05, 10))
-        return columns[self.target if self.target in TARGET_COLUMNS else "large_entropy"]
+        return columns[self.target if self.target in _OF_DISTRIBUTIONS else "large_entropy"]

@@ -5,7 +5,7 @@ predicted once, and that one too if the tokenizer has a start token.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,7 +32,7 @@ def layer_column(layer: int | str) -> str:
 class Window:
     document: int
     position: int  # In the document, of the first token that is predicted.
-    opening: Sequence[int]  # The start token, before a window that does not begin with it.
+    opening: Sequence[int]  # Read first, and in no row: the start token of a later window, or a prompt.
     tokens: np.ndarray
 
     def __len__(self) -> int:
@@ -68,19 +68,30 @@ def window_states(
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
     """Yield for each batch which of the windows' rows it holds, and their [rows, width] states in each column."""
     offsets = np.cumsum([0, *map(len, windows)])
-    for members in length_batches([len(window) for window in windows], rows_per_pass(model.model, 1)):
+    for members in length_batches([len(window.inputs) for window in windows], rows_per_pass(model.model, 1)):
         batch = [windows[index] for index in members]
         tokens, real = right_padded([window.inputs for window in batch])
         for row, window in zip(real, batch, strict=True):
             row[: len(window.opening)] = False
-        states = _layer_states(model, tokens.to(device_of(model.model)), columns)
+        states = layer_states(model, tokens.to(device_of(model.model)), columns)
         rows = np.concatenate([np.arange(offsets[index], offsets[index + 1]) for index in members])
         yield rows, {column: states[column][real.to(states[column].device)] for column in columns}
 
 
 @torch.no_grad()
-def _layer_states(model: SplitModel, tokens: Tensor, columns: Sequence[str]) -> dict[str, Tensor]:
-    # With hooks, since transformers' `hidden_states` has the last block's output only after the last norm.
+def layer_states(model: SplitModel, tokens: Tensor, columns: Sequence[str]) -> dict[str, Tensor]:
+    with catching_layers(model.model, columns) as caught:
+        # Padding on the right is out of a causal model's sight, so it needs no mask.
+        caught[FINAL] = model.states(input_ids=tokens, use_cache=False)[0]
+    return caught
+
+
+@contextmanager
+def catching_layers(model: Any, columns: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+    """Yield a dictionary that has the latest pass's states at each numbered layer among the columns.
+
+    It uses hooks, since transformers' `hidden_states` has the last block's output only after the last norm.
+    """
     caught: dict[str, Tensor] = {}
 
     def before(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -89,12 +100,11 @@ def _layer_states(model: SplitModel, tokens: Tensor, columns: Sequence[str]) -> 
     def after(column: str, _: Any, __: Any, output: Any) -> None:
         caught[column] = (output if isinstance(output, Tensor) else output[0]).clone()
 
+    blocks = of_text(model, transformer_blocks(model)) if set(columns) - {FINAL} else []
     with ExitStack() as hooks:
-        for depth, block in enumerate(of_text(model.model, transformer_blocks(model.model)), start=1):
+        for depth, block in enumerate(blocks, start=1):
             if depth == 1 and layer_column(0) in columns:
                 hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
             if layer_column(depth) in columns:
                 hooks.enter_context(block.register_forward_hook(partial(after, layer_column(depth))))
-        # Padding on the right is out of a causal model's sight, so it needs no mask.
-        caught[FINAL] = model.states(input_ids=tokens, use_cache=False)[0]
-    return caught
+        yield caught

@@ -8,9 +8,10 @@ from scipy.stats import entropy
 from sklearn.linear_model import LinearRegression
 
 from lightning_lm import UserError
-from lightning_lm.workflows.distance_head import evaluation
+from lightning_lm.workflows.distance_head import evaluation, saving
 from lightning_lm.workflows.distance_head.baselines import Prediction, best_threshold, fit_baselines
 from lightning_lm.workflows.distance_head.losses import row_losses, top_k_divergence
+from lightning_lm.workflows.distance_head.prior import Prior
 from lightning_lm.workflows.distance_head.selection import Selection
 from lightning_lm.workflows.distance_head.targets import Target
 
@@ -113,10 +114,43 @@ def test_the_margin_is_over_the_best_baseline_and_has_an_interval():
 
 def test_deferral_recovers_the_gains_in_order():
     given = {"small_nll": np.array([3.0, 1, 2, 2]), "large_nll": np.array([1.0, 2, 2, 1]), "small_entropy": np.ones(4)}
-    curves = evaluation.deferral_curves(np.array([0, 9, 5, 1]), given)
+    given["document"] = np.arange(4)
+    curves = saving.deferral_curves(np.array([0, 9, 5, 1]), given)
     at_half = {name: curve[25] for name, curve in curves.items()}
     assert at_half == pytest.approx({"probe": -1 / 4, "entropy_only": 1 / 4, "chance": 1 / 4, "oracle": 3 / 4})
     assert [curve[-1] for curve in curves.values()] == pytest.approx([0.5] * 4)
+
+
+def test_the_saving_at_a_fifth_is_that_of_the_highest_rows_and_has_a_paired_interval():
+    rng = np.random.default_rng(0)
+    gain = rng.normal(0.3, 1, 1000)
+    priority, doubt = gain + rng.normal(0, 1, 1000), gain + rng.normal(0, 3, 1000)
+    given = {"small_nll": gain, "large_nll": 0 * gain, "small_entropy": doubt, "document": np.arange(1000) // 10}
+    found = {name.removeprefix("deferral_saving"): value for name, value in saving.measure(priority, given).items()}
+    probe, entropy_only, oracle = (gain[np.argsort(order)[-200:]].sum() / 1000 for order in (priority, doubt, gain))
+    expected = {"": probe, "_entropy_only": entropy_only, "_oracle": oracle, "_chance": gain.mean() / 5}
+    expected |= {"_margin": probe - entropy_only, "_ratio": probe / entropy_only, "_all": gain.mean()}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    assert 0 < found["_margin_low"] < found["_margin"] < found["_margin_high"]
+    assert saving.measure(doubt, given)["deferral_saving_margin_high"] == 0
+
+
+@pytest.mark.parametrize("classes", [None, 2, 3])
+def test_the_prior_recovers_a_bend_in_entropy_plus_a_term_for_each_token(classes):
+    rng = np.random.default_rng(0)
+    doubt, tokens = rng.uniform(0, 6, 20000).astype(np.float32), rng.integers(5, size=20000)
+    truth = np.abs(doubt - 3) + np.array([-2, -1, 0, 1, 2])[tokens] - 1.5
+    if classes:
+        logits = truth[:, None] * np.linspace(0, 1, classes)
+        labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    else:
+        labels = truth + rng.normal(size=20000)
+    prior = Prior(7, classes or 1)
+    prior.fit(doubt, tokens, labels.astype(np.float32))
+    added = prior(torch.from_numpy(doubt), torch.from_numpy(tokens)).numpy()
+    base = np.log(np.mean(labels == classes - 1) / np.mean(labels == 0)) if classes else labels.mean()
+    assert np.abs(base + added[:, -1] - (added[:, 0] if classes else 0) - truth).mean() < 0.15  # Of a range of 7.
+    assert torch.equal(*prior(torch.ones(2), torch.tensor([6, 99])))  # Neither was seen, and one has no text.
 
 
 def test_losses_are_as_defined():
