@@ -15,6 +15,7 @@ from lightning_lm.data.builtin.shapes import COLOURS, RADII, SEEN, SHAPES, SIDE,
 from lightning_lm.data.images import read_image, write_grid
 
 DRAWINGS, QUESTIONS = 320, 600
+TEMPERATURES = (1.0, 0.5)
 LEAST_PURITY, LEAST_OVERLAP = 0.9, 0.75
 
 
@@ -62,7 +63,9 @@ if __name__ == "__main__":
         print(f"{name}:")
         print(f"  Real images that pass the rule: {shares(images, texts)}")
         print(f"  Decoded from their codes: {shares(map(module.images.image_of, module.images.codes(images)), texts)}")
-        print(f"  Drawings: {shares([one.image for one in module.draw(texts[:DRAWINGS])], texts[:DRAWINGS])}")
+        for temperature in TEMPERATURES:
+            drawn = [one.image for one in module.draw(texts[:DRAWINGS], temperature=temperature)]
+            print(f"  Drawings at temperature {temperature}: {shares(drawn, texts[:DRAWINGS])}")
         print(f"  Answers: {np.mean([one == row['answer'] for one, row in zip(answers, rows, strict=True)]):.1%}")
     if options.grid:
         prompts = [f"a {size} {colour} {shape}" for shape in SHAPES for size in RADII for colour in COLOURS]

@@ -13,7 +13,7 @@ from tests.running import trainer
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-STOOD_IN_FOR = re.compile(r'"(distilbert/distilgpt2|path/to/mmlu|runs/\w+-(?:quickstart|digits)[^"]*)"')
+STOOD_IN_FOR = re.compile(r'"(distilbert/distilgpt2|path/to/mmlu|runs/\w+-(?:quickstart|digits|deferral)[^"]*)"')
 ANY_BLOCK = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 WORKFLOW_PAGES = [
     "memorization",
@@ -46,7 +46,7 @@ def stand_in(name, tiny):
     elif name == "runs/masked_diffusion-digits":
         module = lm.MaskedDiffusionModule(layers=1, width=16, heads=2, sampling_steps=2)
         data = lm.TextImageDataModule(tiny.digits, image_size=2, val_share=0)
-    elif name == "runs/distance_head-quickstart-train=my":
+    elif name.startswith("runs/distance_head-"):
         module = lm.DistanceHeadModule()
         models = {"small_model": tiny.folder(), "large_model": tiny.folder("llama")}
         data = lm.DistanceHeadDataModule(tiny.text, block_size=40, max_tokens=900, val_share=0.4, **models)

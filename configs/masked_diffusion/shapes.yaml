@@ -20,14 +20,14 @@ data:
     test: builtin:shapes-unseen  # Pairs of colour and shape that train lacks.
     image_tokenizer: kmeans
     image_size: 24
-    patch_size: 6
-    codebook_size: 512
+    patch_size: 4
+    codebook_size: 256
     val_share: 0.04
     batch_size: 32
 trainer:
   accelerator: cpu
   gradient_clip_val: 1.0
-  max_steps: 7000
+  max_steps: 6000
   check_val_every_n_epoch: null
   val_check_interval: 1000
   callbacks:
@@ -35,6 +35,6 @@ trainer:
       init_args:
         count: 128
         encoder: facebook/dinov2-small
-        every_n_steps: 7000
+        every_n_steps: 6000
 checkpoints:
   every_n_steps: 1000

@@ -268,7 +268,7 @@ class DistanceHeadDataModule(BaseDataModule):
     def select(self, target: Target, columns: tuple[str, ...], unlabelled: bool = True) -> Target:
         """Label the tokens, serve these `columns` of the selected ones, and return the target with its bins' edges.
 
-        With `unlabelled`, evaluation also sees tokens outside the selection, as the set `<split>/all`.
+        With `unlabelled`, evaluation also sees tokens outside the selection, as the sets `<name>/all`.
         """
         for store in self.stores.values():
             store.require_columns(columns)
@@ -286,9 +286,8 @@ class DistanceHeadDataModule(BaseDataModule):
                 labels[places], sets[name] = selected.labels, places[selected.chosen]
                 if split != "train" and self.selection.balance != "none":
                     sets[f"{name}_natural"] = places[selected.natural]
-            if split != "train" and unlabelled:
-                places = next(iter(tokens.sets.values()))
-                sets[f"{split}/all"] = np.sort(numpy_rng(self.seed, "all", split).permutation(places)[:limit])
+                if split != "train" and unlabelled:
+                    sets[f"{name}/all"] = np.sort(numpy_rng(self.seed, "all", name).permutation(places)[:limit])
             served = np.unique(np.concatenate(list(sets.values())))
             extras = {"label": labels[served]}
             if split == "train":

@@ -54,7 +54,8 @@ class DistanceHeadModule(Decisions, BaseModule):
     """Trains a probe on a small model's hidden states. Hs and Hl are the small and large model's entropies, in nats.
 
     Args:
-        target: What to predict. "gap" and "gapless" tell epistemic tokens from aleatoric ones.
+        target: What to predict. "gap" and "gapless" tell epistemic tokens from aleatoric ones, and "loss_saved" is
+            for deferral.
         bins: Predict which of this many bins the target is in, and not its value.
         binning: Bins of equal width over `bin_range`, or with equally many training rows.
         bin_range: By default the target's own. Values outside it go to the bins at its ends.

@@ -50,9 +50,11 @@ class ProbeResults:
             scores = probe.scores @ self.target.class_scores if self.target.classes else probe.scores[:, 0]
             if name.endswith("/all"):
                 priority = self.target.worth_deferring(scores, columns["small_entropy"])
-                curves = saving.deferral_curves(priority, columns)
-                series += [tables.entropy_series(columns, self.target), *tables.deferral_series(curves)]
-                metrics |= {f"{first}/{key}": value for key, value in saving.measure(priority, columns).items()}
+                group = name.removesuffix("/all")
+                metrics |= {f"{group}/{key}": value for key, value in saving.measure(priority, columns).items()}
+                if group == first:
+                    curves = saving.deferral_curves(priority, columns)
+                    series += [tables.entropy_series(columns, self.target), *tables.deferral_series(curves)]
                 continue
             baselines = {key: predict(columns) for key, predict in self.baselines.items()} | controls
             by_layer = {f"layer_{key.removeprefix('layer_')}": probes[key] for key in probes} if len(probes) > 1 else {}

@@ -50,7 +50,8 @@ def tokens_section(runs: Sequence[LoadedRun]) -> Section | None:
 
 
 def deferral_section(runs: Sequence[LoadedRun]) -> Section | None:
-    groups = [group for group in ("val", "test") if any(f"{group}/deferral_saving" in run.final for run in runs)]
+    measured = {name.split("/")[0] for run in runs for name in run.final if name.endswith("/deferral_saving")}
+    groups = sorted(measured, key=lambda group: (group != "val", group))
     conditions = group_conditions(runs)
     orders = {NAMES[name]: f"_{name}".removesuffix("_probe") for name in ("probe", "entropy_only", "chance", "oracle")}
     orders["all tokens deferred"] = "_all"

@@ -29,6 +29,7 @@ _LEAST_JSD = 1e-7  # Below this, a float32 divergence is rounding noise, and may
 _RANGES = {
     "jsd": (0.0, math.log(2)),
     "log_jsd": (-7.0, math.log(math.log(2))),
+    "loss_saved": (-2.0, 2.0),
     "small_entropy": (0.0, 10.0),
     "large_entropy": (0.0, 10.0),
     "log_large_entropy": (math.log(0.05), math.log(10)),
@@ -104,6 +105,7 @@ class Target:
             edges = np.linspace(*(self.bin_range or _RANGES[self.target]), self.bins + 1)
         else:
             values = self._values(training)[self.in_band(training)]
+            values = values[~np.isnan(values)]
             edges = np.quantile(values if len(values) else [0], np.linspace(0, 1, self.bins + 1))
         return replace(self, edges=tuple(edges[1:-1].tolist()))
 
@@ -116,7 +118,7 @@ class Target:
         elif self.target == "gapless":
             values = large < self.epistemic_limit
         elif self.edges:
-            values = np.searchsorted(self.edges, values, side="right")
+            values = np.where(np.isnan(values), np.nan, np.searchsorted(self.edges, values, side="right"))
         return np.where(self.in_band(columns), values, np.nan).astype(np.float32)
 
     def worth_deferring(self, scores: np.ndarray, small_entropy: np.ndarray) -> np.ndarray:
@@ -134,9 +136,17 @@ class Target:
                 "Make the store again with dtype float32 or bfloat16."
             )
         if self.target == "loss_saved":
-            return columns["small_nll"] - columns["large_nll"]
+            return _loss_saved(columns)
         if self.target == "log_jsd":
             return np.log(np.maximum(columns["jsd"], _LEAST_JSD))
         if self.target == "log_large_entropy":
             return np.log(columns["large_entropy"].clip(0.05, 10))
         return columns[self.target if self.target in _OF_DISTRIBUTIONS else "large_entropy"]
+
+
+def _loss_saved(columns: Columns) -> np.ndarray:
+    """The gain on the true next token. It is noisy, but orders tokens far better than the smooth KL or JSD do."""
+    saved = columns["small_nll"] - columns["large_nll"]
+    if np.isnan(saved).all():
+        raise UserError("target='loss_saved' needs the tokens. Import the shards again, with their prompts.")
+    return saved
