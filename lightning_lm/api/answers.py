@@ -14,6 +14,7 @@ from lightning_lm.data.sources import resolve_source
 from lightning_lm.errors import UserError
 from lightning_lm.files import folder_written_aside, require_free_folder
 from lightning_lm.metrics.answers import answer_scores
+from lightning_lm.randomness import numpy_rng
 from lightning_lm.report import write_report
 from lightning_lm.report.tasks import as_text
 from lightning_lm.runs import registry
@@ -113,13 +114,18 @@ def calibrate(
     asked = _distinct(asked, [one.prompt for one in asked])
     calibration.require_calibratable(len(asked), risk, confidence, score)
     module = _probe(run, loading)
-    answering, module.calibration = module.answering(answer_length, until), None
+    answering, earlier = module.answering(answer_length, until), module.calibration
+    module.calibration = None
     rows = module.scored_rows(asked, answering)
     best = selective.best_score(selective.set_aside(rows)[0], (*POOLINGS, *BASELINES[:-1]))
     if score == "probe" and best in BASELINES:
         _tell(f"The score {best} orders these answers better than the probe does, and may accept more of them.")
     written = answering if asked[0].answer is None else None
-    found = calibration.calibrated(rows, risk, confidence, score, written, module.weights_hash)
+    try:
+        found = calibration.calibrated(rows, risk, confidence, score, written, module.weights_hash)
+    except UserError as error:
+        outcome = f"The earlier threshold, for risk={earlier.risk:g}, still applies." if earlier else "None is stored."
+        raise UserError(f"{error} {outcome}") from None
     found.write(folder)
     return found
 
@@ -136,13 +142,15 @@ def _read(data: str | Path) -> list[Asked]:
 
 
 def _distinct(rows: Sequence[Any], prompts: Sequence[str]) -> list[Any]:
-    """Return the first row of each prompt, since an interval and a guarantee need independent rows."""
-    first: dict[str, Any] = {}
-    for row, prompt in zip(rows, prompts, strict=True):
-        first.setdefault(prompt.strip(), row)
-    if len(first) < len(rows):
-        _tell(f"{len(rows) - len(first):,} rows repeat an earlier prompt, and are not counted again.")
-    return list(first.values())
+    """Return one row of each prompt, since an interval and a guarantee need independent rows.
+
+    It is drawn at random: a file with several answers to a prompt often lists the right one first.
+    """
+    order = numpy_rng("one row of each prompt").permutation(len(rows))
+    places = sorted({prompts[at].strip(): at for at in order.tolist()}.values())
+    if len(places) < len(rows):
+        _tell(f"{len(rows) - len(places):,} rows repeat a prompt. One row of each prompt counts, drawn at random.")
+    return [rows[at] for at in places]
 
 
 def _probe(run: str | Path, loading: dict[str, Any]) -> DistanceHeadModule:
@@ -155,8 +163,14 @@ def _probe(run: str | Path, loading: dict[str, Any]) -> DistanceHeadModule:
 def _pooling_and_rows(module: DistanceHeadModule, rows: list[dict[str, Any]]) -> tuple[str, Sequence[Any]]:
     """Return the probe's pooling, and the rows that had no part in choosing it."""
     distinct = _distinct(rows, [row["prompt"] for row in rows])
-    if "accepted" in rows[0] and module.calibration and module.calibration.score in POOLINGS:
-        return module.calibration.score, distinct
+    threshold = module.calibration if "accepted" in rows[0] else None
+    if threshold and threshold.prompts == calibration.prompts_hash(rows):
+        _tell(
+            "The threshold was found on these very prompts, so only other ones can test it. Its figures are left out."
+        )
+        distinct = [{name: value for name, value in row.items() if name != "accepted"} for row in distinct]
+    elif threshold and threshold.score in POOLINGS:
+        return threshold.score, distinct
     aside, rest = selective.set_aside(distinct)
     pooling = selective.best_score(aside)
     _tell(f"{len(aside):,} answers are set aside to choose how the probe's scores are pooled, and are in no figure.")

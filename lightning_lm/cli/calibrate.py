@@ -28,9 +28,14 @@ def main(command: str, arguments: list[str]) -> None:
 
 
 def add_answer_arguments(parser: Any) -> None:
-    parser.add_argument("--answer-length", type=int, help="the most tokens of a written answer (default: 32)")
     parser.add_argument(
-        "--until", action="append", metavar="TEXT", help="ends a written answer; may be repeated (default: \\n)"
+        "--answer-length", type=int, help="the most tokens of a written answer (default: the threshold's, or 32)"
+    )
+    parser.add_argument(
+        "--until",
+        action="append",
+        metavar="TEXT",
+        help="ends a written answer; may be repeated (default: the threshold's, or \\n)",
     )
 
 

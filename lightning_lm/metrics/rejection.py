@@ -22,4 +22,4 @@ def prediction_rejection_ratio(scores: np.ndarray, quality: np.ndarray, most_rej
     if steps < 2 or np.ptp(quality) == 0:
         return math.nan
     area, oracle = (kept_quality(order, quality)[-steps:].mean() for order in (scores, -quality))
-    return float((area - quality.mean()) / (oracle - quality.mean()))
+    return round(float((area - quality.mean()) / (oracle - quality.mean())), 12) + 0.0  # Chance is exactly 0.

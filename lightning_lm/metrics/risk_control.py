@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 _GRID = 50
+_QUANTILES = np.array([0.1, 0.5, 0.9])
 
 
 class Rows(NamedTuple):
@@ -46,10 +47,14 @@ def safe_threshold(planning: Rows, testing: Rows, risk: float, confidence: float
 
 def _first_to_test(grid: np.ndarray, planning: Rows, tested: int, risk: float, confidence: float) -> int:
     """Return the place of the threshold that is likeliest to pass. A stricter one may accept too few to."""
-    from scipy.stats import betabinom, binom
+    from scipy.stats import beta, betabinom, binom
 
     accepted, wrong = planning.counts(grid)
-    expected = accepted * tested // len(planning.scores)
+    if not wrong.any():  # Nothing speaks against accepting all, which has the most rows to pass with.
+        return len(grid) - 1
+    # How many of the test's rows a threshold will accept is itself uncertain.
+    shares = beta.ppf(_QUANTILES[:, None], accepted + 0.5, len(planning.scores) - accepted + 0.5)
+    expected = np.where(np.isinf(grid), tested, np.floor(shares * tested))
     allowed = binom.ppf(1 - confidence, expected, risk) - 1  # The most wrong answers that would pass.
     chances = betabinom.cdf(allowed, np.maximum(expected, 1), wrong + 0.5, accepted - wrong + 0.5)
-    return int(chances.argmax())
+    return int(chances.mean(0).argmax())

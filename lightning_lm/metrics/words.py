@@ -4,6 +4,7 @@ It departs from NLTK for scripts that put no spaces between words, where each ch
 tokenizer for Chinese.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -16,6 +17,8 @@ from lightning_lm.errors import UserError
 _UNSPACED_CHARACTER = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Line_Break=Complex_Context}\u30fc]\p{M}*"
 )
+# An opening quotation mark, or a French or Italian elision.
+_OPEN_ENDING = regex.compile(r"""\s["']$|\b(l|d|qu|dell|all|nell)['’]$""", regex.IGNORECASE)
 _CACHED_TEXTS = 2**12
 
 
@@ -27,6 +30,19 @@ def split_words(text: str) -> list[str]:
 def is_unspaced(text: str) -> bool:
     """Return whether a text has a character of a script that puts no spaces between words."""
     return bool(_UNSPACED_CHARACTER.search(text))
+
+
+def space_between(prompt: str, answer: str) -> str:
+    """Return what a writer would put between the two: a space, but not in Chinese or Thai, or after a bracket or $."""
+    last = prompt[-1:] or " "
+    is_wide_mark = unicodedata.east_asian_width(last) in "FW" and unicodedata.category(last).startswith("P")
+    if is_wide_mark or unicodedata.category(last) in ("Ps", "Pi") or _OPEN_ENDING.search(prompt[-8:]):
+        return ""
+    if unicodedata.category(last) == "Sc" and answer[:1].isdigit():
+        return ""
+    if is_unspaced(answer[:1]):
+        return "" if is_unspaced(prompt) else " "
+    return "" if is_unspaced(last) and " " not in prompt else " "
 
 
 def with_spaced_characters(text: str) -> str:

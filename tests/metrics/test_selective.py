@@ -29,6 +29,14 @@ def test_learn_then_test_has_its_known_answers():
         assert safe_threshold(planning, testing, 0.1, 0.95) == expected
 
 
+@pytest.mark.parametrize("count", [38, 45, 60, 100])
+def test_enough_answers_of_which_none_is_wrong_always_pass(count):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        planning, testing = (Rows(rng.random(size), np.zeros(size, bool)) for size in (count // 4, count - count // 4))
+        assert safe_threshold(planning, testing, 0.1, 0.95) == np.inf
+
+
 # The share of wrong answers among those with a uniform score up to t, and its density.
 WORLDS = {
     "the score tells": (lambda t: 0.3 * t**2, lambda s: 0.9 * s**2, 0.5),

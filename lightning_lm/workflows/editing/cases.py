@@ -1,7 +1,5 @@
 """Records as tokens, and the seeded draws that make a batch of them."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -14,12 +12,9 @@ from torch import Tensor
 from lightning_lm.data import tokenizers
 from lightning_lm.data.choosing import first_of_each, text_hashes, text_ranks
 from lightning_lm.errors import UserError
-from lightning_lm.metrics.words import is_unspaced
+from lightning_lm.metrics.words import space_between
 from lightning_lm.randomness import numpy_rng
 from lightning_lm.workflows.editing.records import Record
-
-# An opening quotation mark, or a French or Italian elision.
-_OPEN_ENDING = re.compile(r"""\s["']$|\b(l|d|qu|dell|all|nell)['’]$""", re.IGNORECASE)
 
 
 class Item(NamedTuple):
@@ -86,7 +81,7 @@ class Encoder:
 
     def item(self, prompt: str, answer: str, place: str) -> Item:
         """Return the tokens of a prompt and its answer. With no answer, the next token alone is compared."""
-        joined = _space_between(prompt, answer) + answer
+        joined = space_between(prompt, answer) + answer
         read, alone, whole = tokenizers.encode(self.tokenizer, [prompt, answer, prompt + joined])
         if self.encoder_decoder:
             end = [self.tokenizer.eos_token_id]
@@ -130,19 +125,6 @@ class Encoder:
         """Return a record's prompt with its true answer, and the same text with all its tokens scored."""
         item = self.item(record.prompt, record.truth or record.target, record.place)
         return item, item if self.encoder_decoder else Item(item.prompt[:1], item.prompt[1:] + item.answer)
-
-
-def _space_between(prompt: str, answer: str) -> str:
-    """Return what a writer would put between the two: a space, but not in Chinese or Thai, or after a bracket or $."""
-    last = prompt[-1:] or " "
-    is_wide_mark = unicodedata.east_asian_width(last) in "FW" and unicodedata.category(last).startswith("P")
-    if is_wide_mark or unicodedata.category(last) in ("Ps", "Pi") or _OPEN_ENDING.search(prompt[-8:]):
-        return ""
-    if unicodedata.category(last) == "Sc" and answer[:1].isdigit():
-        return ""
-    if is_unspaced(answer[:1]):
-        return "" if is_unspaced(prompt) else " "
-    return "" if is_unspaced(last) and " " not in prompt else " "
 
 
 def _with_unjudged_spares(cases: list[Case]) -> list[Case]:

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import sys
@@ -11,8 +12,9 @@ import lightning_lm
 from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, RunFolder, Sampling, UserError, load_model
 from lightning_lm.callbacks import Checkpointer, RunRecorder
 from lightning_lm.workflows.distance_head.decisions import deferral, report
-from lightning_lm.workflows.distance_head.decisions.answers import BASELINES, POOLINGS
+from lightning_lm.workflows.distance_head.decisions.answers import BASELINES, POOLINGS, given_answer
 from lightning_lm.workflows.distance_head.decisions.calibration import require_calibratable
+from lightning_lm.workflows.distance_head.decisions.prompt_files import Asked
 from lightning_lm.workflows.distance_head.decisions.selective import selective_metrics
 from tests import running
 
@@ -118,6 +120,27 @@ def test_an_answers_scores_are_those_of_plain_transformers_and_of_an_attached_pr
     assert given["probe_sum"] == pytest.approx(sum(one["score"] for one in by_token), abs=1e-4)
 
 
+@pytest.mark.parametrize(("prompt", "answer"), [("it costs $", "5"), ('he said "', "no"), ("a list", ", or")])
+def test_a_given_answer_gets_no_space_where_a_writer_puts_none(prompt, answer, probe):
+    assert probe.tokenizer.decode(given_answer(probe.tokenizer, Asked(prompt, answer)).tokens) == answer
+
+
+def test_an_attached_probe_knows_where_the_prompt_ends_and_what_ends_a_row(probe, tiny):
+    model, prompts = load_model(pair(tiny)[0]), torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 20]])
+
+    def scores(**options):
+        with probe.attach(model) as attached:
+            output = model.generate(prompts, max_new_tokens=5, do_sample=False, pad_token_id=1, **options)
+        return output[:, 5:], attached.token_scores(output)
+
+    written, plain = scores()
+    assert "generate" not in vars(model) and written[0, 0] not in written[1]
+    torch.testing.assert_close(scores(prefill_chunk_size=2)[1], plain, atol=1e-4, rtol=0)
+    end = int(written[0, 0])
+    for options in ({"eos_token_id": end}, {"stopping_criteria": [lambda ids, _: ids[:, -1] == end]}):
+        assert scores(**options)[1].isnan().tolist() == [[False, True, True, True, True], [False] * 5]
+
+
 def test_another_model_or_layer_and_a_beam_search_are_refused(probe, tiny):
     model = load_model(pair(tiny)[0])
     with probe.attach(model) as attached:
@@ -126,7 +149,7 @@ def test_another_model_or_layer_and_a_beam_search_are_refused(probe, tiny):
         attached.token_scores(output)
     probe.attach(load_model(pair(tiny)[0], dtype="bfloat16"))
     model.transformer.h[0].mlp.c_proj.weight.data *= 1.2
-    for other in (model, load_model(pair(tiny)[1])):
+    for other in (model, copy.deepcopy(model).bfloat16(), load_model(pair(tiny)[1])):
         with pytest.raises(UserError, match=r"trained on the states of .* gives other ones"):
             probe.attach(other)
     del model.transformer.h[:]
@@ -143,14 +166,17 @@ def test_a_threshold_is_kept_with_the_run_and_its_export_and_is_applied(probe, c
     ]
     words = ["calibrate", "run", "--data", write_rows("judged.jsonl", judged + judged[:9]), "--answer-length", "3"]
     running.command(*words, "--risk", "0.3", "--score", "probe_mean")
-    assert "9 rows repeat an earlier prompt" in capsys.readouterr().err
+    assert "9 rows repeat a prompt" in capsys.readouterr().err
     running.command("export", "run", "--to", "export")
     found = lightning_lm.load("export").calibration
     assert found == lightning_lm.load("run").calibration and found.tested == 120 and 0.3 < found.accepted / 120 < 0.75
-    running.command("score", "export", "judged.jsonl", "--to", "scored", "--output", "rows.jsonl")
+    running.command("score", "export", "judged.jsonl", "--to", "same", "--no-large")
+    assert "answers/wrong_share" not in RunFolder("same").summary()
+    write_rows("other.jsonl", judged[:-1])
+    running.command("score", "export", "other.jsonl", "--to", "scored", "--output", "rows.jsonl")
     scored, summary = RunFolder("scored").table("scored_answers"), RunFolder("scored").summary()
-    assert [row["accepted"] for row in scored[:160]] == [row["probe_mean"] <= found.threshold for row in rows]
-    assert summary["answers/count"] == 160 and summary["answers/wrong_share"] < 0.3 and summary["answers/prr"] > 0.9
+    assert [row["accepted"] for row in scored] == [row["probe_mean"] <= found.threshold for row in rows[:-1]]
+    assert summary["answers/count"] == 159 and summary["answers/wrong_share"] < 0.3 and summary["answers/prr"] > 0.9
     assert "The large model, with 0.0% right, is no better" in RunFolder("scored").report_file.read_text()
     for row in (min(scored, key=lambda row: row["score"]), max(scored, key=lambda row: row["score"])):
         capsys.readouterr()
@@ -164,7 +190,10 @@ def test_a_threshold_is_kept_with_the_run_and_its_export_and_is_applied(probe, c
 
     assert "needs at least 398 different prompts, and there are 160" in running.refusal(capsys, *words, "--risk=0.01")
     write_rows("judged.jsonl", [{"prompt": prompt, "reference": "no"} for prompt in prompts])
-    assert "No threshold on probe_mean" in running.refusal(capsys, *words, "--risk=0.3")
+    assert "The earlier threshold, for risk=0.3, still applies" in running.refusal(capsys, *words, "--risk=0.2")
+    both = [{"prompt": prompt, "answer": "a", "correct": correct} for prompt in prompts for correct in (True, False)]
+    write_rows("judged.jsonl", both)
+    assert "No threshold on probe_" in running.refusal(capsys, *words, "--risk=0.2")
     write_rows("judged.jsonl", [{"question": "a", "answer": "b"}])
     assert "call that reference" in running.refusal(capsys, *words, "--risk=0.3")
     assert lightning_lm.load("run").calibration == found

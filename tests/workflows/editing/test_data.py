@@ -13,9 +13,10 @@ from lightning_lm import EditingDataModule, EditingModule, UserError
 from lightning_lm.data.builtin.facts import facts
 from lightning_lm.data.cache import digest
 from lightning_lm.data.sources import resolve_source
+from lightning_lm.metrics.words import space_between
 from lightning_lm.runs.migrations import migrated_fingerprint
 from lightning_lm.settings import TRAIN_HASH
-from lightning_lm.workflows.editing.cases import Encoder, _space_between
+from lightning_lm.workflows.editing.cases import Encoder
 from lightning_lm.workflows.editing.records import Record, read_records
 from tests import running
 
@@ -267,7 +268,7 @@ def test_a_run_on_the_built_in_facts_of_the_first_release_has_todays_training_da
     ],
 )
 def test_a_target_is_spaced_as_a_writer_would(prompt, target, space):
-    assert _space_between(prompt, target) == space
+    assert space_between(prompt, target) == space
 
 
 def test_locality_answers_are_paired_or_refused():

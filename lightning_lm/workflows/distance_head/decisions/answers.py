@@ -3,6 +3,7 @@
 A higher score means less certain. All are of the answer's own tokens, from the raw logits.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from tqdm.auto import tqdm
 from lightning_lm.data import tokenizers
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.metrics.answers import answer_scores
+from lightning_lm.metrics.words import space_between
 from lightning_lm.models.completion import Completer, Prompt, completion, end_tokens
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.split_model import SplitModel
@@ -30,6 +32,7 @@ POOLINGS: dict[str, Callable[[np.ndarray], Any]] = {
 }
 BASELINES = ("sequence_probability", "perplexity", "mean_entropy", "length")
 _ANSWERS_AT_ONCE = 256
+_CLOSING_MARK = re.compile(r"[.,;:!?)\]](?!\d)")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,11 @@ def given_answer(tokenizer: Any, asked: Asked) -> Answer:
     if not (text := asked.answer) or not text.strip():
         raise UserError(f"{asked.place} has an empty answer, which has no token to score.")
     is_apart = text[0].isspace() or asked.prompt.rstrip(" ")[-1].isspace()
-    return Answer(text.strip(), tokenizers.encode_prompt(tokenizer, text if is_apart else f" {text}", asked.place))
+    if asked.prompt.endswith(" "):  # `prompt_tokens` has left it out.
+        space = "" if is_apart else " "
+    else:
+        space = "" if is_apart or _CLOSING_MARK.match(text) else space_between(asked.prompt, text)
+    return Answer(text.strip(), tokenizers.encode_prompt(tokenizer, space + text, asked.place))
 
 
 def require_room(asked: Asked, prompt: Sequence[int], length: int, context: int | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from lightning_lm.data.cache import digest
 from lightning_lm.errors import UserError, require_choice, require_known_format
 from lightning_lm.files import write_json
 from lightning_lm.metrics.risk_control import Rows, fewest_accepted, safe_threshold
@@ -32,6 +33,7 @@ class Calibration:
     confidence: float
     answering: Answering | None  # None if the answers were given.
     probe: str  # A hash of the weights that gave the scores.
+    prompts: str  # A hash of those that it was found on.
     tested: int
     accepted: int
     wrong: int
@@ -110,15 +112,19 @@ def calibrated(
     if threshold is None:
         raise UserError(_why_none(testing, score, risk, confidence))
     accepted, wrong = testing.counts(np.array([threshold]))
-    return Calibration(score, threshold, risk, confidence, answering, probe, len(rest), int(accepted[0]), int(wrong[0]))
+    counts = len(rest), int(accepted[0]), int(wrong[0])
+    return Calibration(score, threshold, risk, confidence, answering, probe, prompts_hash(rows), *counts)
+
+
+def prompts_hash(rows: Sequence[Row]) -> str:
+    return digest(sorted({row["prompt"].strip() for row in rows}))
 
 
 def _why_none(testing: Rows, score: str, risk: float, confidence: float) -> str:
     surest: Any = np.quantile(testing.scores, [0.2], method="lower")
     (accepted,), (wrong,) = testing.counts(surest)
     return (
-        f"No threshold on {score} can be shown to meet risk={risk:g} at confidence={confidence:g}, so none is stored. "
+        f"No threshold on {score} can be shown to meet risk={risk:g} at confidence={confidence:g}. "
         f"Of {len(testing.wrong):,} tested answers {testing.wrong.mean():.0%} are wrong, and of the surest "
-        f"{accepted:,} still {wrong / accepted:.0%}. Raise the risk, give more prompts, or try the score "
-        "sequence_probability."
+        f"{accepted:,} still {wrong / accepted:.0%}. Raise the risk, give more prompts, or try another score."
     )

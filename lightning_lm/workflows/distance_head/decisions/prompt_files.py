@@ -38,7 +38,8 @@ def holds_answers(source: Source) -> bool:
         _, first = next(read_rows(source, _PROMPT, Counter()))
     except UserError:  # It is plain text, or has no such column.
         return False
-    return "text" not in first and not first.keys().isdisjoint({"answer", "answers", *_REFERENCE})
+    has_answers = "text" not in first and not first.keys().isdisjoint({"answer", "answers"})
+    return has_answers or not first.keys().isdisjoint(_REFERENCE)
 
 
 def read_prompts(source: Source) -> tuple[list[Asked], list[str]]:
@@ -72,8 +73,11 @@ def _asked(place: str, row: Mapping[str, Any]) -> Asked:
             raise UserError(
                 f"{place} has the column {name!r}, which no model would be shown. Write it into the prompt."
             )
-    if not _is_blank(row.get("answers")):
-        raise UserError(f"{place} has the column 'answers'. Call it reference if they are the right ones, else answer.")
+    for name in ("answers", "response", "completion", "output", "prediction"):
+        if answer is None and not _is_blank(row.get(name)):
+            raise UserError(
+                f"{place} has the column {name!r}. Call it answer to score it, or reference if it is right."
+            )
     listed = unpacked_list(_one_of(row, _REFERENCE, place))
     references = [] if listed is None else listed if isinstance(listed, list) else [listed]
     verdict = _one_of(row, ("correct",), place)
