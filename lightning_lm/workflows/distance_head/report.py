@@ -63,8 +63,8 @@ def deferral_section(runs: Sequence[LoadedRun]) -> Section | None:
     ]
     table = Table(["Set", *orders], rows, "Nats a token that are saved by deferring a fifth of the tokens.")
     blocks = [plots.deferral(_series(runs[0])["deferral"]) if len(runs) == 1 else None, table if groups else None]
-    finding = " ".join(_saving_claim(runs[0].final, group) for group in groups) if len(runs) == 1 else None
-    return Section("Deferral", blocks, finding or None) if any(blocks) else None
+    finding = " ".join(_saving_claims(runs[0].final, groups)) if len(runs) == 1 and groups else None
+    return Section("Deferral", blocks, finding) if any(blocks) else None
 
 
 def leading_section(runs: Sequence[LoadedRun]) -> Section | None:
@@ -79,20 +79,25 @@ def second_section(runs: Sequence[LoadedRun]) -> Section | None:
 SECTIONS = (answers_section, leading_section, second_section, tokens_section)
 
 
-def _saving_claim(final: Mapping[str, float], group: str) -> str:
-    def of(suffix: str) -> float | None:
-        return final.get(f"{group}/deferral_saving{suffix}")
-
-    if final.get(f"{group}/deferral_saving_all_low", final[f"{group}/deferral_saving_all"]) <= 0:
-        return f"On {group} the large model is no better than the small one: it saves {of('_all'):z.3f} nats a token."
-    rival = max(("entropy_only", "chance"), key=lambda name: final[f"{group}/deferral_saving_{name}"])
-    low, high = of("_margin_low"), of("_margin_high")
-    span = "too few documents for an interval" if low is None else f"95% interval {low:z.3f} to {high:z.3f}"
-    return (
-        f"On {group}, deferring a fifth of the tokens by the probe saves {of(''):z.3f} nats a token, which "
-        f"{'beats' if (low or 0) > 0 else 'does not beat'} {NAMES[rival]} ({of(f'_{rival}'):z.3f}): the difference is "
-        f"{of('_margin'):+.3f} ({span})."
-    )
+def _saving_claims(final: Mapping[str, float], groups: Sequence[str]) -> Iterator[str]:
+    """Yield the first set's figures, and a verdict on each of the others."""
+    for group in groups:
+        stem = f"{group}/deferral_saving"
+        own = {name.removeprefix(stem): value for name, value in final.items() if name.startswith(stem)}
+        rival = "entropy_only" if own["_entropy_only"] >= own["_chance"] else "chance"
+        verdict = f"{'beats' if own.get('_margin_low', 0) > 0 else 'does not beat'} {NAMES[rival]}"
+        if own.get("_all_low", own["_all"]) <= 0:
+            yield f"On {group} the large model is no better ({own['_all']:+.3f} nats a token saved)."
+        elif group != groups[0]:
+            yield f"On {group} the probe {verdict}."
+        else:
+            span = "too few documents for an interval"
+            if "_margin_low" in own:
+                span = f"95% interval {own['_margin_low']:z.3f} to {own['_margin_high']:z.3f}"
+            yield (
+                f"On {group}, deferring a fifth of the tokens by the probe saves {own['']:z.3f} nats a token, which "
+                f"{verdict} ({own[f'_{rival}']:z.3f}): the difference is {own['_margin']:+.3f} ({span})."
+            )
 
 
 def _measured_sets(runs: Sequence[LoadedRun]) -> list[tuple[str, str]]:

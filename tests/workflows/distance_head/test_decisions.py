@@ -11,6 +11,7 @@ import torch
 import lightning_lm
 from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, RunFolder, Sampling, UserError, load_model
 from lightning_lm.callbacks import Checkpointer, RunRecorder
+from lightning_lm.report import write_report
 from lightning_lm.workflows.distance_head.decisions import deferral, report
 from lightning_lm.workflows.distance_head.decisions.answers import BASELINES, POOLINGS, given_answer
 from lightning_lm.workflows.distance_head.decisions.calibration import require_calibratable
@@ -43,6 +44,18 @@ def probe(trained):
 def write_rows(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return name
+
+
+def test_a_residual_probe_starts_as_its_baseline_and_a_run_for_deferral_is_about_the_saving(trained, tiny):
+    data = DistanceHeadDataModule(tiny.text, *pair(tiny), layers=[1], block_size=40, max_tokens=900, val_share=0.4)
+    (untrained,) = running.trainer().validate(DistanceHeadModule("loss_saved", residual=True), data, verbose=False)
+    assert untrained["val/r2"] == pytest.approx(untrained["val/r2_entropy_and_token"])
+    summary = RunFolder(trained).summary()
+    assert summary["val/r2"] != summary["val/r2_entropy_and_token"] == pytest.approx(untrained["val/r2"], abs=1e-5)
+    finding = write_report([RunFolder(trained)], Path("page.html"), sections=DistanceHeadModule.report_sections).finding
+    assert finding.startswith(("On val, deferring a fifth", "On val the large model is no better"))
+    with pytest.raises(UserError, match="residual"):
+        DistanceHeadModule.from_run(trained, residual=False)
 
 
 def test_a_share_of_0_gives_the_small_models_text_and_1_the_large_ones(probe, tiny):
