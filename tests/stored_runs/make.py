@@ -64,6 +64,9 @@ def make(target):
     lightning_lm.audit(
         "runs/memorization", sentences[:6], "audited", control=sentences[6:12], prefix_length=8, suffix_length=8
     )
+    judged = [{"prompt": row["prompt"], "answer": row["target_new"], "correct": True} for row in facts()[:80:4]]
+    Path("judged.jsonl").write_text("".join(json.dumps(row) + "\n" for row in judged))
+    lightning_lm.calibrate("runs/distance_head", "judged.jsonl", risk=0.5)
     # Pages and plots are made anew from what is stored.
     unused = shutil.ignore_patterns("report.html", "plots", "tmp*", "prose.txt", "sharded.yaml", "*.lock")
     shutil.copytree(".", target, ignore=unused)

@@ -41,3 +41,10 @@ def test_a_stored_edited_model_takes_another_batch(folder):
     assert found["earlier/edits"] == stored["edit/edits"]
     assert found["earlier/efficacy_before"] == stored["edit/efficacy"]
     assert found["edit/text_loss_before"] == pytest.approx(stored["edit/text_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/runs/*/calibration.json")), ids=lambda file: file.parts[-4])
+def test_a_stored_threshold_applies(file):
+    shutil.copytree(file.parents[2], ".", dirs_exist_ok=True)
+    probe = load("runs/distance_head")
+    assert probe.calibration.risk == 0.5 and probe.score_answers("a", "b")[0]["accepted"]

@@ -20,6 +20,7 @@ model:
     train_lm_head: false
     append_entropy: true
     append_top_token: false
+    residual: false
     learning_rate: 0.02
     weight_decay: 0.01
     betas:

@@ -70,6 +70,8 @@ data:
     caption_length: null
     block_size: null
     vocab_size: 1024
+    question_column: question
+    answer_column: answer
     val: null
     test: null
     predict: null
@@ -105,6 +107,7 @@ trainer:
       tokenizer: null
       seed: 0
       clip: null
+      encoder: null
   - class_path: lightning_lm.callbacks.EMA
     init_args:
       decay: 0.999

@@ -105,6 +105,7 @@ trainer:
       tokenizer: null
       seed: 0
       clip: null
+      encoder: null
   - class_path: lightning_lm.callbacks.EMA
     init_args:
       decay: 0.999
