@@ -3,10 +3,12 @@
 python -m benchmarks.fashion_mnist tables DIR         # then fit with --data.train DIR/train.parquet
 python -m benchmarks.fashion_mnist judge RUN [--grid fashion.png]
 python -m benchmarks.fashion_mnist random MODEL DIR   # a model of the same shape with random weights, to start from
+python -m benchmarks.fashion_mnist skill RUN          # what a pretrained start has kept of its skill with text
 """
 
 import argparse
 import gzip
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from sklearn.neural_network import MLPClassifier
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lightning_lm
+from benchmarks.harness import SHARED_DATA
 from lightning_lm.data.images import as_picture, png_bytes, write_grid
 
 FILES = Path("/usr/share/datasets/fashion-mnist")
@@ -35,6 +38,17 @@ def tables(folder):
         images, labels = read(part)
         columns = {"image": [png_bytes(as_picture(image)) for image in images], "label": labels.tolist()}
         pq.write_table(pa.table(columns), folder / f"{name}.parquet")
+
+
+def skill(run):
+    """Print a causal start's next-token loss on 4,096 tokens of WikiText's test file, before and after its run."""
+    module, text = lightning_lm.load(run), (SHARED_DATA / "wikitext2_test.txt").read_text("utf-8")[:40_000]
+    rows = torch.tensor(module.tokenizer(text)["input_ids"][:4096]).view(-1, 128)
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        module.export(Path(scratch, "export"))
+        for label, name in {"Before": module.hparams["pretrained"], "After": Path(scratch, "export")}.items():
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            print(f"{label}: {np.mean([model(batch, labels=batch).loss for batch in rows.split(8)]):.2f} nats a token")
 
 
 def judge(run, captions, drawings, grid):
@@ -62,6 +76,8 @@ if __name__ == "__main__":
     jobs = parser.add_subparsers(required=True)
     (own := jobs.add_parser("tables")).set_defaults(job=tables)
     own.add_argument("folder", type=Path)
+    (own := jobs.add_parser("skill")).set_defaults(job=skill)
+    own.add_argument("run", type=Path)
     (own := jobs.add_parser("judge")).set_defaults(job=judge)
     own.add_argument("run", type=Path)
     own.add_argument("--captions", type=int, default=2000)

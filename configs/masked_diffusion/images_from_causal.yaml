@@ -1,10 +1,11 @@
-# Pythia-70m learns to draw and caption Fashion-MNIST (downloads both; about ten minutes on two cores)
+# Pythia-70m learns with LoRA to draw and caption Fashion-MNIST (downloads both; about five minutes on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:
     pretrained: EleutherAI/pythia-70m
     diffusion_block: 4
-    learning_rate: 0.0002
+    method: lora
+    learning_rate: 0.002
     schedule: linear
     warmup_steps: 20
     text_weight: 8.0
