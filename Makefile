@@ -26,6 +26,7 @@ test-slurm: install
 
 bench: install
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m pip install --quiet --no-deps litgpt==0.5.13  # Its pins contradict transformers', and its model needs none of them.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install

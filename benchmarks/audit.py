@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 from benchmarks import harness
+from benchmarks.flops import counted_flops
 from lightning_lm import Pretrained
 from lightning_lm.evaluation.audit.documents import Document
 from lightning_lm.evaluation.audit.reader import CausalReader
 from lightning_lm.evaluation.audit.windows import Shape, Windowing
 
 EXTRACTION = harness.SHARED_DATA / "extraction"
-BATCH_SIZES = (64, 128, 256)
+BATCH_SIZES = (128, 256)
 
 
 def benchmark_rows(count=None):
@@ -62,11 +63,10 @@ def same_flags(found, expected):
 
 if __name__ == "__main__":
     sizes = {"model": ("EleutherAI/pythia-70m", "EleutherAI/pythia-1.4b"), "articles": (16, 500)}
-    options = harness.options(harness.parser(__doc__, turns=3), **sizes)
-    seconds = {
-        size: harness.in_own_process(partial(harness.measure, partial(theirs, options, size))).seconds
+    options = harness.options(harness.parser(__doc__, turns=1), **sizes)
+    peers = [
+        harness.Baseline(f"generate, batch size {size}", partial(theirs, options, size), "transformers")
         for size in BATCH_SIZES
-    }
-    print("generate's seconds by batch size:", seconds)
-    baseline = partial(theirs, options, min(seconds, key=seconds.get))
-    harness.compare("audit", "batched generate", partial(ours, options), baseline, same_flags, options.turns)
+    ]
+    mine = partial(ours, options)
+    harness.compare("audit", mine, peers, same_flags, options, partial(counted_flops, mine))

@@ -44,8 +44,8 @@ def timed(options, cache):
 def with_and_without_cache(options):
     (cached, found), (plain, expected) = (harness.in_own_process(partial(timed, options, on)) for on in (True, False))
     assert found == expected
-    print(f"block_sampling: {plain / cached:.2f}× as fast as with no cache ({cached:.1f} s against {plain:.1f} s)")
-    harness.record("block_sampling", {"speedup": round(plain / cached, 2), "baseline": "the same with no cache"})
+    mine, other = (harness.Measurement(seconds, 0, None) for seconds in (cached, plain))
+    harness.record("block_sampling", mine, other, "the same with no cache", None)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import harness
+from benchmarks.flops import counted_flops
 from lightning_lm.models.loss import chunked_cross_entropy
 from lightning_lm.workflows.masked_diffusion.denoiser import Denoiser
 from lightning_lm.workflows.masked_diffusion.dit import DiT, DiTShape
@@ -104,12 +105,12 @@ def same_law(mine, other):
 
 def main():
     sizes = {"layers": (4, 12), "width": (256, 768), "length": (128, 1024), "batch": (8, 8), "steps": (128, 1024)}
-    options = harness.options(harness.parser(__doc__), **sizes)
-    sides = [partial(training, options, loss) for loss in (our_loss, plain_loss)]
-    harness.compare("diffusion_training", "the plain method", *sides, same_losses, options.turns)
-    # One turn: the plain method takes minutes.
-    sides = [partial(sampling, options, method) for method in (our_samples, plain_samples)]
-    harness.compare("diffusion_sampling", "the plain method", *sides, same_law, turns=1)
+    options = harness.options(harness.parser(__doc__, turns=1), **sizes)
+    mine = partial(training, options, our_loss)
+    plain = [harness.Baseline("logits at every position", partial(training, options, plain_loss))]
+    harness.compare("diffusion_training", mine, plain, same_losses, options, partial(counted_flops, mine))
+    plain = [harness.Baseline("a call at every step that changed something", partial(sampling, options, plain_samples))]
+    harness.compare("diffusion_sampling", partial(sampling, options, our_samples), plain, same_law, options)
 
 
 if __name__ == "__main__":

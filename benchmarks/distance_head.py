@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import harness
+from benchmarks.flops import counted_flops
 from lightning_lm import DistanceHeadDataModule, DistanceHeadModule, import_shards
 from lightning_lm.data.builtin.catalog import python_docs
 from lightning_lm.data.sampler import BatchPlan
@@ -85,9 +86,10 @@ def plain(folder, options):
 
 
 if __name__ == "__main__":
-    options = harness.options(harness.parser(__doc__, turns=1), documents=(8, 64))
+    options = harness.options(harness.parser(__doc__, turns=1), documents=(3, 64))
     with tempfile.TemporaryDirectory() as scratch:
         harness.in_own_process(partial(save_states, Path(scratch), options.documents))
-        sides = (partial(side, Path(scratch), options) for side in (ours, plain))
+        mine, other = (partial(side, Path(scratch), options) for side in (ours, plain))
         check = partial(torch.testing.assert_close, rtol=0, atol=1e-4)
-        harness.compare("distance_head", "targets recomputed each epoch", *sides, check, options.turns)
+        baselines = [harness.Baseline("targets recomputed each epoch", other)]
+        harness.compare("distance_head", mine, baselines, check, options, partial(counted_flops, mine))

@@ -11,6 +11,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from benchmarks import harness
+from benchmarks.flops import counted_flops
 from lightning_lm import EditingDataModule, EditingModule
 from lightning_lm.models.batching import right_padded
 from lightning_lm.workflows.editing.low_rank import Factors
@@ -81,9 +82,10 @@ def plain_edit(module, case):
 
 
 if __name__ == "__main__":
-    arguments = harness.parser(__doc__, turns=2)
+    arguments = harness.parser(__doc__, turns=1)
     arguments.add_argument("--edits", default="builtin:facts", help="any source of edits")
-    options = harness.options(arguments, model=("distilbert/distilgpt2", "openai-community/gpt2-large"), steps=(3, 20))
-    sides = (partial(training, options, backward) for backward in (ours, plain))
+    options = harness.options(arguments, model=("distilbert/distilgpt2", "openai-community/gpt2-large"), steps=(2, 20))
+    mine, other = (partial(training, options, backward) for backward in (ours, plain))
     check = partial(torch.testing.assert_close, rtol=1e-3, atol=0)
-    harness.compare("editing", "one edit at a time", *sides, check, options.turns)
+    baselines = [harness.Baseline("one edit at a time", other)]
+    harness.compare("editing", mine, baselines, check, options, partial(counted_flops, mine))

@@ -9,16 +9,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from lm_eval.models.huggingface import HFLM
 
 from benchmarks import harness
+from benchmarks.flops import planned_flops
 from benchmarks.local_tasks import responses, stock_results, write_tasks
 from lightning_lm import Pretrained, RunFolder
 from lightning_lm.evaluation.scorer import language_model_scorer
 from lightning_lm.evaluation.tasks.suite import Suite
 from lightning_lm.evaluation.tasks.task import TaskSettings
+from lightning_lm.models.likelihood import LikelihoodReader, Scores
+from lightning_lm.models.split_model import SplitModel
 
-BATCH_SIZES = {"cpu": (1, 4, 16, 32), "cuda": (16, 64, 256)}
+BATCH_SIZES = {"cpu": (1, 4, 16), "cuda": (16, 64, 256)}
 
 
 def ours(folder, options, tasks, shots, limit):
@@ -35,21 +39,30 @@ def ours(folder, options, tasks, shots, limit):
     return work
 
 
-def theirs(folder, options, tasks, shots, limit, batch_size, name=None):
-    model = HFLM(name or options.model, device=options.device, dtype="float32", batch_size=batch_size)
+def theirs(folder, options, tasks, shots, limit, batch_size):
+    model = HFLM(options.model, device=options.device, dtype="float32", batch_size=batch_size)
     return lambda: responses(stock_results(model, folder, tasks, num_fewshot=shots, limit=limit), tasks)
 
 
-def best_batch_size(folder, options, tasks, shots, limit, name=None):
-    def seconds(batch_size):
-        work = theirs(folder, options, tasks, shots, limit, batch_size, name)
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+def flops(folder, options, tasks, shots, limit):
+    """Return the useful FLOPs of the plans that we make for the tasks, which are not run."""
+    named, counts = Pretrained(options.model), []
+    model = named.load()
+    scorer = language_model_scorer(model, named.tokenizer())
 
-    trials = {size: round(seconds(size), 1) for size in BATCH_SIZES[options.device]}
-    print("The harness's seconds by batch size:", trials, flush=True)
-    return min(trials, key=trials.get)
+    def count(questions, label):
+        counts.append(planned_flops(model, LikelihoodReader(SplitModel(model)).plan(questions)))
+        return [Scores(*np.zeros((2, len(question.continuations)))) for question in questions]
+
+    scorer.loglikelihoods = torch.no_grad()(count)
+    suite = Suite(tasks, TaskSettings(str(folder), shots, limit))
+    suite.prepare(scorer)
+    suite.answers(scorer)
+    return sum(counts)
+
+
+def best_batch_size(options, side):
+    return harness.fastest("batch size", {size: partial(side, size) for size in BATCH_SIZES[options.device]})
 
 
 def agree(mine, other):
@@ -58,10 +71,9 @@ def agree(mine, other):
     np.testing.assert_allclose(np.concatenate(mine), np.concatenate(other), rtol=1e-3, atol=1e-2)
 
 
-def whole_commands(folder, options):
+def whole_commands(folder, options, size):
     """Start-up is timed too. The harness's command indexes all of its tasks, and ours only the folder."""
     name, limit = options.command_model, str(options.command_questions)
-    size = harness.in_own_process(partial(best_batch_size, folder, options, ["arc_easy"], 5, 8, name))
     mine = ["lightning_lm", "evaluate", name, "--include-path", folder, "--shots=5", "--to", folder / "ours"]
     other = ["lm_eval", "--model=hf", f"--model_args=pretrained={name},dtype=float32", "--include_path", folder]
     other += [
@@ -80,9 +92,10 @@ def whole_commands(folder, options):
         seconds.append(time.perf_counter() - start)
     results = json.loads(next((folder / "theirs").rglob("results*.json")).read_bytes())["results"]
     assert RunFolder(folder / "ours").summary()["arc_easy/acc"] == results["arc_easy"]["acc,none"]
-    baseline, speedup = f"lm_eval's command, batch size {size}", round(seconds[1] / seconds[0], 2)
-    print(f"evaluate_command: {speedup}× as fast as {baseline} ({seconds[0]:.1f} s against {seconds[1]:.1f} s)")
-    harness.record("evaluate_command", {"speedup": speedup, "baseline": baseline})
+    mine, other = (harness.Measurement(own, 0, None) for own in seconds)
+    options.model = name
+    least = harness.in_own_process(partial(flops, folder, options, ["arc_easy"], 5, int(limit))) / harness.peak(options)
+    harness.record("evaluate_command", mine, other, f"lm_eval's command, batch size {size}", "lm-eval", least)
 
 
 if __name__ == "__main__":
@@ -101,8 +114,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_tasks(folder := Path(scratch))
         for name, (tasks, shots, limit) in workloads.items():
-            best = harness.in_own_process(partial(best_batch_size, folder, options, tasks, shots, limit // 10))
+            best = best_batch_size(options, partial(theirs, folder, options, tasks, shots, limit // 10))
             work = folder, options, tasks, shots, limit
-            sides = partial(ours, *work), partial(theirs, *work, best)
-            harness.compare(name, f"lm-evaluation-harness, batch size {best}", *sides, agree, options.turns)
-        whole_commands(folder, options)
+            peers = [
+                harness.Baseline(f"lm-evaluation-harness, batch size {best}", partial(theirs, *work, best), "lm-eval")
+            ]
+            harness.compare(name, partial(ours, *work), peers, agree, options, partial(flops, *work))
+        whole_commands(folder, options, best)

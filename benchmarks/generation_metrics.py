@@ -12,6 +12,7 @@ import torch
 from transformers import GenerationConfig
 
 from benchmarks import harness
+from benchmarks.flops import counted_flops
 from lightning_lm import MemorizationModule
 from lightning_lm.evaluation.extraction.scoring import FIRST_TOKENS, Probe
 from lightning_lm.evaluation.extraction.sequences import ProbeSequence
@@ -127,7 +128,8 @@ def main():
             subprocess.run([sys.executable, "-m", "lightning_lm", *fit], check=True, capture_output=True)
         for name, (baseline, *metrics) in COMPARISONS.items():
             sides = [partial(side, run, options.device, *metrics) for side in (ours, partial(theirs, scratch))]
-            harness.compare(name, baseline, *sides, check, options.turns)
+            peers = [harness.Baseline(baseline, sides[1], "transformers")]
+            harness.compare(name, sides[0], peers, check, options, partial(counted_flops, sides[0]))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Times two ways of doing the same work: each in a process of its own, in turns, with their results checked equal."""
+"""Times several ways of doing the same work: each in a process of its own, in turns, with their results compared."""
 
 import argparse
 import importlib
+import importlib.metadata
 import json
 import multiprocessing
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,27 @@ import psutil
 import torch
 
 from benchmarks import RESULTS
+from benchmarks.flops import matmul_peak
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"  # Where the tests look for real data too.
 
 # A side sets itself up, untimed, and returns the work to time. The work returns plain values to compare.
 Side = Callable[[], Callable[[], Any]]
+
+
+class Baseline(NamedTuple):
+    """A real peer names the `package` that it comes from. An ablation of our own code has none."""
+
+    label: str
+    side: Side
+    package: str | None = None
+
+
+class Scaled(NamedTuple):
+    """What work returns if it has done only a sample: its result, and the seconds that the whole would take."""
+
+    result: Any
+    seconds: float
 
 
 class Measurement(NamedTuple):
@@ -57,30 +74,81 @@ def local_or_hub(name: str, hub: str) -> str:
 
 
 def trainer(options: argparse.Namespace, **settings: Any) -> L.Trainer:
-    """One that only trains."""
+    """Return a Trainer that only trains."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return L.Trainer(accelerator=options.device, devices=1, **quiet, **settings)
 
 
-def compare(name: str, baseline: str, ours: Side, theirs: Side, check: Callable[[Any, Any], None], turns: int) -> None:
-    """Print the ratios of the medians, and keep them in `results.json`."""
-    pairs = [[in_own_process(partial(measure, side)) for side in (ours, theirs)] for _ in range(turns)]
-    for mine, other in pairs:
-        check(mine.result, other.result)
-    seconds = [statistics.median(side.seconds for side in sides) for sides in zip(*pairs, strict=True)]
-    memory = [statistics.median(side.memory for side in sides) for sides in zip(*pairs, strict=True)]
-    figures = {"speedup": round(seconds[1] / seconds[0], 2), "memory_ratio": round(memory[0] / memory[1], 2)}
-    print(
-        f"{name}: {figures['speedup']}× as fast as {baseline} ({seconds[0]:.2f} s against {seconds[1]:.2f} s), in "
-        f"{figures['memory_ratio']} of the memory ({memory[0] / 1e6:.0f} MB against {memory[1] / 1e6:.0f} MB)",
-        flush=True,
-    )
-    record(name, {**figures, "baseline": baseline})
+def compare(
+    name: str,
+    ours: Side,
+    baselines: Sequence[Baseline],
+    check: Callable[[Any, Any], None],
+    options: argparse.Namespace,
+    flops: Callable[[], float] | None = None,
+) -> None:
+    """Time ours and each baseline in turns, and record the ratios of the medians to the fastest baseline's.
+
+    `flops` counts the work's useful FLOPs, in a process of its own.
+    """
+    turns, peaks = [], []
+    for turn in range(options.turns):
+        # Just before our first turn and just after our last, since a shared machine's speed drifts.
+        if flops and turn == 0:
+            peaks.append(peak(options))
+        turns.append([measured(ours)])
+        if flops and turn == options.turns - 1:
+            peaks.append(peak(options))
+        turns[-1] += [measured(baseline.side) for baseline in baselines]
+    for mine, *others in turns:
+        for other in others:
+            check(mine.result, other.result)
+    mine, *others = map(_medians, zip(*turns, strict=True))
+    for baseline, other in zip(baselines, others, strict=True):
+        print(f"  {baseline.label}: {other.seconds:.2f} s, {other.memory / 1e6:.0f} MB")
+    baseline, other = min(zip(baselines, others, strict=True), key=lambda pair: pair[1].seconds)
+    least = None
+    if flops:
+        print(f"  The matrix-product peak is {statistics.median(peaks) / 1e9:,.0f} GFLOP/s.")
+        least = in_own_process(flops) / statistics.median(peaks)
+    record(name, mine, other, baseline.label, baseline.package, least)
 
 
-def record(name: str, entry: dict[str, Any]) -> None:
+def peak(options: argparse.Namespace) -> float:
+    return in_own_process(partial(matmul_peak, options.device))
+
+
+def record(
+    name: str, mine: Measurement, other: Measurement, baseline: str, package: str | None, least: float | None = None
+) -> None:
+    """Print an entry, and keep it in `results.json`. A memory of 0 was not measured.
+
+    `least` is the time that the useful FLOPs would take at the peak, which bounds the speed-up.
+    """
+    entry = {
+        "baseline": baseline,
+        "peer": package and f"{package} {importlib.metadata.version(package)}",
+        "speedup": round(other.seconds / mine.seconds, 2),
+        "memory_ratio": round(mine.memory / other.memory, 2) if other.memory else None,
+        "share_of_peak": least and round(least / mine.seconds, 3),
+        "speedup_at_peak": least and round(other.seconds / least, 2),
+        "seconds": round(mine.seconds, 3),
+        "baseline_seconds": round(other.seconds, 3),
+    }
+    print(f"{name}: {json.dumps(entry)}", flush=True)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.write_text(json.dumps({**results, name: entry}, indent=2) + "\n")
+
+
+def fastest(what: str, sides: dict[Any, Side]) -> Any:
+    """Return the key of the side that takes the least time, as a peer's expert would find its best setting."""
+    seconds = {key: measured(side).seconds for key, side in sides.items()}
+    print(f"  Seconds by {what}:", {key: round(own, 1) for key, own in seconds.items()}, flush=True)
+    return min(seconds, key=seconds.__getitem__)
+
+
+def measured(side: Side) -> Measurement:
+    return in_own_process(partial(measure, side))
 
 
 def in_own_process(function: Callable[[], Any]) -> Any:
@@ -91,12 +159,6 @@ def in_own_process(function: Callable[[], Any]) -> Any:
         return pool.submit(function).result()
 
 
-def _own_memory(process: psutil.Process) -> int:
-    """Without the libraries' code, whose pages a forked process counts anew as it first runs them."""
-    memory = process.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
-
-
 def measure(side: Side) -> Measurement:
     process = psutil.Process()
     before = peak = _own_memory(process)
@@ -105,7 +167,7 @@ def measure(side: Side) -> Measurement:
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.01):
+        while not done.wait(0.02):
             peak = max(peak, _own_memory(process))
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -117,4 +179,17 @@ def measure(side: Side) -> Measurement:
     seconds = time.perf_counter() - start
     done.set()
     watcher.join()
+    if isinstance(result, Scaled):
+        result, seconds = result
     return Measurement(seconds, torch.cuda.max_memory_allocated() if on_gpu else max(peak - before, 1), result)
+
+
+def _medians(turns: Sequence[Measurement]) -> Measurement:
+    seconds, memory, _ = zip(*turns, strict=True)
+    return Measurement(statistics.median(seconds), statistics.median(memory), None)
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """Return its resident bytes without the libraries' code, which a forked process counts anew as it first runs it."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)

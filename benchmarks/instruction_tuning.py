@@ -1,12 +1,13 @@
-"""One epoch of LoRA on Dolly against TRL's SFTTrainer, with its defaults and tuned, in float32 at the same batch size.
+"""One epoch of LoRA on Dolly against TRL's SFTTrainer at its best, in float32.
 
-Both learn the answers alone, with the same LoRA. Loading and tokenizing are not timed. The two shuffle differently, so
-the check is that they read the same tokens and end at about the same loss on them.
+Both learn the answers alone, with the same LoRA and about as many tokens in a step. Loading and tokenizing are not
+timed. The two shuffle differently, so the check is that they read the same tokens at about the same loss.
 """
 
 import json
 import math
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from itertools import islice
@@ -18,13 +19,15 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks import harness
+from benchmarks.flops import useful_flops
 from lightning_lm import InstructionDataModule, InstructionTuningModule
 from lightning_lm.data.conversations.layouts import read_conversations
 from lightning_lm.data.sources import resolve_source
+from lightning_lm.models.unpadded import unpadded
 from lightning_lm.runs.pretrained import Pretrained
 
 RATE, MAX_LENGTH = 2e-5, 1024  # TRL's defaults.
-TUNED = {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"}
+TRIAL_STEPS = 3
 
 
 class MeanLoss(L.Callback):
@@ -35,7 +38,7 @@ class MeanLoss(L.Callback):
         self.totals = self.totals + pl_module.step_loss.totals
 
 
-def ours(file, options):
+def our_run(file, options):
     module = InstructionTuningModule(
         options.model, learning_rate=RATE, schedule="linear", betas=(0.9, 0.999), weight_decay=0
     )
@@ -46,6 +49,11 @@ def ours(file, options):
     data.trainer = trainer
     data.setup()
     module.build_for(data)
+    return module, data, trainer, mean
+
+
+def ours(file, options):
+    module, data, trainer, mean = our_run(file, options)
 
     def work():
         trainer.fit(module, data)
@@ -54,23 +62,64 @@ def ours(file, options):
     return work
 
 
-def trl(file, options, **tuning):
+def flops(file, options):
+    """Return the useful FLOPs. What a batch's conversations begin with alike counts once, as we read it."""
+    module, data, *_ = our_run(file, options)
+    reads, learned = [], 0
+    for batch in data.train_dataloader():
+        reads += [(1, position) for position in unpadded(batch).inputs["position_ids"][0].tolist()]
+        learned += int((batch["labels"] >= 0).sum())
+    return useful_flops(module.model.get_base_model(), reads, learned, training=True)
+
+
+def trl_choices(options):
+    """Return TRL's ways to spare padding. A packed row holds five of Dolly's conversations, on average."""
+    rows = max(1, options.batch // 5)
+    return {
+        "grouped by length": {
+            "per_device_train_batch_size": options.batch,
+            "train_sampling_strategy": "group_by_length",
+        },
+        "packed": {"per_device_train_batch_size": rows, "packing": True},
+    }
+
+
+def trl_trainer(file, options, choice):
     named = Pretrained(options.model)
     settings = SFTConfig(
         file.with_name("trl"),
-        per_device_train_batch_size=options.batch,
         num_train_epochs=1,
         bf16=False,
+        gradient_checkpointing=False,
         use_cpu=options.device == "cpu",
         save_strategy="no",
         disable_tqdm=True,
-        **tuning,
+        **trl_choices(options)[choice],
     )
     rows = Dataset.from_list([json.loads(line) for line in file.read_text().splitlines()])
     lora = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
-    trainer = SFTTrainer(
-        named.load(), settings, train_dataset=rows, processing_class=named.tokenizer(), peft_config=lora
-    )
+    return SFTTrainer(named.load(), settings, train_dataset=rows, processing_class=named.tokenizer(), peft_config=lora)
+
+
+def trl_trial(file, options, choice):
+    """Time a few passes from all over the epoch, and scale them to its positions, padding included."""
+    trainer = trl_trainer(file, options, choice)
+    batches = sorted(trainer.get_train_dataloader(), key=lambda batch: batch["input_ids"].numel())
+    stride = max(1, len(batches) // TRIAL_STEPS)
+    sample = batches[stride // 2 :: stride]
+    positions, sampled = (sum(batch["input_ids"].numel() for batch in own) for own in (batches, sample))
+
+    def work():
+        start = time.perf_counter()
+        for batch in sample:
+            trainer.compute_loss(trainer.model.train(), batch).backward()
+        return harness.Scaled(None, (time.perf_counter() - start) * positions / sampled)
+
+    return work
+
+
+def trl(file, options, choice):
+    trainer = trl_trainer(file, options, choice)
 
     def work():
         loss = trainer.train().training_loss
@@ -90,15 +139,13 @@ if __name__ == "__main__":
     dolly = harness.local_or_hub("dolly_train.jsonl", "hf:databricks/databricks-dolly-15k")
     arguments.add_argument("--dolly", default=dolly, help="any source of conversations")
     models = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    options = harness.options(arguments, model=models, rows=(32, 1024), batch=(8, 8))
+    options = harness.options(arguments, model=models, rows=(512, 2048), batch=(8, 8))
     conversations = islice(read_conversations(resolve_source(options.dolly, "train"), Counter()), options.rows)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "rows.jsonl"
         rows = [{"prompt": own.messages[:-1], "completion": own.messages[-1:]} for own in conversations]
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        for name, baseline, tuning in (
-            ("instruction_tuning", "TRL's SFTTrainer", {}),
-            ("instruction_tuning_tuned", "TRL's SFTTrainer, grouped by length and with no recomputation", TUNED),
-        ):
-            sides = partial(ours, file, options), partial(trl, file, options, **tuning)
-            harness.compare(name, baseline, *sides, check, options.turns)
+        work = file, options
+        best = harness.fastest("TRL's choice", {name: partial(trl_trial, *work, name) for name in trl_choices(options)})
+        peers = [harness.Baseline(f"TRL's SFTTrainer, {best}", partial(trl, *work, best), "trl")]
+        harness.compare("instruction_tuning_tuned", partial(ours, *work), peers, check, options, partial(flops, *work))

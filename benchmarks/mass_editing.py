@@ -50,4 +50,5 @@ if __name__ == "__main__":
         seconds, scores = harness.in_own_process(partial(measured, options, ours, method))
         print(f"{name}: {baseline / seconds:.1f}× as fast ({seconds:.1f} s), {scores}", flush=True)
         assert all(scores[score] >= expected[score] - tolerance for score in CONTESTS)
-        harness.record(name, {"speedup": round(baseline / seconds, 2), "baseline": "MEMIT as its paper runs it"})
+        mine, other = (harness.Measurement(own, 0, None) for own in (seconds, baseline))
+        harness.record(name, mine, other, "MEMIT as its paper runs it", None)

@@ -192,7 +192,7 @@ def continue_batch(
             if output.get("cache") is not remembered["cache"]:  # The model ignored it, and began another.
                 remembered = {}
         if not remembered:
-            states, output = model.states(**last(tokens.shape[1]) | encoder_inputs, use_cache=True)
+            states, output = model.last_states(1, **last(tokens.shape[1]) | encoder_inputs, use_cache=True)
         if step == 0 and (remembered := cache_argument(output)):
             if config.is_encoder_decoder:  # The encoder has read the prompt, with any virtual tokens before it.
                 remembered["encoder_outputs"] = (output.encoder_last_hidden_state,)

@@ -142,11 +142,12 @@ class LikelihoodReader:
         # Padding on the right is out of a causal model's sight, so rows without branches need no mask.
         tokens, _ = right_padded([[*row.context[shared:], *row.tree.tokens] for row in rows])
         starts = [len(row.context) - shared for row in rows]
-        inputs = {"input_ids": tokens}
+        inputs: dict[str, Any] = {"input_ids": tokens}
         if not all(row.tree.is_chain for row in rows):
             inputs |= self._tree_inputs(rows, starts, shared, tokens.shape[1])
         inputs = {name: value.to(self.device) for name, value in inputs.items()}
-        return self.model.states(**inputs, use_cache=bool(cached), **copied_for(cached, len(rows)))[0], starts
+        inputs |= {"use_cache": bool(cached), **copied_for(cached, len(rows))}
+        return self.model.last_states(tokens.shape[1] + 1 - min(starts), **inputs)[0], starts
 
     def _tree_inputs(self, rows: Sequence[Row], starts: list[int], shared: int, width: int) -> dict[str, Tensor]:
         allowed = np.tile(np.tri(width, shared + width, shared, dtype=bool), (len(rows), 1, 1))
@@ -174,7 +175,8 @@ class LikelihoodReader:
     def _cache_of(self, prefix: Tokens) -> dict[str, Any]:
         from lightning_lm.models.key_value_cache import cache_argument
 
-        return cache_argument(self.model.states(input_ids=right_padded([prefix])[0].to(self.device), use_cache=True)[1])
+        tokens = right_padded([prefix])[0].to(self.device)
+        return cache_argument(self.model.last_states(1, input_ids=tokens, use_cache=True)[1])
 
     def _read(self, rows: Sequence[Row], states: Tensor, starts: list[int]) -> list[Scores]:
         width = states.shape[1]
@@ -196,10 +198,11 @@ class LikelihoodReader:
     # What is tried once, since a wrapper may add tokens of its own, and a model may ignore a cache, mask or position.
 
     def _cache_changes_nothing(self) -> bool:
-        rows = [Row(0, [], [3, 1, 4, 1, *rest], PrefixTree([])) for rest in ([5, 9, 2], [6, 5, 3])]
+        rows = [Row(0, [], [3, 1, 4, 1, first], PrefixTree([rest])) for first, *rest in ([5, 9, 2, 7], [6, 5, 3, 7])]
         if not (cached := self._cache_of(rows[0].context[:4])):
             return False
-        return same_up_to_rounding(self._states(rows, 4, cached)[0], self._states(rows, 0, {})[0][:, 4:], self.model)
+        continued, alone = self._states(rows, 4, cached)[0], self._states(rows, 0, {})[0]
+        return same_up_to_rounding(continued, alone[:, 4:], self.model)
 
     def _mask_changes_nothing(self) -> bool:
         context, wanted = [3, 1, 4, 1], [5, 9, 2, 6]

@@ -85,7 +85,8 @@ def greedy_until_wrong(
 
     def read(batch: Sequence[int]) -> list[Tensor]:
         tokens = right_padded([sequences[index][:-1] for index in batch])[0].to(device_of(model.model))
-        rows = zip(batch, model.states(input_ids=tokens, use_cache=False)[0], strict=True)
+        count = tokens.shape[1] + 1 - min(starts[index] for index in batch)
+        rows = zip(batch, model.last_states(count, input_ids=tokens, use_cache=False)[0], strict=True)
         own = [states[starts[index] - 1 : len(sequences[index]) - 1] for index, states in rows]
         return [states.clone() if model.separable else greedy(states) for states in own]
 
@@ -126,7 +127,7 @@ def _score_batch(
     for row, sequence in zip(padded, sequences, strict=True):
         row[: len(sequence)] = sequence
     tokens = torch.from_numpy(padded).to(device_of(model.model))
-    states = model.states(input_ids=tokens[:, :-1], use_cache=False)[0]
+    states = model.last_states(tokens.shape[1] - min(firsts), input_ids=tokens[:, :-1], use_cache=False)[0]
     predicted = np.arange(1, padded.shape[1])
     real = torch.from_numpy((lows <= predicted) & (predicted < highs)).to(states.device)
     targets = tokens[:, 1:].to(states.device)[real][:, None]

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from lightning_lm.errors import UserError
 from lightning_lm.models.anatomy import virtual_tokens
 from lightning_lm.models.experts import without_router_logits
+from lightning_lm.models.last_block import last_mlp, only_at_end
 from lightning_lm.models.learned_tokens import LearnedTokens
 from lightning_lm.models.loss import Head, chunk_positions, chunked_cross_entropy
 from lightning_lm.models.mask_checks import without_padding_checks
@@ -34,6 +35,7 @@ class SplitModel:
         plain = type(self.linear) is nn.Linear and not self.linear.weight.is_meta
         with evaluating(model):
             self.separable = plain and call_gathered(model, self._head_gives_the_logits)
+            self._last_mlp = self._mlp_that_may_skip() if self.separable else None
 
     @property
     def head(self) -> Head:
@@ -59,6 +61,13 @@ class SplitModel:
             output = _forward(model, inputs)
         return caught[0][:, own].to(self.linear.weight.device), output
 
+    def last_states(self, count: int, **inputs: Any) -> tuple[Tensor, Any]:
+        """As `states` without gradients, where only each row's last `count` will be read. The others are not right."""
+        if self._last_mlp is None or count >= inputs["input_ids"].shape[1]:
+            return self.states(**inputs)
+        with only_at_end(self._last_mlp, count):
+            return self.states(**inputs)
+
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states) if self.separable else states.float()
 
@@ -82,6 +91,22 @@ class SplitModel:
             return self.cross_entropy(learned.states(self.states(**inputs)[0]), learned.targets)[0]
 
         return call_gathered(self.model, loss), learned.number
+
+    def _mlp_that_may_skip(self) -> nn.Module | None:
+        """Tried once, since a block may run several times, and an MLP may mix positions or take other arguments."""
+        mlp = last_mlp(self.model)
+        if mlp is None:
+            return None
+        inputs = {"input_ids": torch.tensor([[3, 1, 4, 1, 5]], device=device_of(self.model)), "use_cache": False}
+        calls: list[None] = []
+        with mlp.register_forward_hook(lambda *_: calls.append(None)):
+            expected = self.states(**inputs)[0][:, -2:]
+        try:
+            with only_at_end(mlp, 2):
+                found = self.states(**inputs)[0][:, -2:]
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return None
+        return mlp if len(calls) == 1 and same_up_to_rounding(found, expected, self) else None
 
     def _head_gives_the_logits(self) -> bool:
         planted: list[Tensor] = []

@@ -119,7 +119,7 @@ def test_a_small_budget_is_kept_and_changes_no_result(work, kind, free):
     free(2 * (allowed := unbounded.bytes // 2))
     with Peak(split.model) as bounded:
         found = work(split)
-    assert allowed / 8 < bounded.bytes < allowed
+    assert allowed / 10 < bounded.bytes < allowed
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 

@@ -126,11 +126,14 @@ class Exam:
         counts = {"have fewer examples": sum(n < protocol.shots for n in self.shots), "are cut from the left": cut}
         self.notes = [f"MMLU: {n:,} prompts {what}, to fit {limit:,} tokens." for what, n in counts.items() if n]
 
-    def loglikelihoods(self, model: Any) -> np.ndarray:
-        """[questions, 4]. With several ranks, all call together."""
+    def requests(self) -> list[Question]:
+        """Return each prepared prompt with the four letters, in tokens."""
         letters = tuple(map(tuple, self._answers))
-        questions = [Question(tuple(prompt.tolist()), letters) for prompt in self._prompts]
-        scores = LanguageModelScorer(model, self._tokenizer).loglikelihoods(questions, "MMLU")
+        return [Question(tuple(prompt.tolist()), letters) for prompt in self._prompts]
+
+    def loglikelihoods(self, model: Any) -> np.ndarray:
+        """Return [questions, 4] of them. With several ranks, all call together."""
+        scores = LanguageModelScorer(model, self._tokenizer).loglikelihoods(self.requests(), "MMLU")
         return np.stack([one.log_p for one in scores])
 
     def correct(self, loglikelihoods: np.ndarray) -> np.ndarray:

@@ -44,12 +44,14 @@ from lightning_lm.models.split_model import (
 from lightning_lm.models.towers import outside_towers
 from lightning_lm.models.tuning import exports
 from lightning_lm.models.tuning.methods import WITHOUT_TOKEN_ROWS, Method, MethodName
+from lightning_lm.models.unpadded import reads_unpadded, unpadded
 from lightning_lm.ranks import stopping_point
 from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.lookup import find_checkpoint
 from lightning_lm.runs.pretrained import Pretrained
 from lightning_lm.settings import TRAIN_HASH, TRAINING_ROWS, plain
+from lightning_lm.torch_internals import works_as_cpu
 from lightning_lm.training.divergence import require_finite_results
 from lightning_lm.training.metrics_log import log_table
 from lightning_lm.training.module import BaseModule
@@ -151,6 +153,7 @@ class InstructionTuningModule(BaseModule):
         # The tokens that end a turn and whose rows need training. Stored weights come with their own.
         self._ends_to_train: list[int] | None = None
         self._losses_before: dict[str, float] = {}  # By a hash of the rows that each was measured on.
+        self._reads_unpadded: bool | None = None
         self.split: SplitModel
 
     @classmethod
@@ -315,8 +318,20 @@ class InstructionTuningModule(BaseModule):
         return batch["labels"] if self.base.kind == "seq2seq" else next_tokens(batch["labels"])
 
     def summed_loss(self, batch: ExampleBatch) -> tuple[Tensor, Tensor]:
-        inputs = seq2seq_inputs(self.model, batch) if self.base.kind == "seq2seq" else causal_inputs(self.model, batch)
-        return self.split.summed_loss(inputs, learned_tokens(batch, self._targets))
+        learned = learned_tokens(batch, self._targets)
+        if self.base.kind == "seq2seq":
+            return self.split.summed_loss(seq2seq_inputs(self.model, batch), learned)
+        if self._drops_padding() and len(learned.positions):
+            row = unpadded(batch)
+            return self.split.summed_loss(row.inputs, learned._replace(positions=row.places[learned.positions]))
+        return self.split.summed_loss(causal_inputs(self.model, batch), learned)
+
+    def _drops_padding(self) -> bool:
+        if self.hparams["compile"] or not getattr(self.data, "packs", False) or not works_as_cpu(self.device):
+            return False
+        if self._reads_unpadded is None:
+            self._reads_unpadded = reads_unpadded(self.split)
+        return self._reads_unpadded
 
     def on_train_start(self) -> None:
         super().on_train_start()

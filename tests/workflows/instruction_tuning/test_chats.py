@@ -54,7 +54,7 @@ def test_an_added_token_is_used_by_the_texts_and_a_marker_is_not(tiny, capsys):
 
 
 def test_lora_learns_to_stop_with_a_token_that_the_base_never_saw(tiny):
-    module = InstructionTuningModule(base_model(tiny), learning_rate=0.05, target_modules=["*_proj"])
+    module = InstructionTuningModule(base_model(tiny), learning_rate=0.02, target_modules=["*_proj"])
     trainer = fit(module, ROWS[:2], 40)
     assert trainer.callback_metrics["train/loss"] < 1
     assert module.generate("Ask 0", length=9, sampling=GREEDY) == ["Red"]
@@ -90,7 +90,7 @@ def test_a_run_keeps_its_date(tiny, monkeypatch):
 def test_a_template_from_a_file_teaches_calls_that_predict_returns(tiny):
     Path("tools.jinja").write_text(template(end="{{ eos_token }}"))
     calling = {"messages": [user("Ask"), answer("", call("f", {"a": 1}))], "tools": [{"name": "f"}]}
-    module = InstructionTuningModule(tiny.folder("llama"), "full", chat_template="tools.jinja", learning_rate=0.02)
+    module = InstructionTuningModule(tiny.folder("llama"), "full", chat_template="tools.jinja", learning_rate=0.01)
     fit(module, [calling], 50)
     data = InstructionDataModule(save([{"messages": []}, *[calling] * 19]), eval_batch_size=1)
     ((row,),) = running.trainer(limit_predict_batches=1).predict(module, data)
