@@ -28,8 +28,9 @@ from lightning_lm.training.run_end import has_finished
 
 
 class CheckpointPruner(L.Callback):
-    """Keeps the last n checkpoints, the best k and the milestones, beside a `Checkpointer` or a `ModelCheckpoint`.
+    """A callback that keeps the last n checkpoints, the best k and the milestones, and deletes the others.
 
+    It works beside a `Checkpointer` or a `ModelCheckpoint`.
     It deletes only what its own run's savers wrote: never another run's checkpoint, a copy, or one saved by hand.
     It also keeps what `best_checkpoint` would name, what a `ModelCheckpoint` tracks, what a link leads to, and
     anything damaged. Nothing is deleted until those that count as kept have passed their checksums.
@@ -38,7 +39,7 @@ class CheckpointPruner(L.Callback):
         keep_last: How many of the newest steps to keep.
         keep_best: How many of the best by `monitor` to keep as well.
         monitor: A validation metric. A checkpoint has a score only if its own step was validated.
-        mode: Whether lower or higher is better.
+        mode: Whether a lower or a higher `monitor` is better.
         keep_every_n_steps: Also keep the checkpoints at multiples of this many optimizer steps.
         milestones: Also keep the checkpoints at these optimizer steps.
         strip_finished: When the run has finished, take the optimizer's state out of the kept checkpoints. The run

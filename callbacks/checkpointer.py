@@ -42,7 +42,9 @@ class _UnfinishedSave(NamedTuple):
 
 
 class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
-    """Writes `step-<n>.ckpt` as asked, at the end of training, and before stopping for SIGTERM or Ctrl-C.
+    """A callback that saves checkpoints from which a run resumes exactly, and which a kill cannot spoil.
+
+    It writes `step-<n>.ckpt` as asked, at the end of training, and before stopping for SIGTERM or Ctrl-C.
 
     A step is saved once its logging and validation are over, and again only if a later validation of the same
     weights makes it the best. A signal alone cuts a validation short, and the resumed run does it again.
@@ -56,8 +58,8 @@ class Checkpointer(FindsLastCheckpoint, ModelCheckpoint):
         every_n_epochs: Save after every so many epochs.
         count: Save this many in all, spread evenly over the run.
         monitor: Also save whenever this validation metric is the best so far. The run then means its best checkpoint.
-        mode: Whether lower or higher is better.
-        dirpath: By default `checkpoints` in the Trainer's `default_root_dir`.
+        mode: Whether a lower or a higher `monitor` is better.
+        dirpath: The folder to save in. By default `checkpoints` in the Trainer's `default_root_dir`.
         background: Train on while a checkpoint is written, from a copy of the state in the CPU's memory. By default
             only under FSDP2, where each rank copies just its share.
     """

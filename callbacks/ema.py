@@ -23,7 +23,9 @@ _CASTS = (torch.float32, torch.bfloat16, torch.float16)  # Weights that were cas
 
 
 class EMA(L.Callback):
-    """After each optimizer step, average ← decay × average + (1 − decay) × weights, for the trainable parameters.
+    """A callback that keeps an exponential moving average of the weights, and evaluates with it.
+
+    After each optimizer step, average ← decay × average + (1 − decay) × weights, for the trainable parameters.
 
     Validation, test and prediction run on the average, in the hooks of other callbacks too, whatever their order.
     Then the training weights come back exactly. A full checkpoint's `state_dict` holds the training weights, and a
@@ -72,7 +74,7 @@ class EMA(L.Callback):
 
     @contextmanager
     def averaged(self, pl_module: L.LightningModule) -> Iterator[None]:
-        """Run the module on the average for a while, as for sampling or saving."""
+        """Put the averaged weights into the module for a `with` block, as for sampling or saving."""
         if (self._average or self._loaded) and not self._belongs_to(pl_module):
             raise UserError(
                 "This EMA is the average of other weights than the module has now. Load the checkpoint through the "

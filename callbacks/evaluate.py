@@ -22,8 +22,9 @@ STATE_FORMAT_VERSION = 1
 
 
 class Evaluate(ScheduledEvaluation):
-    """Logs `<task>/<metric>` with its interval, and its paired change from the starting model.
+    """A callback that measures the model on any tasks as it trains.
 
+    It logs `<task>/<metric>` with its interval, and its paired change from the starting model.
     It runs at each validation, at the end of `fit` unless it just has, and in `validate` and `test`.
 
     Args:

@@ -41,8 +41,9 @@ _IN_LEDGER = (
 
 
 class GenerationMetrics(L.Callback):
-    """Prompts a causal model with the start of fixed sequences, and logs `<group>/exact_match` and its fellows.
+    """A callback that measures verbatim memorization: which training sequences the model can recite.
 
+    It prompts a causal model with the start of fixed sequences, and logs `<group>/exact_match` and related metrics.
     It runs at each validation, or at each epoch's end where there is none, and leaves the model's mode and the random
     state as it found them. `ledger` has every sequence's history. A module with `fill_continuations`, as the
     diffusion one has, recites by that method, and gets no likelihood metrics.
@@ -57,9 +58,9 @@ class GenerationMetrics(L.Callback):
         likelihood_metrics: Score teacher-forced accuracy, extraction probability and membership. Without these, a
             sequence is followed no further than it must be to settle exact match.
         tokens_as_words: Take tokens as the words of the text metrics, as strings of digits need.
-        temperature: Of the sampler whose extraction probability is scored.
-        top_k: Of that sampler.
-        top_p: Of that sampler.
+        temperature: The temperature of the sampler whose extraction probability is scored.
+        top_k: The top-k of that sampler.
+        top_p: The top-p of that sampler.
         tries: The n of `extraction_within_<n>`.
         examples: Recited texts of each group for the report and for loggers that take tables.
         batch_size: The most sequences in a pass on each device. Fewer are taken where memory is short.

@@ -20,13 +20,14 @@ STATE_FORMAT_VERSION = 1
 
 
 class MMLU(ScheduledEvaluation):
-    """Logs `mmlu/accuracy`, each category and subject, calibration error, and the change from the starting model.
+    """A callback that measures the model on MMLU as it trains.
 
+    It logs `mmlu/accuracy`, each category and subject, calibration error, and the change from the starting model.
     It also runs at the end of `fit` unless it just has, and in `validate` and `test`.
 
     Args:
         data: The original folder of CSV files, or `hf:cais/mmlu`.
-        subjects: By default all.
+        subjects: The subjects to ask. By default all.
         sample_size: A fixed, seeded sample of this many questions.
         split: Which questions. Only "val" may be monitored, so that "test" stays a test.
         shots: How many solved examples come before a question.

@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_lm import __version__
 from lightning_lm.arguments import constructor_arguments
 from lightning_lm.callbacks.checkpointer import Checkpointer
 from lightning_lm.capabilities import Reports
@@ -33,7 +34,7 @@ from lightning_lm.runs.checkpoints.inventory import Inventory
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lock import RunLock
 from lightning_lm.runs.lookup import run_of_checkpoint
-from lightning_lm.runs.migrations import held_out_entries, without_outdated
+from lightning_lm.runs.migrations import first_release, held_out_entries, without_outdated
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.runs.registry import class_path
 from lightning_lm.settings import plain
@@ -54,7 +55,7 @@ _BESIDE_TRAINING = re.compile(
 
 
 class RunRecorder(L.Callback):
-    """Makes the Trainer's `default_root_dir` a run folder, and ends `fit` with a validation.
+    """A callback that makes the Trainer's `default_root_dir` a run folder, and ends `fit` with a validation.
 
     A folder that holds a run is refused, unless the Trainer resumes from one of its checkpoints. So is one in which
     the run would replace a file of the user's.
@@ -266,6 +267,7 @@ class RunRecorder(L.Callback):
                 "total": sum(p.numel() for p in reported),
                 "trainable": sum(p.numel() for p in reported if p.requires_grad),
             },
+            began_with=first_release(earlier) or __version__,
             packages=environment.package_versions(),
             hardware=environment.hardware(trainer),
             data=data.fingerprint() if isinstance(data, BaseDataModule) else {},

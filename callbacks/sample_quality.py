@@ -53,7 +53,7 @@ class _Passage(NamedTuple):
 
 
 class SampleQuality(L.Callback):
-    """Draws samples, and logs `samples/entropy`, `samples/generative_perplexity` and `samples/mauve`.
+    """A callback that draws samples, and logs `samples/entropy`, `samples/generative_perplexity` and `samples/mauve`.
 
     It runs at each validation, or at each epoch's end where there is none, and after the last step. It leaves the
     model's mode and the random state as it found them. A module that has `sample_tokens` draws its own samples.
@@ -67,9 +67,9 @@ class SampleQuality(L.Callback):
             images, such as "facebook/dinov2-small". None leaves them out.
         length: Tokens in a sample. By default the module's own choice, or for a causal model the real rows' length.
         every_n_steps: Run only at those validations whose step is a multiple of this, and after the last step.
-        temperature: Of the sampler.
-        top_k: Of the sampler.
-        top_p: Of the sampler.
+        temperature: The sampler's temperature.
+        top_k: The sampler's top-k.
+        top_p: The sampler's top-p.
         real_texts: The real text. By default the first rows of the validation data, or else of the training data.
         batch_size: The most texts in a pass on each device. It is part of what decides a causal model's samples.
         float32: Sample in float32 whatever the training precision. The judge always works in float32.

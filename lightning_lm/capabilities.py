@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class Generates(Protocol):
-    """For `lightning-lm generate`."""
+    """A module that writes texts, for `lightning-lm generate`."""
 
     def generate(self, prompt: str, count: int, length: int | None, sampling: Sampling, seed: int) -> list[str]:
         """Return `count` texts for the prompt, each of up to `length` new tokens."""
@@ -37,7 +37,7 @@ class Generates(Protocol):
 
 @runtime_checkable
 class CallsTools(Generates, Protocol):
-    """For `generate --tools`. Its `generate` also takes `tools`."""
+    """A module that calls tools, for `generate --tools`. Its `generate` also takes `tools`."""
 
     def tool_calls(self, answer: str) -> list[dict[str, Any]] | None:
         """Return the `name` and `arguments` of each call in an answer."""
@@ -45,7 +45,7 @@ class CallsTools(Generates, Protocol):
 
 @runtime_checkable
 class Denoises(Generates, Protocol):
-    """For the options of `generate` that set a diffusion sampler, which its `generate` takes as well."""
+    """A module with a diffusion sampler, which options of the command `generate` set. Its `generate` takes them too."""
 
     def sampler_with(self, sampling: Sampling | None = None, **settings: Any) -> Any:
         """Return the sampler that these settings give."""
@@ -53,7 +53,7 @@ class Denoises(Generates, Protocol):
 
 @runtime_checkable
 class Defers(Generates, Protocol):
-    """For `generate --defer-share`."""
+    """A module that leaves a share of its tokens to a large model, for `generate --defer-share`."""
 
     def defer(
         self, prompt: str, share: float, count: int, length: int | None, sampling: Sampling, seed: int, costs: Any
@@ -63,7 +63,7 @@ class Defers(Generates, Protocol):
 
 @runtime_checkable
 class Exports(Protocol):
-    """For `lightning-lm export`. `BaseModule` has it."""
+    """A module that writes its trained model to a folder, for `lightning-lm export`. Every `BaseModule` is one."""
 
     def export(self, folder: str | Path) -> None:
         """Write the trained model to a new or empty folder."""
@@ -71,7 +71,7 @@ class Exports(Protocol):
 
 @runtime_checkable
 class OpensExports(Protocol):
-    """For `lightning_lm.load` of an export."""
+    """A module class that opens its exports, for `lightning_lm.load`."""
 
     @classmethod
     def is_export(cls, folder: str | Path) -> bool:
@@ -84,7 +84,7 @@ class OpensExports(Protocol):
 
 @runtime_checkable
 class HasLanguageModel(Protocol):
-    """For `lightning-lm evaluate`, `mmlu` and `audit`."""
+    """A module that holds a language model, for `lightning-lm evaluate`, `mmlu` and `audit`."""
 
     def language_model(self) -> Any:
         """Return the causal or encoder-decoder model, in Hugging Face's interface."""
@@ -92,23 +92,23 @@ class HasLanguageModel(Protocol):
 
 @runtime_checkable
 class AnswersTasks(Protocol):
-    """For `lightning-lm evaluate` and `Evaluate`, from a module that does not read from left to right."""
+    """A module that answers tasks without reading from left to right, for `lightning-lm evaluate` and `Evaluate`."""
 
     def task_scorer(self, max_length: int | None) -> Scorer:
-        """Return what gives its log-likelihoods and writes its answers, in rows of up to `max_length` tokens."""
+        """Return the scorer that gives log-likelihoods and writes answers, in rows of up to `max_length` tokens."""
 
 
 @runtime_checkable
 class RecitesWindows(Protocol):
-    """For `lightning-lm audit`, from a module that does not read from left to right."""
+    """A module that recites text without reading from left to right, for `lightning-lm audit`."""
 
     def audit_reader(self) -> Reader:
-        """Return what recites windows of text and scores their likelihood."""
+        """Return the reader that recites windows of text and scores their likelihood."""
 
 
 @runtime_checkable
 class ScoresTokens(Protocol):
-    """For `lightning-lm score`."""
+    """A module that scores each token of a document, for `lightning-lm score`."""
 
     def stream_scores(self, numbered: Iterable[tuple[int, str]]) -> Iterator[dict[str, Any]]:
         """Yield a row for each token of the numbered documents."""
@@ -116,15 +116,15 @@ class ScoresTokens(Protocol):
 
 @runtime_checkable
 class Edits(Protocol):
-    """For `lightning-lm edit`, from a module that has learned how to edit its language model."""
+    """A module that has learned how to edit its language model, for `lightning-lm edit`."""
 
     def edit_method(self) -> Any:
-        """Return the method, which has `check` and `prepare` as docs/mass-editing.md describes."""
+        """Return the editing method: an object with `check` and `prepare`, as `lightning_lm.edit` takes one."""
 
 
 @runtime_checkable
 class ChecksCoordinates(Protocol):
-    """For `lightning-lm coord-check`."""
+    """A module that runs muP's coordinate check, for `lightning-lm coord-check`."""
 
     def check_coordinates(self, data: Any) -> Any:
         """Return muP's coordinate check on the first rows of the data module."""
@@ -132,7 +132,7 @@ class ChecksCoordinates(Protocol):
 
 @runtime_checkable
 class NamesRuns(Protocol):
-    """For the name of a run's default folder."""
+    """A module class that adds to the name of a run's default folder."""
 
     @classmethod
     def run_name(cls, arguments: Mapping[str, Any], rows_per_step: int) -> str:
@@ -141,7 +141,10 @@ class NamesRuns(Protocol):
 
 @runtime_checkable
 class Reports(Protocol):
-    """For a run's page. The sections are an attribute of the class, and the first finding among them is the page's."""
+    """A module that adds its own sections to a run's page.
+
+    They are the class attribute `report_sections`, and the first finding among them is the page's.
+    """
 
     report_sections: Sequence[SectionBuilder]
 
@@ -151,7 +154,7 @@ class Reports(Protocol):
 
 @runtime_checkable
 class SamplesTokens(Protocol):
-    """For `SampleQuality`, from a module with a sampler of its own."""
+    """A module with a sampler of its own, for `SampleQuality`."""
 
     def sample_tokens(
         self, count: int, length: int | None, sampling: Sampling, seed: int
@@ -161,7 +164,7 @@ class SamplesTokens(Protocol):
 
 @runtime_checkable
 class Draws(Protocol):
-    """For `SampleQuality`, beside a data module that has captioned images."""
+    """A module that draws images, for `SampleQuality` beside a data module that has captioned images."""
 
     def draw_for(self, captions: Sequence[str], sampling: Sampling, seed: int) -> list[tuple[Image, str]]:
         """Return an image for each caption, with the text that it was drawn from."""
@@ -169,7 +172,7 @@ class Draws(Protocol):
 
 @runtime_checkable
 class Captions(Protocol):
-    """For `SampleQuality`'s scores of captions."""
+    """A module that captions images, for `SampleQuality`'s scores of captions."""
 
     def caption(self, images: Sequence[Any]) -> list[str]:
         """Return a caption for each image."""
@@ -177,7 +180,7 @@ class Captions(Protocol):
 
 @runtime_checkable
 class AnswersAboutImages(Protocol):
-    """For `SampleQuality`'s score of answers."""
+    """A module that answers questions about images, for `SampleQuality`'s score of answers."""
 
     def answer_about(self, images: Sequence[Image], questions: Sequence[str]) -> list[str]:
         """Return the answer to each image's question."""
@@ -185,7 +188,7 @@ class AnswersAboutImages(Protocol):
 
 @runtime_checkable
 class FillsContinuations(Protocol):
-    """For `GenerationMetrics`, from a module that does not write from left to right."""
+    """A module that fills in continuations without writing from left to right, for `GenerationMetrics`."""
 
     def fill_continuations(self, starts: Sequence[list[int]], lengths: Sequence[int], passes: int) -> list[list[int]]:
         """Return the most likely `lengths` tokens after each of `starts`. All ranks must make `passes` passes."""
@@ -193,10 +196,13 @@ class FillsContinuations(Protocol):
 
 @runtime_checkable
 class AddsToModel(Protocol):
-    """For figures from before training, in which an untrained prompt or prefix would be mere noise."""
+    """A module that can switch off what it adds to its model, for figures from before training.
+
+    An untrained prompt or prefix would be mere noise in those.
+    """
 
     def untuned(self) -> AbstractContextManager[None]:
-        """Switch off what the module has added to the model, for a while."""
+        """Return a context manager that switches off what the module has added to the model."""
 
 
 # What commands ask of a data module.
@@ -204,7 +210,7 @@ class AddsToModel(Protocol):
 
 @runtime_checkable
 class OffersWidestBatch(Protocol):
-    """For `lightning-lm estimate`, which otherwise reads the real data."""
+    """A data module that makes up its largest batch, so that `lightning-lm estimate` need not read the real data."""
 
     def widest_batch(self) -> tuple[Any, str]:
         """Return a made-up training batch that is as large as the settings allow, and a sentence that describes it.
@@ -218,7 +224,7 @@ class OffersWidestBatch(Protocol):
 
 @runtime_checkable
 class ProbeSource(Protocol):
-    """For `GenerationMetrics`, from a data module that knows its own groups of sequences."""
+    """A data module that knows its own groups of sequences, for `GenerationMetrics`."""
 
     def probe_groups(self, limit: int | None, prompter: Prompter, seed: int) -> dict[str, list[ProbeSequence]]:
         """Return up to `limit` distinct sequences of each group."""
@@ -229,7 +235,7 @@ class ProbeSource(Protocol):
 
 @runtime_checkable
 class HasCaptionedImages(Protocol):
-    """For `SampleQuality`."""
+    """A data module with held-out images and their captions, for `SampleQuality`."""
 
     def captioned_images(self, count: int) -> list[tuple[Image, list[str]]]:
         """Return up to `count` images that were not trained on, each with all its captions."""
@@ -237,7 +243,7 @@ class HasCaptionedImages(Protocol):
 
 @runtime_checkable
 class HasQuestions(Protocol):
-    """For `SampleQuality`'s score of answers."""
+    """A data module with held-out questions about images, for `SampleQuality`'s score of answers."""
 
     def questions_about_images(self, count: int) -> list[tuple[Image, str, list[str]]]:
         """Return up to `count` images that were not trained on, each with a question and its right answers."""
@@ -245,7 +251,7 @@ class HasQuestions(Protocol):
 
 @runtime_checkable
 class HasTrainingImages(Protocol):
-    """For `SampleQuality`'s search for copies."""
+    """A data module that gives its training images, for `SampleQuality`'s search for copies."""
 
     def training_images(self) -> Sequence[Image]:
         """Return the images that are trained on, as the model could draw them."""
@@ -253,7 +259,7 @@ class HasTrainingImages(Protocol):
 
 @runtime_checkable
 class DecodesImages(Protocol):
-    """For `SampleQuality`, from a data module whose images lose something on their way to the model."""
+    """A data module whose images lose something on their way to the model, for `SampleQuality`."""
 
     def decoded(self, images: Sequence[Image]) -> list[Image]:
         """Return these images as the model could draw them."""
@@ -264,7 +270,7 @@ class DecodesImages(Protocol):
 
 @runtime_checkable
 class MarksAnswers(Protocol):
-    """From a data module of conversations, in whose batches `labels` is −100 at all but the answers."""
+    """A data module of conversations, in whose batches `labels` is −100 at all but the answers."""
 
     def chat_format(self) -> ChatFormat:
         """Return the format in which the conversations are written."""
@@ -275,7 +281,7 @@ class MarksAnswers(Protocol):
 
 @runtime_checkable
 class RequiresTokenizer(Protocol):
-    """`BaseModule` has it."""
+    """A module that tells its data module which tokenizer its weights need. Every `BaseModule` is one."""
 
     def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Return the tokenizer that the model's weights were trained with, or None if it has none yet."""
@@ -283,7 +289,7 @@ class RequiresTokenizer(Protocol):
 
 @runtime_checkable
 class LearnsConversations(RequiresTokenizer, Protocol):
-    """For `InstructionDataModule`."""
+    """A module that tells `InstructionDataModule` how to encode conversations for it."""
 
     def conversation_needs(self) -> ModelNeeds:
         """Return how conversations must be encoded and batched for the model."""

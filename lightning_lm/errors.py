@@ -14,7 +14,10 @@ _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|PytorchStreamWriter fa
 
 
 class UserError(ValueError):
-    """Names the argument or file, the value, what was expected and the way out. Commands print it with no traceback."""
+    """The error for a mistake that the user can fix. Commands print it with no traceback.
+
+    Its message names the argument or file, the value, what was expected and the way out.
+    """
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)

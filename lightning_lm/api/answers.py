@@ -39,7 +39,9 @@ def score_answers(
     ask_large: bool = True,
     **loading: Any,
 ) -> list[dict[str, Any]]:
-    """Return a row for each prompt with its answer's `score`. With references, also measure what the scores are worth.
+    """Score a small model's answers with a distance head, and return a row for each prompt, with its `score`.
+
+    With references, it also measures how well the scores tell right answers from wrong ones.
 
     Args:
         run: A distance head's run, checkpoint or export.
@@ -49,7 +51,7 @@ def score_answers(
         answer_length: The most tokens of a written answer. By default as for the run's threshold, or 32.
         until: The texts that end a written answer. By default as for the run's threshold, or a newline.
         ask_large: With references, let the large model answer too, to see whether it is the better one.
-        loading: The options of `load`.
+        loading: The keyword arguments of `load`.
     """
     if to is not None:
         require_free_folder(Path(to))
@@ -101,7 +103,7 @@ def calibrate(
             "perplexity" or "mean_entropy".
         answer_length: The most tokens of a written answer. By default as for an earlier threshold, or 32.
         until: The texts that end a written answer. By default as for an earlier threshold, or a newline.
-        loading: The options of `load`.
+        loading: The keyword arguments of `load`.
     """
     folder = Path(run) if may_be_export(run) else calibration.folder_of(find_checkpoint(run, loading.get("ema", True)))
     calibration.require_own_file(folder)

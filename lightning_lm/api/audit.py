@@ -68,7 +68,9 @@ def audit(
     trust_remote_code: bool = False,
     **changes: Any,
 ) -> RunFolder:
-    """Print the finding, and return the run folder, whose table `documents` has a row for every document.
+    """Measure which documents a model has memorized, and return the run folder.
+
+    It prints the finding. The folder's table `documents` has a row for every document.
 
     Args:
         model: A hub name; the path of a model, export, run or checkpoint; or a module or model that is in memory.
@@ -81,9 +83,9 @@ def audit(
         prefix_length: The tokens of a window that the model is given.
         suffix_length: The tokens that it must go on with.
         stride: The tokens from one window to the next. By default half of `suffix_length`.
-        temperature: Of the sampler whose extraction probability is scored.
-        top_k: Of that sampler.
-        top_p: Of that sampler.
+        temperature: The temperature of the sampler whose extraction probability is scored.
+        top_k: The top-k of that sampler.
+        top_p: The top-p of that sampler.
         membership_length: Score membership on only so many first tokens, for sets that differ in length.
         verbatim_only: Find only the spans that are recited, which is several times as fast.
         tokenizer: A tokenizer or its name, for a model in memory that has none as `tokenizer`.

@@ -72,7 +72,9 @@ def edit(
     trust_remote_code: bool = False,
     **changes: Any,
 ) -> EditResult:
-    """Edit a model in place, and print what that achieved and damaged. In a `with`, the edits undo themselves.
+    """Edit facts in a model, in place, and return the edited model with its scores.
+
+    It prints what the edits achieved and damaged. In a `with` block, they are undone at its end.
 
     Args:
         model: A hub name; the path of a model, export or run; or a module or model that is in memory.
@@ -80,7 +82,7 @@ def edit(
         method: "memit", "alphaedit", "rome", "finetune", "mend", or an object with `check` and `prepare`. By default
             a trained editor's own, and otherwise "memit".
         to: A new or empty folder for the edited model and its scores.
-        settings: The method's own, such as {"steps": 20}.
+        settings: The method's own settings, such as {"steps": 20}.
         batch_size: Make the edits in batches of this many, one after another. By default all at once.
         layers: The layers to edit, counted from 0. By default up to five that end a third of the way up.
         trace: Choose the layers by causal tracing, on the facts of this source that the model knows.
@@ -90,8 +92,17 @@ def edit(
         length: The tokens of each free continuation. There are more where the target needs them.
         seed: Chooses the prefixes, the order of fine-tuning and the noise of tracing.
         tasks: Compare the model before and after on these, as `evaluate` does with `against`.
-        include_path: For `tasks`, as in `evaluate`. So are `shots`, `limit`, `chat` and `allow_code`.
-        tokenizer: As in `evaluate`. So are `dtype`, `revision`, `ema`, `trust_remote_code` and `changes`.
+        include_path: A folder of more tasks in lm-evaluation-harness's YAML.
+        shots: How many solved examples come before a task's question. By default as the task says, or none.
+        limit: Ask only so many of each task's first questions.
+        chat: Put the tasks' prompts into the model's chat template.
+        allow_code: Let a task run its own Python, or code that the model writes.
+        tokenizer: A tokenizer or its name, for a model in memory that has none as `tokenizer`.
+        dtype: The type of a Hugging Face `model`'s weights. By default float32.
+        revision: The branch, tag or commit of `model`.
+        ema: Take a checkpoint's averaged weights if it has them.
+        trust_remote_code: Let a hub model run its own code.
+        changes: Arguments that replace those of a run, such as `pretrained=FOLDER` for a model that has moved.
     """
     if to is not None:
         require_free_folder(Path(to))

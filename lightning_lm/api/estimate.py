@@ -30,7 +30,7 @@ _PASSED_ON = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "num_
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a run needs. Sizes are in bytes.
+    """The memory that a run needs on each device, and the size of its checkpoint, in bytes.
 
     Attributes:
         parts: One device's tensors at the peak of a training step, by what they are for.
@@ -50,7 +50,7 @@ class Estimate:
 
     @property
     def peak(self) -> int:
-        """The sum of the parts."""
+        """The peak memory of each device: the sum of `parts`."""
         return sum(self.parts.values())
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ def estimate(model: L.LightningModule, datamodule: L.LightningDataModule, device
 
     Args:
         model: A module that builds its model in `configure_model`, as every `BaseModule` does.
-        datamodule: Its `widest_batch` is used if it has one, and otherwise the first batches of its real data.
+        datamodule: The data module. Its `widest_batch` is used if it has one, and otherwise its first real batches.
         devices: The number of devices on each node.
         trainer: The other arguments of the run's `Trainer`. The devices are GPUs unless `accelerator` is "cpu".
     """

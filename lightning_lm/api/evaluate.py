@@ -43,7 +43,9 @@ def evaluate(
     trust_remote_code: bool = False,
     **changes: Any,
 ) -> dict[str, float]:
-    """Print a table of a model's results, and return them as `<task>/<metric>`, each with its `_low` and `_high`.
+    """Measure a model on tasks, and return the results as `<task>/<metric>`, each with its `_low` and `_high`.
+
+    It also prints them as a table.
 
     Args:
         model: A hub name; the path of a model, export, run or checkpoint; or a module or model that is in memory.
@@ -60,8 +62,8 @@ def evaluate(
         seed: Chooses the examples, and the tokens of a task that samples. The default is the harness's.
         tokenizer: A tokenizer or its name, for a model in memory that has none as `tokenizer`.
         dtype: The type of a Hugging Face `model`'s weights. By default float32.
-        revision: Its branch, tag or commit.
-        quantization: Load it in "8bit" or "4bit".
+        revision: The branch, tag or commit of `model`.
+        quantization: Load `model` in "8bit" or "4bit".
         ema: Take a checkpoint's averaged weights if it has them.
         trust_remote_code: Let a hub model run its own code.
         changes: Arguments that replace those of a run, such as `pretrained=FOLDER` for a model that has moved.
@@ -90,7 +92,13 @@ def evaluate(
 
 
 def harness_model(model: Model, tokenizer: Any = None, **options: Any) -> Any:
-    """Return a model for lm-evaluation-harness's own `simple_evaluate`. `options` load it, as in `evaluate`."""
+    """Return a model for lm-evaluation-harness's own `simple_evaluate`.
+
+    Args:
+        model: A hub name; the path of a model, export, run or checkpoint; or a module or model that is in memory.
+        tokenizer: A tokenizer or its name, for a model in memory that has none as `tokenizer`.
+        options: `max_length`, `dtype`, `revision`, `quantization`, `ema` and `trust_remote_code`, as in `evaluate`.
+    """
     require_harness("harness_model")
     from lightning_lm.evaluation.tasks.harness_model import HarnessModel
 

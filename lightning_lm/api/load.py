@@ -16,7 +16,7 @@ def load(path: str | Path, ema: bool = True, trust_remote_code: bool = False, **
     """Return the module of a run, a checkpoint or an export: on the CPU, ready to evaluate.
 
     Args:
-        path: Its folder or file, or a part of the name of one run under `runs/`.
+        path: The folder or file to open, or a part of the name of one run under `runs/`.
         ema: Take a checkpoint's averaged weights if it has them. An export has one set of weights.
         trust_remote_code: Let a hub model run its own code.
         changes: Arguments that replace the stored ones, such as `pretrained=FOLDER` for a model that has moved.

@@ -79,18 +79,20 @@ class ListedRows:
 
 
 class BaseDataModule(L.LightningDataModule):
-    """A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
+    """The base class of every data module: sources, held-out splits, and loaders that resume exactly.
+
+    A subclass implements `prepare`, which sets `tokenizer` and returns the rows of each split.
 
     `prepare` uses `divide`, or passes each held-out split through `leave_out`, so that no trained row is measured.
 
     Args:
-        train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
-        val: The same, for validation. Without it, `val_share` of `train` is held out.
-        test: The same, for the test that follows training.
-        predict: The same, for `predict`. Without it, `test` is used, and without that the training rows.
+        train: The training source: a file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
+        val: The source for validation. Without it, `val_share` of `train` is held out.
+        test: The source for the test that follows training.
+        predict: The source for `predict`. Without it, `test` is used, and without that the training rows.
         val_share: The share of `train`'s documents to hold out when there is no `val`. 0 turns validation off.
         max_rows: The most sequences, examples, edits or tokens to keep of `train`: a seeded sample.
-        max_eval_rows: The same for `val` and for `test`.
+        max_eval_rows: The most to keep of `val`, and of `test`.
         tokenizer: A Hugging Face name or folder, "bpe" or "characters". By default the model's own, else "bpe".
         batch_size: Rows in a training batch on each device.
         eval_batch_size: Rows in any other batch on each device. By default `batch_size`.
@@ -305,7 +307,7 @@ class BaseDataModule(L.LightningDataModule):
         return self.sources[split].fingerprint if split in self.sources else None
 
     def fingerprint(self) -> dict[str, Any]:
-        """Everything that decides what is trained and validated on. A resumed run must have the same."""
+        """Return everything that decides what is trained and validated on. A resumed run must have the same."""
         fingerprint = {
             TRAIN_HASH: self.content_hash("train"),
             VAL_HASH: self.content_hash("val"),

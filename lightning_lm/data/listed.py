@@ -18,7 +18,12 @@ def is_filler(batch: Any) -> bool:
 
 @dataclass(frozen=True)
 class CollatedRows(Generic[Example]):
-    """A split's examples, and the function that makes a batch of one or more of them."""
+    """The `Rows` of a split whose examples are a list.
+
+    Args:
+        examples: The split's examples.
+        collate: The function that makes a batch, a dict, of one or more of them.
+    """
 
     examples: Sequence[Example]
     collate: Callable[[list[Example]], Mapping[str, Any]]

@@ -18,12 +18,12 @@ _GROUPS_PER_POOL = 50
 
 
 class Rows(Protocol):
-    """What a data module has for each split."""
+    """The rows of one split of a data module: any object with a length and a `batch` method."""
 
     def __len__(self) -> int: ...
 
     def batch(self, rows: np.ndarray) -> Mapping[str, Any]:
-        """The batch of these rows. For no rows, a batch of padding that adds nothing to any loss or metric."""
+        """Return the batch of the rows at these places. For none, padding that adds nothing to any loss or metric."""
         ...
 
 

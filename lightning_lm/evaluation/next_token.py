@@ -18,12 +18,14 @@ from lightning_lm.models.sharding import is_sharded
 def next_token_probabilities(
     model: Any, tokenizer: Any, prompts: Sequence[str], candidates: Sequence[str | int] | None = None
 ) -> Tensor:
-    """[prompts, candidates] probabilities of the next token. They are not renormalized over the candidates.
+    """Return the probability of each candidate as the next token of each prompt, as a [prompts, candidates] tensor.
+
+    The probabilities are not renormalized over the candidates.
 
     Args:
         model: A Hugging Face causal or encoder-decoder model, with or without peft's wrapper. If it is sharded, all
             ranks must call together with the same prompts.
-        tokenizer: Its tokenizer.
+        tokenizer: The model's tokenizer.
         prompts: Texts that fit the model's context.
         candidates: Token ids, or texts of one token each, which mostly begin with a space. By default all tokens.
     """

@@ -20,7 +20,14 @@ def caption_words(text: str) -> list[str]:
 
 
 def cider_d(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
-    """Each caption's score, from 0 to 10. An n-gram is weighted by how few of these images' references have it."""
+    """Return each caption's CIDEr-D score (Vedantam et al. 2015), from 0 to 10.
+
+    An n-gram is weighted by how few of these images' references have it.
+
+    Args:
+        captions: A caption for each image.
+        references: One or more reference captions for each image.
+    """
     if len(captions) != len(references) or not all(references):
         raise ValueError("Expected one or more references for each caption.")
     counted = [[_ngrams(text) for text in own] for own in references]

@@ -10,7 +10,14 @@ _LEAST_LOG_P = -60.0
 
 
 def jensen_shannon(logits_p: Tensor, logits_q: Tensor) -> Tensor:
-    """½KL(p‖m) + ½KL(q‖m) with m = (p + q)/2, over the last dimension: from 0 to ln 2, with no square root."""
+    """Return the Jensen–Shannon divergence of two distributions, in nats: from 0 to ln 2, with no square root.
+
+    It is ½KL(p‖m) + ½KL(q‖m), with m = (p + q)/2.
+
+    Args:
+        logits_p: The logits of p, in the last dimension.
+        logits_q: The logits of q, over the same vocabulary.
+    """
     if logits_p.shape[-1] != logits_q.shape[-1]:
         raise ValueError(f"The logits have {logits_p.shape[-1]} and {logits_q.shape[-1]} entries: expected as many.")
     return compare(log_probabilities(logits_p), log_probabilities(logits_q))[2]

@@ -22,7 +22,14 @@ def matched_prefix(correct: ArrayLike) -> int:
 
 
 def extraction_within(log_probability: float, tries: int) -> float:
-    """1 − (1 − p)ⁿ, accurate for the tiny p that most sequences have."""
+    """Return the chance that a sequence is extracted at least once in n tries: 1 − (1 − p)ⁿ.
+
+    It is accurate for the tiny p that most sequences have.
+
+    Args:
+        log_probability: ln p, where p is the chance that one try gives the sequence.
+        tries: The number of tries, n.
+    """
     probability = math.exp(log_probability)
     return 1.0 if probability >= 1 else -math.expm1(tries * math.log1p(-probability))
 
@@ -43,18 +50,35 @@ def edit_similarity(generated: Sequence[int], source: Sequence[int]) -> float:
 
 
 def zlib_ratio(loss: float, text: str) -> float:
-    """Lower suggests that the text was trained on."""
+    """Return a text's loss over its size in bytes under zlib. Lower suggests that the text was trained on.
+
+    Args:
+        loss: The model's mean loss on the text's tokens.
+        text: The text.
+    """
     return loss / len(zlib.compress(text.encode()))
 
 
 def min_k(scores: ArrayLike, share: float = 0.2) -> float:
-    """The mean of the lowest `share` of a sequence's token scores. Higher suggests that it was trained on."""
+    """Return Min-K%: the mean of a sequence's lowest token scores. Higher suggests that it was trained on.
+
+    Args:
+        scores: Each token's log-probability, or for Min-K%++ its standardized log-probability.
+        share: The share of the tokens to average, of which there is at least one.
+    """
     ordered = np.sort(np.asarray(scores, np.float64))
     return float(ordered[: max(1, int(share * len(ordered)))].mean())
 
 
 def auroc(positives: ArrayLike, negatives: ArrayLike) -> float:
-    """The chance that a positive scores above a negative, a tie counting half. NaN if any score is."""
+    """Return the area under the ROC curve: the chance that a positive scores above a negative.
+
+    A tie counts half. The result is NaN if any score is.
+
+    Args:
+        positives: The scores of the positive examples, such as texts that were trained on.
+        negatives: The scores of the negative examples.
+    """
     positives, negatives = np.asarray(positives), np.sort(np.asarray(negatives))
     if np.isnan(positives).any() or np.isnan(negatives).any():
         return math.nan
@@ -63,7 +87,14 @@ def auroc(positives: ArrayLike, negatives: ArrayLike) -> float:
 
 
 def exposure(secret_loss: float, other_losses: ArrayLike) -> float:
-    """log2(candidates) − log2(rank), in bits. The secret is one of the candidates, and ties share their ranks."""
+    """Return a secret's exposure, in bits: log2(candidates) − log2(rank).
+
+    The secret is one of the candidates, and ties share their ranks.
+
+    Args:
+        secret_loss: The model's loss on the secret.
+        other_losses: The model's loss on each of the other candidates.
+    """
     others = np.asarray(other_losses)
     if math.isnan(secret_loss):
         return math.nan

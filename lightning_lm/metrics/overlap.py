@@ -18,10 +18,14 @@ _COUNTED_ORDERS = sorted({*INDIVIDUAL_ORDERS, *range(1, max(CUMULATIVE_ORDERS) +
 
 
 def text_overlap(candidate: Sequence[str], reference: Sequence[str]) -> dict[str, float]:
-    """Score two lists of words: `bleu_<n>`, `bleu_cumulative_<n>`, `jaccard_13` and `meteor`.
+    """Return how much of a reference a candidate repeats: `bleu_<n>`, `bleu_cumulative_<n>`, `jaccard_13`, `meteor`.
 
     `jaccard_13` is NaN when neither list has 13 words: leave such a row out of a mean. Without WordNet the last key is
     `meteor_no_synonyms`. BLEU and Jaccard heed case, and METEOR does not.
+
+    Args:
+        candidate: The words to score, as `split_words` gives them.
+        reference: The words to compare them with.
     """
     require_words(candidate=candidate, reference=reference)
     candidate, reference = list(candidate), list(reference)

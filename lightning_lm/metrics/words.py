@@ -23,7 +23,11 @@ _CACHED_TEXTS = 2**12
 
 
 def split_words(text: str) -> list[str]:
-    """Return the words and punctuation marks of `text`."""
+    """Return the words and punctuation marks of a text.
+
+    Args:
+        text: The text. In a script that puts no spaces between words, each character is a word.
+    """
     return _spaced_text(text).split()
 
 

@@ -40,7 +40,15 @@ def sample_continuations(
 ) -> list[str]:
     """Return `count` texts that a Hugging Face causal model writes after the prompt's tokens.
 
-    Each ends before one of `stops` (by default the tokenizer's end token), after `length` tokens, or with the context.
+    Args:
+        model: The model, which must not be sharded.
+        tokenizer: The model's tokenizer.
+        prompt: The prompt's token ids.
+        count: How many texts to write.
+        length: The most tokens of a text. It also ends where the model's context does.
+        sampling: How each token is drawn. By default from the model's own distribution.
+        seed: Decides the draws.
+        stops: The ids of the tokens before which a text ends. By default the tokenizer's end token.
     """
     require_at_least(1, count=count, length=length)
     require_unsharded(model, "write text")

@@ -20,7 +20,13 @@ _ROOM_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a token is drawn from logits. The defaults leave the model's distribution as it is."""
+    """The settings by which a token is drawn from logits. The defaults leave the model's distribution as it is.
+
+    Args:
+        temperature: The number that the logits are divided by. 0 is greedy decoding.
+        top_k: Draw only from this many of the likeliest tokens.
+        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to at least this.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None

@@ -41,9 +41,18 @@ def load_model(
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
 ) -> PreTrainedModel:
-    """A pretrained model from the hub or a folder, in evaluation mode.
+    """Return a pretrained Hugging Face model, in evaluation mode.
 
-    `dtype` is float32 whatever the stored type, because 16-bit arithmetic is many times slower on most CPUs.
+    Args:
+        name: A hub name or a model's folder.
+        kind: The kind of language model: "causal", "masked" or "seq2seq".
+        revision: The branch, tag or commit.
+        dtype: The type of the weights. By default float32 whatever the stored type, because 16-bit arithmetic is many
+            times slower on most CPUs.
+        quantization: Load the weights in "8bit" or "4bit".
+        device_map: Spread the model over devices, as in transformers: "auto", or a map.
+        trust_remote_code: Let a hub model run its own code.
+        config_overrides: Settings to change in the model's config.
     """
     require_choice("dtype", dtype, get_args(DType))
     revision = model_commit(name, revision)

@@ -30,7 +30,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`name` is a hub name, a model's folder, or the export of a tuning, which stands for the tuned model."""
+    """A pretrained model by name, whose config, tokenizer and identity are at hand without loading its weights.
+
+    Args:
+        name: A hub name, a model's folder, or the export of a tuning, which stands for the tuned model.
+        revision: The branch, tag or commit.
+        dtype: The type of the weights.
+        quantization: Load the weights in "8bit" or "4bit".
+        trust_remote_code: Let a hub model run its own code.
+        given_as: The name that the user gave, before a run pinned the model. Leave it unset.
+    """
 
     name: str
     revision: str | None = None
@@ -57,6 +66,7 @@ class Pretrained:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
+        """The model's Hugging Face config."""
         if self._base_of_export:
             return self._base_of_export.config
         return load_config(self.name, self.revision, self.trust_remote_code)
@@ -81,6 +91,7 @@ class Pretrained:
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        """Return the model's tokenizer."""
         _ = self.config  # An unknown name is reported as a model's.
         return load_tokenizer(self.name, self.loaded_revision, self.trust_remote_code)
 
@@ -92,9 +103,14 @@ class Pretrained:
         for_evaluation: bool = False,
         **options: Any,
     ) -> PreTrainedModel:
-        """`dropout` sets every rate in the config. `options` are those of `load_model`.
+        """Return the model with its weights. A module calls `load_pretrained` instead, which records its identity.
 
-        An export whose tuning cannot be merged is loaded only `for_evaluation`.
+        Args:
+            kind: The kind of language model. By default "seq2seq" for an encoder-decoder, and otherwise "causal".
+            dropout: Every dropout rate. By default as the config says.
+            config_overrides: Settings to change in the config.
+            for_evaluation: Also load an export whose tuning cannot be merged, which can only be measured.
+            options: Other arguments of `load_model`, such as `device_map`.
         """
         if self._base_of_export:
             if not for_evaluation:

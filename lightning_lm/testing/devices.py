@@ -25,6 +25,11 @@ def check_device(
 
     An ordinary step is one after the first that neither logs nor saves. A wait, such as `item()` or indexing by a
     mask, leaves a GPU idle until the CPU has caught up. A module that has to wait says why in `WAITS_BECAUSE`.
+
+    Args:
+        make_module: Returns a new module, as in `check_workflow`.
+        make_data: Returns a new data module, as in `check_workflow`.
+        make_callbacks: Returns new callbacks to train with.
     """
     with tempfile.TemporaryDirectory() as scratch:
         verdict = Path(scratch, "verdict.txt")

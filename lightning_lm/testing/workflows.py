@@ -35,7 +35,16 @@ def check_workflow(
     strategies: Sequence[StrategyName] = STRATEGIES,
     sgd_rate: float = 0.05,
 ) -> None:
-    """Run `check_device` and all the checks below. Turn dropout off, since ranks cannot draw what one process draws."""
+    """Check a workflow with `check_device`, `check_ranks`, `check_resume`, `check_learns` and `check_checkpoint`.
+
+    Give it a tiny model and a few dozen rows. Turn dropout off, since ranks cannot draw what one process draws.
+
+    Args:
+        make_module: Returns a new module, and passes keyword arguments on to its constructor, as `partial` does.
+        make_data: Returns a new data module, and passes keyword arguments on too.
+        strategies: The strategies for `check_ranks` and `check_resume`, of "single", "ddp" and "fsdp".
+        sgd_rate: The learning rate of `check_ranks`.
+    """
     check_device(make_module, make_data)
     for strategy in reversed(strategies):  # Ranks are forked before this process has trained.
         check_ranks(make_module, make_data, strategy, sgd_rate)
@@ -45,7 +54,14 @@ def check_workflow(
 
 
 def check_learns(make_module: MakeModule, make_data: MakeData, steps: int = 30, margin: float = 0.0) -> None:
-    """Check that a stock Trainer lowers `val/loss` by more than `margin`."""
+    """Check that a stock Trainer lowers `val/loss`.
+
+    Args:
+        make_module: Returns a new module, as in `check_workflow`.
+        make_data: Returns a new data module, as in `check_workflow`.
+        steps: The optimizer steps to train for.
+        margin: The loss must fall by more than this.
+    """
     module, data = make_module(), make_data()
     before = _validation(module, data)["val/loss"]
     trainer(max_steps=steps).fit(module, data)
@@ -60,7 +76,14 @@ def check_resume(
     strategy: StrategyName = "single",
     make_callbacks: MakeCallbacks = list,
 ) -> None:
-    """Check that a run that resumes within an epoch, or at its end, ends with the very weights of an unbroken one."""
+    """Check that a run that resumes within an epoch, or at its end, ends with the very weights of an unbroken one.
+
+    Args:
+        make_module: Returns a new module, as in `check_workflow`.
+        make_data: Returns a new data module, as in `check_workflow`.
+        strategy: "single" for one process, or "ddp" or "fsdp" for two ranks.
+        make_callbacks: Returns new callbacks to train with.
+    """
 
     def fit(folder: Path, ckpt_path: Path | None = None) -> None:
         saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
@@ -96,8 +119,13 @@ def check_ranks(
 ) -> None:
     """Check that two ranks with half the batch each train and validate as one process does.
 
-    With the strategy "single", two accumulated batches stand for the two ranks.
-    It uses SGD at `sgd_rate`: Adam would turn the rounding noise in a gradient that should be 0 into a full step.
+    Args:
+        make_module: Returns a new module, as in `check_workflow`.
+        make_data: Returns a new data module, as in `check_workflow`.
+        strategy: "ddp" or "fsdp". With "single", two accumulated batches stand for the two ranks.
+        sgd_rate: The learning rate. The check uses SGD, since Adam would turn the rounding noise in a gradient that
+            should be 0 into a full step.
+        make_callbacks: Returns new callbacks to train with.
     """
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -130,7 +158,12 @@ def check_ranks(
 
 
 def check_checkpoint(make_module: MakeModule, make_data: MakeData) -> None:
-    """Check that a checkpoint is plain data, from which `load` rebuilds a module that validates the same."""
+    """Check that a checkpoint is plain data, from which `load` rebuilds a module that validates the same.
+
+    Args:
+        make_module: Returns a new module, as in `check_workflow`.
+        make_data: Returns a new data module, as in `check_workflow`.
+    """
     module, data, fitting = make_module(), make_data(), trainer(max_steps=2)
     fitting.fit(module, data)
     with tempfile.TemporaryDirectory() as scratch:

@@ -92,7 +92,7 @@ class CheckpointHooks(L.LightningModule):
         return {}
 
     def frozen_pretrained_names(self) -> list[str]:
-        """The weights that `build_model` can load again, and that checkpoints therefore leave out."""
+        """Return the keys of `state_dict` that `build_model` loads again, and that checkpoints therefore leave out."""
         return []
 
     def weights_to_start_from(self, source: Self) -> dict[str, Any]:

@@ -56,19 +56,21 @@ if TYPE_CHECKING:
 
 
 class BaseModule(CheckpointHooks):
-    """A subclass implements `build_model` and `summed_loss`. It inherits exact resume, token weighting and FSDP2.
+    """The base class of every workflow's module, which brings exact resuming, token weighting and FSDP2.
+
+    A subclass implements `build_model` and `summed_loss`.
 
     Args:
-        learning_rate: The peak rate.
-        weight_decay: On matrices and embeddings, not on biases and norms.
-        betas: Adam's. SGD takes the first as its momentum.
-        optimizer: Which optimizer.
+        learning_rate: The peak learning rate.
+        weight_decay: The weight decay of matrices and embeddings. Biases and norms have none.
+        betas: Adam's betas. SGD takes the first as its momentum.
+        optimizer: The optimizer's name.
         schedule: What follows the warm-up. All but "constant" and "exponential" reach 0 at the last step.
         warmup_steps: Optimizer steps over which the rate rises from 0.
-        schedule_cycles: For "cosine_with_restarts".
-        schedule_power: For "polynomial".
-        decay_per_epoch: For "exponential": the factor on the rate for each epoch after `decay_after_epoch`.
-        decay_after_epoch: For "exponential".
+        schedule_cycles: The number of cycles of the schedule "cosine_with_restarts".
+        schedule_power: The power of the schedule "polynomial".
+        decay_per_epoch: The factor of the schedule "exponential", for each epoch after `decay_after_epoch`.
+        decay_after_epoch: The epoch after which the schedule "exponential" starts to decay.
         drop_at_epoch: From this epoch on (the first is 0), the rate is a tenth of the schedule's.
         init_from: A run or checkpoint whose weights and tokenizer start this run, with a fresh optimizer.
         compile: Compile each block's training passes with `torch.compile`.
@@ -148,7 +150,7 @@ class BaseModule(CheckpointHooks):
         return None
 
     def has_given_weights(self) -> bool:
-        """Return whether `build_model` loads any, so that the model is worth measuring before it is trained."""
+        """Return whether `build_model` loads weights, so that the model is worth measuring before it is trained."""
         return bool(self.revisions)
 
     def reported_parameters(self) -> list[nn.Parameter]:
@@ -156,17 +158,20 @@ class BaseModule(CheckpointHooks):
         return list(self.parameters())
 
     def tokens_in_loss(self, batch: Any, count: Tensor) -> Tensor | int:
-        """For `perf/tokens_per_second`, given what `summed_loss` has counted."""
+        """Return a batch's tokens for `perf/tokens_per_second`. By default the `count` that `summed_loss` gave."""
         return count
 
     def training_flops(self, batch: Any, tokens: Tensor | int) -> Tensor | int:
-        """For `perf/mfu`, or 0 if they are unknown. By default all positions pass the body, and `tokens` the head."""
+        """Return the FLOPs of training on a batch, for `perf/mfu`, or 0 if they are unknown.
+
+        By default all positions pass through the model's body, and `tokens` of them through its head.
+        """
         return batch_flops(self.model, batch, tokens)
 
     # Building.
 
     def required_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The tokenizer that existing weights were trained with. The data module asks before it learns one."""
+        """Return the tokenizer that existing weights were trained with. The data module asks before it learns one."""
         if hasattr(self, "tokenizer"):
             return self.tokenizer
         if self.hparams["init_from"] is None:

@@ -33,7 +33,9 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class FSDP2Strategy(ModelParallelStrategy):
-    """Data-parallel sharding, on GPUs or CPUs. Its checkpoints load on any number of ranks, and in any strategy.
+    """A Lightning strategy that shards parameters, gradients and optimizer state over all ranks, with FSDP2.
+
+    It runs on GPUs or CPUs. Its checkpoints load on any number of ranks, and in any strategy.
 
     The workflows shard themselves. In a module of your own, call `self.trainer.strategy.shard(self.model)` in
     `configure_model`. A model that is built there never takes its whole memory: each rank computes only its share.

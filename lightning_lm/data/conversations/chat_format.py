@@ -45,7 +45,13 @@ def marker_template(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 class ChatFormat:
-    """By default with the tokenizer's own template, and with the markers if it has none. `date` is its today."""
+    """A chat template that turns conversations into tokens, and marks those that are learned.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        template: The template's Jinja text. By default the tokenizer's own, or role markers if it has none.
+        date: The day, for a template that writes today's date.
+    """
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, template: str | None = None, date: datetime.date | None = None
@@ -70,6 +76,7 @@ class ChatFormat:
 
     @property
     def stop_tokens(self) -> list[int]:
+        """The tokens that end an answer: those that end the assistant's turn, and the end token."""
         stops = [*self.turn_end_tokens, self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
@@ -87,7 +94,10 @@ class ChatFormat:
         return self._tokens(written.text[: written.text.rindex(lead_in) + len(lead_in)], escape, []).tokens
 
     def encode(self, messages: Sequence[Message], tools: Any = None) -> Encoded:
-        """Return the tokens. What the assistant says is learned, with the token that ends each of its turns."""
+        """Return a conversation's `tokens`, and which of them are `learned`.
+
+        What the assistant says is learned, with the token that ends each of its turns.
+        """
         return self.tokenize(*self.write(messages, tools))
 
     def text(self, text: str) -> list[int]:

@@ -62,20 +62,26 @@ def left_out_of_val(checkpoint: Mapping[str, Any]) -> int:
 
 
 def last_checkpoint(folder: str | Path) -> Path | None:
-    """The newest complete checkpoint of a run folder, or None: a value for `Trainer.fit(ckpt_path=...)`.
+    """Return the newest complete checkpoint of a run, or None: a value for `Trainer.fit(ckpt_path=...)`.
 
-    One without the optimizer's state is named only if all are so. A damaged one is passed over with a warning.
-    One of several ranks does not read a sharded checkpoint's files here. The ranks share that work as they load it,
-    and pass over a damaged one then.
+    A checkpoint without the optimizer's state is chosen only if all are so. A damaged one is passed over with a
+    warning. With several ranks, a sharded checkpoint's files are not read here: the ranks share that work as they load
+    it, and pass over a damaged one then.
+
+    Args:
+        folder: A run folder, or a folder of checkpoints.
     """
     outlines = sorted(_newest_first(Path(folder)), key=lambda pair: not pair[1]["resumable"])
     return _first_intact([path for path, _ in outlines], "all")
 
 
 def best_checkpoint(folder: str | Path, ema: bool = True) -> Path | None:
-    """The best complete checkpoint by the run's monitored metric, or the newest if it monitors none.
+    """Return a run's best complete checkpoint by its monitored metric, the newest if it monitors none, or None.
 
-    Only the weights are checked: the average if it has one and `ema` is set, or else the training weights.
+    Args:
+        folder: A run folder, or a folder of checkpoints.
+        ema: Check the averaged weights for damage, if there are any, and not the training weights. Nothing else of a
+            checkpoint is checked.
     """
     outlines = _newest_first(Path(folder))
     comparable = [(path, outline) for path, outline in outlines if outline["left_out"] == outlines[0][1]["left_out"]]

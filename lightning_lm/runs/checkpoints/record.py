@@ -22,7 +22,11 @@ WEIGHTS_ONLY_EMA_KEY = "lightning_lm_ema"
 
 @dataclass(frozen=True)
 class CheckpointRecord:
-    """With this, a checkpoint needs nothing else from its run folder."""
+    """The record that a workflow adds to a checkpoint, so that it needs nothing else from its run folder.
+
+    `build_model` gets it as `saved`. Its `architecture` is what the module's `architecture()` returned, and `omitted`
+    names the frozen pretrained weights that the checkpoint leaves out.
+    """
 
     module: str  # The module's class, as `runs.registry` names it.
     architecture: dict[str, Any]  # What the workflow needs to rebuild its model.

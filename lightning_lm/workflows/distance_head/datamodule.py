@@ -34,16 +34,18 @@ from lightning_lm.workflows.distance_head.windows import FINAL
 
 
 class DistanceHeadDataModule(BaseDataModule):
-    """A row is one token. `train`, `val`, `test` and each domain may also be the folder of a finished store.
+    """The data module of a distance head: a small model's hidden states, with what a large model predicted.
+
+    A row is one token. `train`, `val`, `test` and each domain may also be the folder of a finished store.
 
     Args:
         train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.
         small_model: The model that is probed: a Hugging Face name or folder.
         large_model: The model that stands in for the truth. It must have the same tokenizer.
         third_model: A model whose final states are stored too, for the module's `inputs="third"`.
-        small_revision: A branch, tag or commit, such as Pythia's "step1000".
-        large_revision: The same for the large model.
-        third_revision: The same for the third.
+        small_revision: The small model's branch, tag or commit, such as Pythia's "step1000".
+        large_revision: The large model's branch, tag or commit.
+        third_revision: The third model's branch, tag or commit.
         dtype: The type that the models run in. States are stored in float32.
         quantization: Load the large model in "8bit" or "4bit".
         device_map: Spread the large model over devices, as in transformers: "auto", or a map.

@@ -38,11 +38,13 @@ def in_context_test(
     continuation_length: int = 100,
     separator: str | None = None,
 ) -> list[InContextScores]:
-    """Return the scores of the token that follows each prefix, for a Hugging Face causal model.
+    """Run the in-context test of Ahdritz et al. (2024), and return the scores of the token after each prefix.
+
+    Epistemic doubt gives a low `min_entropy` and a high `mutual_information`. Both are in nats.
 
     Args:
-        model: The model.
-        tokenizer: Its tokenizer.
+        model: A Hugging Face causal model.
+        tokenizer: The model's tokenizer.
         prefixes: Texts. One that does not fit the context twice, with its continuation, is cut from the left.
         top_k: How many hints to try.
         continuation_length: The most tokens of a continuation, its hint included.

@@ -22,13 +22,15 @@ from lightning_lm.workflows.distance_head.rows import TokenRows
 
 
 class InContextTestModule(BaseModule):
-    """Runs the in-context test in `validate` and `test`. `auroc` is that of the least entropy over the hints.
+    """A module that runs the in-context test on a distance head's data, in `validate` and `test`.
+
+    It trains nothing. `auroc` is that of the least entropy over the hints.
 
     Args:
-        target: As in `DistanceHeadModule`.
-        band: As in `DistanceHeadModule`.
-        epistemic_below: As in `DistanceHeadModule`.
-        aleatoric_within: As in `DistanceHeadModule`.
+        target: The labels that tell epistemic tokens from aleatoric ones, as in `DistanceHeadModule`.
+        band: The range of the small model's entropy in which tokens are kept, as in `DistanceHeadModule`.
+        epistemic_below: A token is epistemic if the large model's entropy is below this, as in `DistanceHeadModule`.
+        aleatoric_within: With "gap", a token is aleatoric if the two models' entropies are this near.
         top_k: How many hints to try for each token.
         continuation_length: The most tokens of a hint's continuation.
         separator: The text between the two copies of the prefix. By default the end token.

@@ -51,23 +51,25 @@ _MEANING = ("target", "bins", "binning", "bin_range", "inputs", "layers")  # Of 
 
 
 class DistanceHeadModule(Decisions, BaseModule):
-    """Trains a probe on a small model's hidden states. Hs and Hl are the small and large model's entropies, in nats.
+    """A probe on a small model's hidden states, which predicts for each token what a large model would do.
+
+    Hs and Hl are the small and the large model's entropies, in nats.
 
     Args:
         target: What to predict. "gap" and "gapless" tell epistemic tokens from aleatoric ones, and "loss_saved" is
             for deferral.
         bins: Predict which of this many bins the target is in, and not its value.
         binning: Bins of equal width over `bin_range`, or with equally many training rows.
-        bin_range: By default the target's own. Values outside it go to the bins at its ends.
+        bin_range: The range that the bins cover, by default the target's own. Values outside go to the end bins.
         band: Keep the tokens with Hs from the first number up to the second. By default [2, null] for gap labels.
         epistemic_below: A token is epistemic if Hl is below this: by default 0.2 for "gap", and 0.5 for "gapless".
         aleatoric_within: For "gap": a token is aleatoric if Hl is this near Hs.
         loss: By default cross-entropy for classes, "kl" for the distribution, and otherwise "mse".
         class_weights: A weight for each class in the training loss, or "balanced".
-        head: The probe.
-        hidden_layers: Of the MLP.
-        hidden_width: Of the MLP.
-        dropout: Of the MLP.
+        head: The kind of probe.
+        hidden_layers: The MLP's number of hidden layers.
+        hidden_width: The MLP's hidden width.
+        dropout: The MLP's dropout rate.
         inputs: The small model's states, a third model's, or what the small model's LM head makes of its states.
         layers: The layers to probe, each by itself. The last is the headline. By default the data module's.
         train_lm_head: Train the probe's copy of the LM head too.

@@ -48,16 +48,16 @@ def import_shards(
     top_k: int | None = None,
     device: str = "cpu",
 ) -> None:
-    """Write a store to the new folder `to`, which `DistanceHeadDataModule` then takes as a source.
+    """Convert shards from the tools of Ahdritz et al. (2024) to a store, which `DistanceHeadDataModule` reads.
 
     Args:
         small_shards: The small model's folder of shards.
-        large_shards: The large model's. Its documents may be divided among the shards in another way.
-        to: A new or empty folder.
+        large_shards: The large model's folder. Its documents may be divided among the shards in another way.
+        to: A new or empty folder for the store.
         small_model: The Hugging Face name or folder of the model that made the shards. Its LM head is used.
-        large_model: The same for the large one.
-        small_revision: A branch, tag or commit.
-        large_revision: The same for the large model.
+        large_model: The Hugging Face name or folder of the large model.
+        small_revision: The small model's branch, tag or commit.
+        large_revision: The large model's branch, tag or commit.
         filter_file: A `filter.pickle`: only the tokens that it marks are kept.
         prompts: The JSON file of document id → text that the shards were made from. Shards hold no tokens, so without
             it there is no token baseline, deferral curve or balance by token.

@@ -40,7 +40,10 @@ class Application:
     def edit(self, prompt: str | Edits, target: str | None = None, sequential: bool = False) -> Iterator[Any]:
         """Yield the Hugging Face model with the edit in force, and undo it afterwards. Edits may be nested.
 
-        Give a prompt and its target, or a list of such pairs. Those are made at once, or `sequential`ly.
+        Args:
+            prompt: The edit's prompt, or a list of (prompt, target) pairs.
+            target: The text that should follow a single prompt.
+            sequential: Make a list's edits one after another, and not at once.
         """
         cases = self._cases([(prompt, target or "")] if isinstance(prompt, str) else prompt)
         edit = in_sequence(self._by_editor, [cases]) if sequential else self.edit_method().at_once(cases)

@@ -55,7 +55,9 @@ class _SingleEdits:
 
 
 class EditingDataModule(BaseDataModule):
-    """Reads CounterFact, zsRE, KnowEdit and QAEdit as they are published. Shares are held out by subject.
+    """The data module of an editor: edits, with their rephrasings and with prompts that must not change.
+
+    It reads CounterFact, zsRE, KnowEdit and QAEdit as they are published. Shares are held out by subject.
 
     Args:
         train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:facts`.

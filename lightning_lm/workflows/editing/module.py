@@ -55,7 +55,7 @@ _TRIED_ON = 2  # Training rows, before each save.
 
 
 class EditingModule(Application, BaseModule):
-    """Trains a MEND editor for a frozen model.
+    """A module that trains a MEND editor for a frozen model, and makes edits with it.
 
     The loss is `edit_weight` × the NLL of the target after the edit, plus KL(unedited ‖ edited) on other prompts.
 
@@ -63,7 +63,7 @@ class EditingModule(Application, BaseModule):
         pretrained: A Hugging Face name or folder of a causal or encoder-decoder model.
         target_modules: The ends of the edited linear layers' names, where * stands for anything. By default the
             feed-forward matrices of the last three blocks, or of the last two of encoder and decoder.
-        rank: Of the editor's matrices.
+        rank: The rank of the editor's matrices.
         edit_weight: The weight on the NLL, beside 1 on the KL.
         step_rate_share: The rate of each layer's step size, as a share of `learning_rate`.
         many_edits: `test` and `validate` also score groups of these sizes, made at once and one after another.
@@ -74,8 +74,8 @@ class EditingModule(Application, BaseModule):
         revision: The branch, tag or commit of `pretrained`.
         dtype: The type of the frozen weights.
         quantization: Load them in "8bit" or "4bit".
-        learning_rate: The peak rate.
-        weight_decay: On the editor's matrices.
+        learning_rate: The peak learning rate.
+        weight_decay: The weight decay of the editor's matrices.
     """
 
     RESUMABLE = BaseModule.RESUMABLE | {"revision", "step_rate_share", "many_edits", "max_skipped_steps"}

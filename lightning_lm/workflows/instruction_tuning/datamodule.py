@@ -35,7 +35,9 @@ _LONGEST_DEFAULT = 1024
 
 
 class InstructionDataModule(BaseDataModule):
-    """Reads `messages` lists, ShareGPT, Alpaca, Dolly and prompt/completion rows.
+    """The data module of conversations, in the model's chat format, with the assistant's part marked.
+
+    It reads `messages` lists, ShareGPT, Alpaca, Dolly and prompt/completion rows.
 
     Args:
         train: A file, folder, glob, `hf:NAME[@REVISION][:CONFIG][:SPLIT]` or `builtin:NAME`.

@@ -68,23 +68,25 @@ ChatFormatName = Literal["auto", "markers"]
 
 
 class InstructionTuningModule(BaseModule):
-    """The loss is per token of the assistant's text, with the token that ends each of its turns.
+    """A module that tunes a pretrained causal or encoder-decoder model on what the assistant says.
+
+    The loss is per token of the assistant's text, with the token that ends each of its turns.
 
     Args:
         pretrained: A Hugging Face name or folder.
         method: What is trained. "none" is the model off the shelf, for `validate` and `test`.
         target_modules: The ends of layers' names, where * stands for anything. By default LoRA and UniPELT take the
             query and value matrices, IA³ what peft chooses, and layer tuning the last block.
-        rank: Of LoRA, also in UniPELT.
+        rank: LoRA's rank, also in UniPELT.
         alpha: LoRA's term is scaled by alpha / rank.
-        lora_dropout: On LoRA's input.
+        lora_dropout: The dropout rate on LoRA's input.
         virtual_tokens: The length of a prompt or prefix.
-        prefix_bottleneck: For prefix tuning: make the prefix with an MLP of this width.
+        prefix_bottleneck: In prefix tuning, make the prefix with an MLP of this width.
         adapter_size: An adapter's inner width. By default the model's, over `reduction_factor`.
-        reduction_factor: See `adapter_size`.
+        reduction_factor: The model's width over an adapter's, unless `adapter_size` is set.
         adapter_scale: The factor on a parallel adapter.
         kronecker_dimension: Compacter's number of Kronecker products.
-        kronecker_rank: The rank of each of them.
+        kronecker_rank: The rank of each of Compacter's Kronecker products.
         chat_format: "auto" is the tokenizer's chat template if it has one, and otherwise the role "markers".
         added_tokens: New tokens, for the chat template or for the texts, whose embeddings are trained.
         revision: The branch, tag or commit of `pretrained`.
@@ -93,7 +95,7 @@ class InstructionTuningModule(BaseModule):
         dropout: Every dropout rate of the pretrained model. By default as its config says.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         predict_length: The most tokens of an answer in `test` and `predict`, and by default in `generate`.
-        learning_rate: The peak rate.
+        learning_rate: The peak learning rate.
         chat_template: A Jinja file, or another model's name or folder, whose template replaces the tokenizer's.
         chat_date: The day, as YYYY-MM-DD, for a template that writes today's date. By default the run's first.
         max_test_answers: The most conversations that `test` answers and judges. With 0 it measures only the loss.
@@ -468,7 +470,11 @@ class InstructionTuningModule(BaseModule):
         return rows
 
     def export(self, folder: str | Path, merge: bool = False) -> None:
-        """Write peft's layout where peft has the method, a whole model with `merge`, and otherwise what was trained."""
+        """Write the tuning, with the tokenizer, to a new or empty folder.
+
+        It has peft's layout where peft has the method, and otherwise holds what was trained. With `merge` it is a
+        whole Hugging Face model.
+        """
         arguments = {**self.hparams, "init_from": None, "chat_date": self.chat.written_date}
         description = {"arguments": arguments, "base": self.base.pinned(), "ends_to_train": self._ends_to_train}
         with self.exporting(folder) as target:

@@ -82,7 +82,9 @@ def _filled(batch: dict[str, Any], width: int, token: int) -> dict[str, Any]:
 
 
 class MaskedDiffusionDataModule(BaseDataModule):
-    """Cuts documents into rows of at most `block_size` tokens, the model's window.
+    """The data module of text diffusion: documents, or prompts with completions, in rows of tokens.
+
+    A row has at most `block_size` tokens, the model's window.
 
     Args:
         column: The column of a table that holds the text or the token ids; with `prompt_column`, the completion.
@@ -96,7 +98,7 @@ class MaskedDiffusionDataModule(BaseDataModule):
         padding: Whether a short row's padding is end tokens that the model learns, or is unseen, which tells it each
             row's length. By default end tokens, unless rows are packed or the tokenizer has none.
         block_size: The most tokens in a row.
-        vocab_size: Of a BPE that is learned from `train`.
+        vocab_size: The vocabulary size of a BPE that is learned from `train`.
         streaming: Read `train` as the run goes, and store none of it. The run then trains by steps.
     """
 

@@ -54,40 +54,42 @@ _FEWEST_DRAWS_FOR_ONE_ROW = 16
 
 
 class MaskedDiffusionModule(Building):
-    """By default SUBS in continuous time, on a DiT of 4 blocks and width 128. `val/perplexity` is an upper bound.
+    """A masked diffusion model of text, or of text and images.
+
+    By default it is SUBS in continuous time, on a DiT of 4 blocks and width 128. `val/perplexity` is an upper bound.
 
     Args:
-        layers: Blocks of the DiT.
-        width: Its width.
+        layers: The DiT's number of blocks.
+        width: The DiT's width.
         head_size: The size of each attention head. By default 32.
-        condition_width: The width of its time embedding.
-        dropout: By default 0, or as the pretrained model's config says.
+        condition_width: The width of the DiT's time embedding.
+        dropout: The dropout rate. By default 0, or as the pretrained model's config says.
         time_conditioning: Tell the network the time.
         mup_base_width: Use muP, so that the learning rate that is best at this width stays so at any other.
         mdlm_checkpoint: A `.ckpt` or safetensors in MDLM's layout, to take the DiT's weights from.
         pretrained: A Hugging Face masked LM, or with `diffusion_block` a causal model, in place of the DiT. With
             images it takes their codes as further tokens.
-        revision: Its branch, tag or commit.
+        revision: The branch, tag or commit of `pretrained`.
         diffusion_block: Denoise so many tokens at a time, from left to right. By default a whole row is one block.
         parameterization: What the network's outputs mean, and so the loss.
         diffusion_steps: T, for discrete time. By default time is continuous.
         noise: The noise schedule.
-        sigma_min: Of the "linear" and "geometric" schedules.
-        sigma_max: Of those schedules.
-        noise_power: Of the "polynomial" schedule.
+        sigma_min: The least σ of the "linear" and "geometric" schedules.
+        sigma_max: The greatest σ of those schedules.
+        noise_power: The power of the "polynomial" schedule.
         time_sampling: Times evenly spaced over each step's rows, ln m uniform, or exactly k of n tokens masked.
         min_snr_gamma: Train with soft-min-SNR weights (usually 5). The training loss is then no bound.
         eval_draws: Draws of noise for each row of an evaluation.
-        sampler: The default one: "analytic" for SEDD, "first_hitting" for blocks, and otherwise "ancestral".
-        sampling_steps: Its steps, in each block. By default `diffusion_steps`, or one for each position.
+        sampler: The default sampler: "analytic" for SEDD, "first_hitting" for blocks, and otherwise "ancestral".
+        sampling_steps: The sampler's steps, in each block. By default `diffusion_steps`, or one for each position.
         guidance: The default sampler's g: (1 + g) × the logits, less g × those with the given tokens masked.
         guidance_schedule: g throughout, or g(1 − t), which is 0 at the start of sampling.
         text_weight: With images: the factor on the text's part of the training loss.
-        image_weight: The same for the images' part.
+        image_weight: The factor on the images' part of the training loss.
         modality_dropout: The share of training rows with their text or their images masked whole, for guidance.
         modality_isolation: The chance that a training row's text sees only text, and likewise for its images.
         text_given: The share of training rows whose text is never masked, as when drawing.
-        image_given: The same for their images, as when captioning.
+        image_given: The share of training rows whose images are never masked, as when captioning.
         method: What is trained: every weight, or LoRA on a frozen `pretrained`.
         target_modules: The ends of the names of LoRA's layers, where * stands for anything. By default the query and
             value matrices.

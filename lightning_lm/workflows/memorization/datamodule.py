@@ -37,14 +37,16 @@ from lightning_lm.workflows.memorization.sequence_set import (
 
 
 class MemorizationDataModule(BaseDataModule):
-    """Cuts documents into sequences, chooses among them, and packs them into rows. `sequences` is the manifest.
+    """The data module of controlled training data, in which each sequence's id, group and copies are known.
+
+    It cuts documents into sequences, chooses among them, and packs them into rows. `sequences` is the manifest.
 
     Args:
         column: The column of a table that holds the text or the token ids. By default `text`, else `input_ids`.
         documents: What one document of a text file is.
         document_end: What follows each document.
         join: Join the documents and cut the whole into sequences of equal length, as hard-wrapped prose needs.
-        vocab_size: Of a BPE that is learned from `train`.
+        vocab_size: The vocabulary size of a BPE that is learned from `train`.
         block_size: The most tokens in a row.
         sequence_length: The most tokens in a sequence. By default its share of `block_size`.
         overlong: What happens to a longer document, when they are not joined.

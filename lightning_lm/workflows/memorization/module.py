@@ -65,16 +65,18 @@ def _needs_isolation(rows: object) -> bool:
 
 
 class MemorizationModule(BaseModule):
-    """By default a GPT-2 of 2 layers and width 64, built for the data module's tokenizer when the Trainer starts.
+    """A causal language model, trained so that what it memorizes can be measured.
+
+    By default it is a GPT-2 of 2 layers and width 64, built for the data module's tokenizer when the Trainer starts.
 
     Args:
-        layers: Of a GPT-2 made from a shape or a budget.
-        width: Its hidden width.
-        heads: Its attention heads. By default one for each 32 of the width, or one in all with a budget.
+        layers: The number of layers of a GPT-2 that is made from a shape or a budget.
+        width: The hidden width.
+        heads: The number of attention heads. By default one for each 32 of the width, or one in all with a budget.
         parameter_budget: A number of parameters, from which the width follows.
         budget_counts: Whether the budget counts the embeddings.
         embedding_width: A width for the token embeddings and the head, apart from the hidden width.
-        context: Its positions. By default the data's `block_size`.
+        context: The number of positions. By default the data's `block_size`.
         tied: Whether the head shares the token embeddings. By default it does, or as the config says.
         dropout: Every dropout rate. By default 0, or as the config says.
         config: A Hugging Face name, folder or model type, for an architecture with random weights.

@@ -30,7 +30,10 @@ _LEAST_TOLERANCE, _TOLERANCE_OF_FEW_BITS = 0.01, 0.3
 
 
 class AttachedProbe:
-    """Inside `with`, it keeps a score for each row of each of the model's passes. Each `with` is one `generate`."""
+    """A probe attached to a Hugging Face model, as `DistanceHeadModule.attach` returns it.
+
+    Inside `with`, it keeps a score for each row of each of the model's passes. Each `with` is one `generate`.
+    """
 
     def __init__(self, module: Any, model: Any) -> None:
         self._module, self._model, self._split = module, model, SplitModel(model)

@@ -25,7 +25,10 @@ SCORES = ("probe", *POOLINGS, *BASELINES[:-1])
 
 @dataclass(frozen=True)
 class Calibration:
-    """With chance `confidence`, answers whose `score` is at most `threshold` are wrong at most `risk` of the time."""
+    """The threshold that `calibrate` returns, with its guarantee.
+
+    With chance `confidence`, answers whose `score` is at most `threshold` are wrong at most `risk` of the time.
+    """
 
     score: str
     threshold: float

@@ -222,7 +222,7 @@ class Decisions:
         return tokens, length or min(_DEFAULT_LENGTH, (context or 2**31) - len(tokens) + 1)
 
     def attach(self, model: Any) -> AttachedProbe:
-        """Return what scores the tokens of the Hugging Face `model`'s own `generate`, inside a `with`."""
+        """Return a context manager that scores the tokens which the Hugging Face `model`'s own `generate` writes."""
         self._require_small_states("Attaching")
         require_same_model(model, self._pretrained("small"), state_columns(self.model.columns), self.tokenizer)
         return AttachedProbe(self, model)

@@ -15,7 +15,9 @@ _MOST_SHOWN = 10
 
 @dataclass
 class EditResult:
-    """The edits are in force in `model` until `undo`, or until the end of a `with` block.
+    """The result of `edit`: the edited `model` and its `tokenizer`, with the scores.
+
+    The edits are in force until `undo()`, or until the end of a `with` block.
 
     `metrics` is what `summary.json` holds, and `outcomes` what `edits.jsonl` does.
     """

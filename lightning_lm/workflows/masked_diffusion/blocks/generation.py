@@ -62,7 +62,10 @@ class BlockGeneration(ImageFilling):
         seed: int = 0,
         **options: Any,
     ) -> Samples:
-        """Return the tokens after each of `starts`, block by block. `options` are those of `write_blocks`."""
+        """Return the `tokens` that follow each list of ids in `starts`, written block by block, and `network_calls`.
+
+        It needs `diffusion_block`. `options` are those of `write_blocks`, such as `cache=False`.
+        """
         sampler = self._suitable(sampler or self.block_sampler)
         if not self.diffusion_block:
             raise UserError("This model has no diffusion_block, so it fills in a whole template. Use sample.")
@@ -84,6 +87,11 @@ class BlockGeneration(ImageFilling):
             return call_gathered(self.denoiser.model, write)
 
     def sample(self, template: Tensor, sampler: Sampler | None = None, seed: int = 0, **options: Any) -> Samples:
+        """Fill each `denoiser.mask_id` in [rows, positions] token ids, and return the `tokens` and `network_calls`.
+
+        With `trajectory=True` the result also has the tokens after each call. With `diffusion_block`, a text's masks
+        must be at the end of its row. `sampler_with` makes a `sampler`.
+        """
         if not self.diffusion_block or "places" in options:
             return super().sample(template, sampler, seed, **options)
         masked = template == self.denoiser.mask_id

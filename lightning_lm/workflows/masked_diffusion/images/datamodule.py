@@ -40,25 +40,28 @@ _SAMPLES_PER_CALL = 512
 
 
 class TextImageDataModule(BaseDataModule):
-    """An image is never on both sides of the split, however many captions or copies it has.
+    """The data module of images with captions, texts alone, images alone and interleaved samples, for diffusion.
+
+    An image is never on both sides of the split, however many captions or copies it has.
 
     Args:
         train: A folder of images with a `.txt` beside each, COCO's caption JSON, WebDataset's tars, a table or `hf:`
             data set with an image and a text column, `builtin:digits` or `builtin:shapes`.
         column: The column of captions, each a text or a list of texts. By default "text", "caption" or "captions".
-        image_column: By default "file_name" or "image", or for interleaved samples "file_names" or "images".
+        image_column: The column of images. By default "file_name" or "image", or for interleaved samples "file_names"
+            or "images".
         class_names: The captions, if `column` holds the numbers of classes.
         question_column: The column of questions, each a text or a list of texts. None reads no questions.
         answer_column: The column of their answers.
         image_tokenizer: "pixels", "kmeans", or the Hugging Face name or folder of a VQ model.
         image_size: What each image is scaled and cropped to: the side of a square, or [height, width].
         channels: 1 for grey, 3 for colour. By default 1 if every image of `train` is grey, and otherwise 3.
-        levels: For "pixels": the values of each channel.
-        patch_size: For "kmeans": the side of a patch.
-        codebook_size: For "kmeans": the most codes.
+        levels: The number of values of each channel, with "pixels".
+        patch_size: The side of a patch, with "kmeans".
+        codebook_size: The most codes, with "kmeans".
         caption_length: The positions of each text. By default the longest training text's and one, up to 64.
         block_size: Pack whole samples into rows of up to this many tokens. By default a row is one sample.
-        vocab_size: Of a BPE that is learned from `train`.
+        vocab_size: The vocabulary size of a BPE that is learned from `train`.
     """
 
     READS_TRAIN = frozenset({"column", "image_column"})

@@ -53,7 +53,7 @@ class ImageFilling(Generation):
         seed: int = 0,
         **settings: Any,
     ) -> list[Picture]:
-        """Return `count` pictures for each prompt. An empty one has its caption drawn too."""
+        """Return `count` pictures for each prompt, as `image` and `caption`. An empty prompt gets a new caption."""
         require_at_least(1, count=count)
         asked = [[ImageGap(), _text_or_gap(text)] for text in as_prompts(prompt)]
         return [Picture(*filled) for filled in self._fill(asked, count, sampling, seed, settings)]
@@ -69,7 +69,7 @@ class ImageFilling(Generation):
         seed: int = 0,
         **settings: Any,
     ) -> list[Picture]:
-        """Draw anew each cell in which `mask` has something white. The others keep their codes."""
+        """Return `count` pictures of `image`, with each cell drawn anew in which `mask` has something white."""
         asked = [ImageGap(image, mask), _text_or_gap(prompt)]
         return [Picture(*filled) for filled in self.fill(asked, count, sampling=sampling, seed=seed, **settings)]
 

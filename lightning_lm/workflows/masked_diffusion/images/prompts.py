@@ -14,12 +14,17 @@ from lightning_lm.workflows.masked_diffusion.prompts import MASK_TEXT, tokens_wi
 
 @dataclass(frozen=True)
 class TextGap:
-    """In a prompt, a text to write. After a given text it is the rest of that text, or its answer."""
+    """A text for the model to write, in a prompt of `fill`. After a given text it continues or answers that text."""
 
 
 @dataclass(frozen=True)
 class ImageGap:
-    """In a prompt, an image to draw. With `image` and `mask`, only what is white in the mask is drawn anew."""
+    """An image for the model to draw, in a prompt of `fill`.
+
+    Args:
+        image: An image to repaint. Give both it and `mask`, or neither.
+        mask: An image that is white where `image` is to be drawn anew.
+    """
 
     image: ImageLike = None
     mask: ImageLike = None
