@@ -2,17 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-gpu test-slurm lint bench
+.PHONY: install demo docs test test-gpu test-slurm lint bench
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg pyproject.toml
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,evaluate,mup,quantization,vq]"
+
+$(INSTALLED): setup.cfg pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev,evaluate,mup,quantization,slurm,vq]"
+	touch $@ .venv/installed-package
+
+.venv/installed-package: setup.cfg pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-demo: install
+demo: .venv/installed-package
 	$(BIN)/lightning-lm fit -c memorization/quickstart
+
+docs: .venv/installed-package
+	$(BIN)/python -m pip install --quiet --editable ".[docs]"
+	$(BIN)/mkdocs build --strict
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2

@@ -241,7 +241,7 @@ class SampleQuality(L.Callback):
             return call_gathered(model, lambda: continue_prompts(self._model, prompts, length, choose)).tolist()
 
         # Whole batches are dealt to the ranks, so that their number changes neither the noise nor the rounding.
-        batches = map_in_batches(lambda firsts: [draw(firsts[0])], range(0, self.count, size), 1)
+        batches = map_in_batches(lambda firsts: [draw(firsts[0])], range(0, self.count, size), 1, "Sampling")
         settings = {"sampler": "autoregressive", **asdict(self.sampling), "batch_size": size}
         return [row for batch in batches for row in batch], settings
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lightning_lm.api.estimate import Estimate, estimate
     from lightning_lm.api.evaluate import evaluate, harness_model
     from lightning_lm.api.load import load
+    from lightning_lm.api.results import results
+    from lightning_lm.api.sweep import sweep
     from lightning_lm.data.conversations.chat_format import ChatFormat
     from lightning_lm.data.datamodule import BaseDataModule
     from lightning_lm.data.listed import CollatedRows
@@ -83,8 +85,10 @@ __all__ = [
     "load",
     "load_model",
     "next_token_probabilities",
+    "results",
     "sample_continuations",
     "score_answers",
+    "sweep",
 ]
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -127,7 +131,9 @@ __getattr__, __dir__ = lazy_exports(
         "load": "api.load",
         "load_model": "models.loading",
         "next_token_probabilities": "evaluation.next_token",
+        "results": "api.results",
         "sample_continuations": "models.answering",
         "score_answers": "api.answers",
+        "sweep": "api.sweep",
     },
 )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lightning_lm.errors import UserError
 
@@ -88,9 +89,12 @@ def at_stopping_points(check: Callable[[], None]) -> Iterator[None]:
 
 
 def map_in_batches(
-    function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], batch_size: int
+    function: Callable[[Sequence[Item]], Sequence[Result]],
+    items: Sequence[Item],
+    batch_size: int,
+    label: str = "Scoring",
 ) -> list[Result]:
-    """One result for each item, on every rank, with the work divided between the ranks.
+    """Return one result for each item, on every rank, with the work divided between the ranks and a progress bar.
 
     All ranks call `function` equally often, since a sharded model hangs otherwise. A rank with nothing left repeats
     the first item, and that result is dropped.
@@ -98,7 +102,8 @@ def map_in_batches(
     rank, size = rank_and_size()
     batch_size = max(1, min(batch_size, -(-len(items) // size)))
     rounds = []
-    for start in range(0, len(items), batch_size * size):
+    starts = range(0, len(items), batch_size * size)
+    for start in tqdm(starts, label, leave=False, unit="batch", delay=2, disable=bool(rank)):
         stopping_point()
         batch = items[start + rank * batch_size : start + (rank + 1) * batch_size]
         rounds.append(list(function(batch or items[:1]))[: len(batch)])

@@ -54,3 +54,10 @@ def hub(tmp_path, monkeypatch):
     from tests.fake_hub import served
 
     yield from served(tmp_path, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _plots_without_pdf(request, monkeypatch):
+    """Most tests make a page and never look at its PDFs, which would draw each plot a second time."""
+    if not request.node.get_closest_marker("real_plots"):
+        monkeypatch.setattr("lightning_lm.report.plot_files.render_pdf", lambda plot: b"/Creator (lightning_lm)")

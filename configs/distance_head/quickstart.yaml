@@ -1,4 +1,4 @@
-# A linear probe of distilgpt2 predicts how far GPT-2 disagrees with it (about five minutes on two cores)
+# A linear probe of distilgpt2 predicts how far GPT-2 disagrees with it (under three minutes on two cores)
 model:
   class_path: lightning_lm.DistanceHeadModule
   init_args:
@@ -12,7 +12,7 @@ data:
     train: builtin:python-docs
     small_model: distilbert/distilgpt2
     large_model: openai-community/gpt2
-    max_tokens: 50000
+    max_tokens: 16000
     val_share: 0.2
     batch_size: 256
     eval_batch_size: 4096

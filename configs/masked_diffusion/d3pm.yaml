@@ -1,4 +1,4 @@
-# The quickstart with D3PM's loss, in 1,000 discrete steps
+# The recipe masked_diffusion/longer with D3PM's loss, in 1,000 discrete steps
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:

@@ -1,4 +1,4 @@
-# A small diffusion model learns to write, a character at a time (no downloads, about 12 minutes on two cores)
+# A small diffusion model learns to write, a character at a time (no downloads, under three minutes on two cores)
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:
@@ -20,13 +20,13 @@ data:
 trainer:
   accelerator: cpu
   gradient_clip_val: 1.0
-  max_steps: 2800
+  max_steps: 600
   check_val_every_n_epoch: null
-  val_check_interval: 400
+  val_check_interval: 200
   callbacks:
     - class_path: lightning_lm.callbacks.SampleQuality
       init_args:
         judge: null
         count: 8
 checkpoints:
-  every_n_steps: 400
+  every_n_steps: 200

@@ -1,4 +1,4 @@
-# The quickstart with SEDD's score entropy and the analytic sampler
+# The recipe masked_diffusion/longer with SEDD's score entropy and the analytic sampler
 model:
   class_path: lightning_lm.MaskedDiffusionModule
   init_args:

@@ -20,6 +20,7 @@ from lightning_lm.callbacks import RunRecorder
 from lightning_lm.capabilities import NamesRuns
 from lightning_lm.cli.internals import StepProgressBar
 from lightning_lm.cli.recipe_cli import RecipeCLI
+from lightning_lm.cli.recipes import shipped
 from lightning_lm.cli.run_names import claim_folder, earlier_folders, extended_name, name_without_texts
 from lightning_lm.console import say
 from lightning_lm.data.datamodule import BaseDataModule
@@ -30,7 +31,7 @@ from lightning_lm.runs.checkpoints.files import read_outline
 from lightning_lm.runs.checkpoints.record import CheckpointRecord
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lookup import RUNS, find_checkpoint, find_run, is_checkpoint, run_of_checkpoint
-from lightning_lm.runs.migrations import migrated_fingerprint
+from lightning_lm.runs.migrations import migrated_fingerprint, moved_recipes
 from lightning_lm.runs.ownership import require_own_run_folder
 from lightning_lm.runs.registry import require_same_workflow
 from lightning_lm.settings import differences
@@ -48,6 +49,13 @@ def _as_list(value: Any) -> list[Any]:
 def _keep_wandb_private(logger: Any) -> None:
     passed_on = logger.get("dict_kwargs") or {}
     logger["dict_kwargs"] = {**passed_on, "settings": PRIVATE_WANDB_SETTINGS | passed_on.get("settings", {})}
+
+
+class RecipeMoved(Exception):
+    """The run was made with a shipped recipe whose settings now have another name. `recipes` are those to use."""
+
+    def __init__(self, recipes: list[Path]) -> None:
+        self.recipes = recipes
 
 
 class LanguageModelCLI(RecipeCLI):
@@ -83,6 +91,7 @@ class LanguageModelCLI(RecipeCLI):
         self._name_by_settings()
         self.resuming = self.command == "fit" and options.ckpt_path is not None
         self.folder, self.checkpoint = self._locate(options.trainer.default_root_dir, options.ckpt_path)
+        self._require_recipes_of_run()
         require_own_run_folder(self.folder.path)
         if self.folder.holds_run() and not self.resuming:
             raise self.folder.occupied()
@@ -92,6 +101,14 @@ class LanguageModelCLI(RecipeCLI):
             if logger and logger is not True and logger.class_path.endswith("WandbLogger"):
                 self._continue_in_wandb(logger.init_args)
                 _keep_wandb_private(logger)
+
+    def _require_recipes_of_run(self) -> None:
+        run = (self.checkpoint and run_of_checkpoint(self.checkpoint)) or self.folder
+        moved = moved_recipes(run.record_so_far()) if self.config[self.command].ckpt_path else {}
+        files = {shipped()[old]: shipped()[new] for old, new in moved.items()}
+        if any(file in files for file in self.recipes):
+            say(f"{run.path} was made when its quickstart had the settings of the recipe `longer`, and keeps those.")
+            raise RecipeMoved([files.get(file, file) for file in self.recipes])
 
     def further_callbacks(self, config: dict[str, Any]) -> list[Any]:
         restarts = self.resuming and self.checkpoint is None

@@ -12,6 +12,7 @@ from lightning_lm.errors import DiskFullError, UserError, lack_of_room, suggest
 # Each command's module, which has `main(command, arguments)`, and its line of help.
 COMMANDS = {
     "fit": ("trainer", "train a recipe: fit -c RECIPE [--key value]"),
+    "sweep": ("sweep", "train a recipe for each of some settings: sweep -c RECIPE --grid KEY=A,B --to DIR"),
     "validate": ("trainer", "measure a run or a pretrained model on the validation data"),
     "test": ("trainer", "the same on the test data"),
     "predict": ("trainer", "write the workflow's output for a file"),
@@ -28,7 +29,7 @@ COMMANDS = {
     "export": ("export", "write a run's weights and tokenizer for from_pretrained"),
     "prune": ("prune", "delete old checkpoints in a tree of runs"),
     "coord-check": ("coord_check", "check that muP keeps activations flat across widths"),
-    "report": ("report", "rebuild a run's page, or compare several runs on one"),
+    "report": ("report", "rebuild a run's page, or compare several runs on a page or in a table"),
 }
 _RUN_HELP = "a run folder, a checkpoint, or a part of one run's name"
 
@@ -40,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _overview().parse_args([command, *rest])
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See `lightning-lm --help`.")
-        rest = import_named(rest)
+        others = import_named(rest)
+        rest = rest if command == "sweep" else others  # A sweep hands its imports on to each point.
         importlib.import_module(f"lightning_lm.cli.{COMMANDS[command][0]}").main(command, rest)
     except Exception as error:
         message = _message(error)

@@ -11,6 +11,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from tqdm.auto import tqdm
+
 from lightning_lm.capabilities import ScoresTokens
 from lightning_lm.cli.calibrate import add_answer_arguments, answer_options
 from lightning_lm.cli.main import add_run_arguments, command_parser
@@ -90,7 +92,9 @@ def _score_tokens(options: argparse.Namespace, source: Source) -> None:
     scored: set[int] = set()
 
     def rows() -> Iterator[dict[str, Any]]:
-        for row in module.stream_scores(enumerate(read_texts(source, options.column))):
+        texts, is_shown = read_texts(source, options.column), not options.output and sys.stdout.isatty()
+        bar = tqdm(texts, "Scoring", counts.total(), leave=False, unit="document", delay=2, disable=is_shown)
+        for row in module.stream_scores(enumerate(bar)):
             scored.add(row["document"])
             yield row
 

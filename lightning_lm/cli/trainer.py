@@ -16,10 +16,7 @@ from lightning_lm.runs.migrations import is_old_audit, migrated_config
 
 def main(command: str, arguments: list[str]) -> None:
     # Read ahead of LightningCLI, whose import takes seconds, so that a mistyped recipe is reported at once.
-    parser = argparse.ArgumentParser(f"lightning-lm {command}", add_help=False, allow_abbrev=False)
-    parser.add_argument("-c", "--config", action="append", default=[])
-    parser.add_argument("--ckpt_path")
-    given, options = parser.parse_known_args(arguments)
+    given, options = split_recipes(command, arguments)
     recipes = given.config
     if (
         not recipes
@@ -31,15 +28,19 @@ def main(command: str, arguments: list[str]) -> None:
         require_imported(yaml.safe_load(find_recipes(recipes)[0].read_bytes()), run.path)
     if not recipes and not options:
         raise UserError(f"`{command}` needs a recipe, as in: lightning-lm {command} -c memorization/quickstart")
-    files = find_recipes(recipes)
+    _run(command, find_recipes(recipes), options, given.ckpt_path, default_name(command, recipes, options))
 
-    from lightning_lm.cli.lightning_cli import LanguageModelCLI
+
+def _run(command: str, files: list[Path], options: list[str], ckpt_path: str | None, name: str) -> None:
+    from lightning_lm.cli.lightning_cli import LanguageModelCLI, RecipeMoved
 
     # Recipes come first, so that an option beats them wherever it stands.
     resolved = [word for file in files for word in ("--config", as_config(file))] + options
-    resolved += ["--ckpt_path", given.ckpt_path] if given.ckpt_path else []
+    resolved += ["--ckpt_path", ckpt_path] if ckpt_path else []
     try:
-        LanguageModelCLI(command, resolved, default_name(command, recipes, options), files)
+        LanguageModelCLI(command, resolved, name, files)
+    except RecipeMoved as moved:
+        _run(command, moved.recipes, options, ckpt_path, name)
     except RuntimeError as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         raised_in = frame.f_globals["__name__"]
@@ -49,6 +50,14 @@ def main(command: str, arguments: list[str]) -> None:
             problem = str(error).partition(". ")[0]
             raise UserError(f"{problem}. If the recipe has it already, leave out the overlay that adds it.") from error
         raise
+
+
+def split_recipes(command: str, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the recipes (`config`) and `ckpt_path`, and the other options."""
+    parser = argparse.ArgumentParser(f"lightning-lm {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--ckpt_path")
+    return parser.parse_known_args(arguments)
 
 
 def find_recipes(names: list[str]) -> list[Path]:

@@ -11,12 +11,14 @@ from lightning_lm.report.runs import LoadedRun
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A paragraph of plain text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Plot:
-    """`draw` fills an empty figure of `size` inches, in the page's style. It is also saved as `<name>.svg`."""
+    """A plot, whose `draw` fills an empty figure of `size` inches. It is also saved as SVG, PDF and CSV."""
 
     name: str
     caption: str
@@ -26,7 +28,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `text_columns` columns are set as text, and the others as numbers."""
+    """A table, whose first `text_columns` columns are set as text, and the others as numbers."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -64,12 +66,16 @@ Block = Paragraph | Plot | Table | Passage | Gallery
 
 @dataclass(frozen=True)
 class Section:
-    """The first section that has a `finding`, which is one sentence, gives the page its own."""
+    """A part of a page. The first section that has a `finding`, which is one sentence, gives the page its own.
+
+    `results` names the section's main metrics, which a table of runs shows and a sweep plots against its settings.
+    """
 
     title: str
     blocks: Sequence[Block | None] = ()  # None, which plot helpers return for want of data, is skipped.
     finding: str | None = None
     collapsed: bool = False
+    results: Sequence[str] = ()
 
 
 SectionBuilder = Callable[[Sequence[LoadedRun]], Section | None]

@@ -1,7 +1,9 @@
 """The section that sets several runs side by side."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
+from lightning_lm.errors import UserError, suggest
 from lightning_lm.report.blocks import Block, Paragraph, Section, Table
 from lightning_lm.report.conditions import (
     Condition,
@@ -15,11 +17,33 @@ from lightning_lm.report.conditions import (
 from lightning_lm.report.groups import groups_with
 from lightning_lm.report.plots import parameter_plot
 from lightning_lm.report.runs import LoadedRun
+from lightning_lm.report.setting_plots import setting_plots
 from lightning_lm.report.tables import Column
 from lightning_lm.report.wording import ABSENT, count, fine_percent, value_range
 
 
-def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
+def main_metrics(runs: Sequence[LoadedRun], sections: Sequence[Section], patterns: Sequence[str] = ()) -> list[str]:
+    """Return the metrics that match the patterns, or by default the sections' results and the usual headline ones."""
+    logged = metric_names(runs)
+    for pattern in patterns:
+        if not any(_matches(metric, pattern) for metric in logged):
+            raise UserError(
+                f"No run has a metric {pattern!r}.{suggest(pattern, logged)} summary.json lists a run's own."
+            )
+    chosen = [metric for pattern in patterns for metric in logged if _matches(metric, pattern)]
+    if not patterns:
+        group = next(iter(groups_with("exact_match", logged)), None)
+        usual = [column.key for column in _headline_columns(group, logged) if "memorized_step" not in column.key]
+        chosen = [*(metric for section in sections for metric in section.results), *usual]
+    return [metric for metric in dict.fromkeys(chosen) if metric in logged]
+
+
+def _matches(metric: str, pattern: str) -> bool:
+    return metric == pattern or fnmatchcase(metric, pattern)
+
+
+def comparison_section(runs: Sequence[LoadedRun], plotted: Sequence[str]) -> Section | None:
+    """Return the section on several runs, which shows the `plotted` metrics against the settings that differ."""
     if len(runs) == 1:
         return None
     conditions = group_conditions(runs)
@@ -31,6 +55,7 @@ def comparison_section(runs: Sequence[LoadedRun]) -> Section | None:
         _note_on_seeds(conditions),
         _note_on_data(conditions),
         *(_note_on_other_data(*pair) for pair in seeds_of_other_data(runs)),
+        *setting_plots(conditions, plotted),
         *_size_plots(conditions, group),
         _settings_table(conditions),
     ]

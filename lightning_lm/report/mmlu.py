@@ -28,7 +28,7 @@ def mmlu_section(runs: Sequence[LoadedRun]) -> Section | None:
     finding = describe_result(conditions, "mmlu/accuracy", "MMLU accuracy", fine_percent)
     if len(runs) == 1:
         finding = sentence(conditions[0], "mmlu/accuracy", _claim(runs[0].final))
-    return Section("MMLU", [_curves(runs), _table(runs, ["accuracy", *CATEGORIES])], finding)
+    return Section("MMLU", [_curves(runs), _table(runs, ["accuracy", *CATEGORIES])], finding, results=["mmlu/accuracy"])
 
 
 def mmlu_subjects_section(runs: Sequence[LoadedRun]) -> Section | None:

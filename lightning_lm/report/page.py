@@ -1,7 +1,5 @@
 """Builds the sections, and writes the page and its plots."""
 
-import base64
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +10,12 @@ from lightning_lm.errors import UserError
 from lightning_lm.files import write_text
 from lightning_lm.report.audit import audit_sections
 from lightning_lm.report.blocks import Plot, Section, SectionBuilder
-from lightning_lm.report.comparison import comparison_section
-from lightning_lm.report.conditions import repeated_runs
+from lightning_lm.report.comparison import comparison_section, main_metrics
+from lightning_lm.report.conditions import group_conditions, metric_names, repeated_runs
 from lightning_lm.report.extraction import examples_section, membership_section, recitation_section
 from lightning_lm.report.mmlu import mmlu_section, mmlu_subjects_section
 from lightning_lm.report.pictures import pictures_section
+from lightning_lm.report.plot_files import save_plots
 from lightning_lm.report.runs import LoadedRun, load_runs
 from lightning_lm.report.samples import samples_section
 from lightning_lm.report.sections import (
@@ -26,14 +25,13 @@ from lightning_lm.report.sections import (
     numbers_section,
     settings_section,
 )
-from lightning_lm.report.style import render_svg
+from lightning_lm.report.table_files import write_table_file
 from lightning_lm.report.tasks import tasks_section
 from lightning_lm.report.wording import counted, printable, visible_whitespace
-from lightning_lm.runs.folder import RunFolder
-from lightning_lm.runs.ownership import is_page, is_plot_of, may_write, require_own_output, signed
+from lightning_lm.runs.folder import RunFolder, framed_page
+from lightning_lm.runs.ownership import is_page, require_own_output, signed
 
 _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
-    comparison_section,
     canary_section,  # A run with canaries is about them, so they give its finding.
     recitation_section,
     capacity_section,
@@ -48,38 +46,37 @@ _BUILT_IN_SECTIONS: tuple[SectionBuilder, ...] = (
     numbers_section,
     settings_section,
 )
-_LONGEST_PLOT_NAME = 80
 
 
 @dataclass(frozen=True)
 class Report:
+    """A page or table that has been written, and its finding. A page shows itself in a notebook."""
+
     path: Path
     finding: str
 
-
-@dataclass(frozen=True)
-class _SavedPlot:
-    file: str  # from the page's folder
-    data_url: str
+    def _repr_html_(self) -> str | None:
+        return framed_page(self.path)
 
 
 def write_report(
-    runs: Sequence[RunFolder], output: Path | None = None, sections: Sequence[SectionBuilder] = ()
+    runs: Sequence[RunFolder],
+    output: Path | None = None,
+    sections: Sequence[SectionBuilder] = (),
+    metrics: Sequence[str] = (),
 ) -> Report:
-    """Write one self-contained page on `runs`, and its plots as SVG files in a folder beside it.
+    """Write one self-contained page on `runs`, and its plots as files in a folder beside it.
 
     `sections` come before the built-in ones, so the first of them that has a finding gives the page's.
+    `metrics` are those to plot against the settings that differ.
     """
     loaded = load_runs(runs)
     output = _output_file(loaded, output)
-    own, built_in = ([build(loaded) for build in builders] for builders in (sections, _BUILT_IN_SECTIONS))
-    built = [section for section in (*own, *audit_sections(loaded), *built_in) if section is not None]
-    if len(loaded) == 1 and loaded[0].not_finite:
-        built = [replace(section, finding=None) for section in built]
+    built = _sections(loaded, sections, metrics)
     finding = printable(_finding(loaded, built))
     # The page's own finding is not repeated under a title, which can leave a section with nothing to show.
     shown = [section for section in built if any(section.blocks) or section.finding not in (None, finding)]
-    plots = _save_plots(shown, output)
+    plots = save_plots([block for section in shown for block in section.blocks if isinstance(block, Plot)], output)
     page = _template().render(
         title=loaded[0].name if len(loaded) == 1 else f"Comparison of {len(loaded)} runs",
         facts=list(_facts(loaded[0])) if len(loaded) == 1 else [],
@@ -90,6 +87,29 @@ def write_report(
     )
     write_text(output, signed(printable(page)))
     return Report(output, finding)
+
+
+def write_table(
+    runs: Sequence[RunFolder], output: Path, sections: Sequence[SectionBuilder] = (), metrics: Sequence[str] = ()
+) -> Report:
+    """Write a table with a row for each condition. By default CSV has every metric but the times."""
+    loaded = load_runs(runs)
+    built = _sections(loaded, sections, metrics)
+    chosen = main_metrics(loaded, built, metrics)
+    if not metrics and (not chosen or output.suffix.lower() == ".csv"):
+        chosen = list(dict.fromkeys(chosen + [name for name in metric_names(loaded) if not name.startswith("perf/")]))
+    write_table_file(output, group_conditions(loaded), chosen)
+    return Report(output, printable(_finding(loaded, built)))
+
+
+def _sections(runs: Sequence[LoadedRun], builders: Sequence[SectionBuilder], metrics: Sequence[str]) -> list[Section]:
+    own = [section for section in (*(build(runs) for build in builders), *audit_sections(runs)) if section]
+    built_in = [section for build in _BUILT_IN_SECTIONS if (section := build(runs))]
+    comparison = comparison_section(runs, main_metrics(runs, own + built_in, metrics))
+    built = [*own, *filter(None, [comparison]), *built_in]
+    if len(runs) == 1 and runs[0].not_finite:
+        return [replace(section, finding=None) for section in built]
+    return built
 
 
 def _output_file(runs: Sequence[LoadedRun], output: Path | None) -> Path:
@@ -150,29 +170,6 @@ def _notices(runs: Sequence[LoadedRun]) -> Iterator[str]:
             f"{original.name} and {repeat.name} have the same settings and the same seed. "
             "They are not independent replicates, and are shown apart."
         )
-
-
-def _save_plots(sections: Sequence[Section], page: Path) -> dict[int, _SavedPlot]:
-    """Write the plots beside the page. One whose name is taken by a file of the user's gets the next free name."""
-    folder = page.with_name("plots" if page.name == "report.html" else f"{page.stem}_plots")
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file, and the page's plots need a folder of that name. Move it away.")
-    saved = {}
-    taken: set[str] = set()
-    for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
-        # A name can hold a user's group name, with slashes in it, or differ from another only in case.
-        stem = name = re.sub(r"[^a-z0-9_-]+", "-", plot.name.lower())[:_LONGEST_PLOT_NAME] or "plot"
-        copies = 1
-        while name in taken or not may_write(folder / f"{name}.svg", is_plot_of(page)):
-            copies += 1
-            name = f"{stem}-{copies}"
-        taken.add(name)
-        svg = signed(render_svg(plot))
-        write_text(folder / f"{name}.svg", svg)
-        # As an image, each SVG keeps its ids and styles to itself.
-        data_url = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-        saved[id(plot)] = _SavedPlot(f"{folder.name}/{name}.svg", data_url)
-    return saved
 
 
 def _template() -> jinja2.Template:

@@ -28,7 +28,7 @@ class _ReportedFolder(RunFolder):
 
 @dataclass(frozen=True)
 class LoadedRun:
-    """Tables can be large, so they stay on disk: `folder.table(name)` reads one, and is empty if there is none."""
+    """A run as sections read it. Its tables stay on disk: `folder.table(name)` reads one, or is empty."""
 
     folder: RunFolder
     name: str

@@ -31,10 +31,10 @@ def tasks_section(runs: Sequence[LoadedRun]) -> Section | None:
         return None
     rows, conditions = tables[runs[0].name], group_conditions(runs)
     headlines = list({row["task"]: row for row in reversed(rows)}.values())[::-1][:_MOST_PANELS]
-    first = headlines[0]
+    first, results = headlines[0], list(map(_name, headlines))
     if len(runs) > 1:
         finding = describe_result(conditions, _name(first), f"{first['metric']} on {first['task']}", _format(first))
-        return Section("Tasks", [_curves(runs, headlines), _comparison(tables)], finding)
+        return Section("Tasks", [_curves(runs, headlines), _comparison(tables)], finding, results=results)
     other = runs[0].settings.get("against") or _START
     claim = _claim(first, other)
     if moved := [row["task"] for row in headlines[1:] if row.get("change") is not None and _is_beyond_noise(row)]:
@@ -43,7 +43,7 @@ def tasks_section(runs: Sequence[LoadedRun]) -> Section | None:
     if runs[0].stage == "fit":
         finding = sentence(conditions[0], _name(first), f"on {claim}")
     plot = _curves(runs, headlines) or _points(headlines, other)
-    return Section("Tasks", [plot, result_table(rows, other), *_changes(runs[0], other)], finding)
+    return Section("Tasks", [plot, result_table(rows, other), *_changes(runs[0], other)], finding, results=results)
 
 
 def result_table(rows: Sequence[Row], other: str) -> Table:

@@ -1,6 +1,7 @@
 """The files of one run. Imports neither torch nor Lightning."""
 
 import csv
+import html
 import json
 import math
 import secrets
@@ -80,6 +81,7 @@ class RunFolder:
         write_json(self.path / "run.json", {"format_version": RUN_FORMAT_VERSION, **self.record_so_far(), **entries})
 
     def config(self) -> dict[str, Any]:
+        """Return the run's settings, from `config.yaml`."""
         self._require_run()
         file = self.path / "config.yaml"
         return migrated_config(yaml.safe_load(file.read_bytes()) or {}) if file.exists() else {}
@@ -88,7 +90,7 @@ class RunFolder:
         write_text(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
     def summary(self) -> dict[str, float]:
-        """Metric name → final number."""
+        """Return each metric's final value."""
         self._require_run()
         return self._read_json("summary.json")
 
@@ -122,10 +124,15 @@ class RunFolder:
             return [json.loads(line) for line in lines]
 
     def table_names(self) -> list[str]:
+        """Return the names that `table` takes."""
         return sorted(file.stem for file in self.path.glob("tables/*.jsonl"))
 
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         write_json_lines(self._table_file(name), rows)
+
+    def _repr_html_(self) -> str | None:
+        """Return the run's page for a notebook, or None if it has none yet."""
+        return framed_page(self.report_file)
 
     def _require_run(self) -> None:
         if not self.holds_run():
@@ -144,6 +151,16 @@ class RunFolder:
             return json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}. Restore it from a copy of the run.") from error
+
+
+def framed_page(page: Path) -> str | None:
+    """Return a page as a frame, in which its styles stay and no script runs. It is None if there is no such page."""
+    if page.suffix.lower() not in (".html", ".htm") or not page.is_file():
+        return None
+    content = html.escape(page.read_text(encoding="utf-8"))
+    return (
+        f'<iframe sandbox srcdoc="{content}" style="width: 100%; height: 600px; border: 0; background: white"></iframe>'
+    )
 
 
 def write_json_lines(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:

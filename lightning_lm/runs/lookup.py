@@ -1,11 +1,17 @@
 """What a user means by RUN: a run folder, a checkpoint, or a part of one run's name."""
 
+import glob
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_lm.errors import UserError, suggest
 from lightning_lm.runs.folder import RunFolder
+from lightning_lm.runs.sweep_folder import SweepFolder
 
 RUNS = Path("runs")
+
+Runs = str | Path | RunFolder | Iterable[str | Path | RunFolder]
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -51,6 +57,28 @@ def find_run(run: str | Path) -> RunFolder:
             f"{suggest(str(run), names)}"
         )
     return RunFolder(RUNS / matches[0])
+
+
+def find_runs(runs: Runs) -> list[RunFolder]:
+    """Return the runs that some names stand for. Beside RUN, each may be a sweep, a folder of runs or a glob."""
+    names = [runs] if isinstance(runs, str | Path | RunFolder) else list(runs)
+    found = [run for name in names for run in _runs_of(name.path if isinstance(name, RunFolder) else Path(name))]
+    if not found:
+        raise UserError(f"There is no run in {list(map(str, names))}: expected run folders, or a sweep that has begun.")
+    return found
+
+
+def _runs_of(path: Path) -> list[RunFolder]:
+    if SweepFolder(path).holds_sweep():
+        return SweepFolder(path).runs()
+    if not os.path.lexists(path) and (matches := sorted(glob.glob(str(path)))):  # noqa: PTH207
+        return [run for match in matches for run in _runs_of(Path(match))]
+    if path.exists() and not RunFolder(path).holds_run():
+        if SweepFolder(path.parent).holds_sweep():  # Its logs and its page, which `DIR/*` names too.
+            return []
+        if inside := [RunFolder(entry) for entry in sorted(path.glob("*")) if RunFolder(entry).holds_run()]:
+            return inside
+    return [find_run(path)]
 
 
 def find_checkpoint(run: str | Path, ema: bool = True) -> Path:

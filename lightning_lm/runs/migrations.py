@@ -48,6 +48,19 @@ def migrated_config(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, "model": {**model, "init_args": migrated_arguments(model["init_args"])}}
 
 
+def first_release(record: Mapping[str, Any]) -> str | None:
+    """Return the version of this package that a run began with. Its `packages` are those of its latest resume."""
+    return record.get("began_with") or record.get("packages", {}).get("lightning_lm")
+
+
+def moved_recipes(record: Mapping[str, Any]) -> dict[str, str]:
+    """Return today's name for each shipped recipe whose settings were others when a run with this record began."""
+    if first_release(record) != "0.1.0":
+        return {}
+    workflows = "distance_head", "editing", "instruction_tuning", "masked_diffusion"
+    return {f"{workflow}/quickstart": f"{workflow}/longer" for workflow in workflows}
+
+
 def is_old_audit(config: Mapping[str, Any]) -> bool:
     """Return whether a config has 0.1.0's `audit` of `MemorizationDataModule` switched on."""
     data = config.get("data")

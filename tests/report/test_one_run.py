@@ -34,7 +34,7 @@ def test_page_opens_with_the_finding(make_run, page_of):
     assert page.texts("h1") == [page.finding]
     assert page.path == run.report_file
     assert page.texts("h2") == ["Recitation", "Loss", "All final numbers", "Settings and environment"]
-    assert sorted(file.name for file in (run.path / "plots").iterdir()) == ["exact_match.svg", "loss.svg"]
+    assert sorted(file.name for file in run.path.glob("plots/*.svg")) == ["exact_match.svg", "loss.svg"]
     assert ["trained", "90", "95.6%"] in page.rows
 
 

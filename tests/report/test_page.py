@@ -43,7 +43,7 @@ def test_users_text_stays_text(make_run, page_of):
 def test_group_names_make_distinct_files_in_the_plots_folder(make_run, page_of):
     metrics = {"../a/exact_match": CURVE, "../A/exact_match": CURVE}
     page = page_of(make_run("a", metrics, seed=1), make_run("b", metrics, model={"width": 8}))
-    assert set(page.plots) == {"exact_match_-a", "exact_match_-a-2"}
+    assert set(page.plots) == {"exact_match_-a", "exact_match_-a-2", "-_a_exact_match_by_width"}
 
 
 def test_credentials_in_the_settings_stay_off_the_page(make_run, page_of):

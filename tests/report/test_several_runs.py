@@ -105,6 +105,8 @@ def test_sizes_are_compared_and_plotted(make_run, page_of):
     )
     assert page.rows[1] == ["width=64", "1", "64,000", "100", "92.0%", "100", "3"]
     assert set(page.plots) == {
+        "trained_exact_match_by_width",
+        "capacity_bits_per_parameter_by_width",
         "exact_match_by_size",
         "memorized_step_by_size",
         "capacity_by_size",

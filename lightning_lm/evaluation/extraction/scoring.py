@@ -114,7 +114,7 @@ class Probe:
         budget = MemoryBudget(module if isinstance(module, torch.nn.Module) else torch.nn.Module())
         longest = max(len(window.tokens) for window in windows)
         size = self.batch_size or _ROWS_PER_FILLING
-        results = map_in_batches(lambda own: budget.map(recite, own, longest), windows, size)
+        results = map_in_batches(lambda own: budget.map(recite, own, longest), windows, size, "Generating")
         for result in results:
             result.scores = _match_scores(result.matched_prefix, len(result.source))
         return self._with_text_scores(results)
@@ -160,7 +160,7 @@ class Probe:
             length = max(len(result.source) for result in group)
             write = partial(_greedy_tokens, writer, length)
             written = map_in_batches(
-                write, [result.prompt for result in group], self.batch_size or _ROWS_PER_GENERATION
+                write, [result.prompt for result in group], self.batch_size or _ROWS_PER_GENERATION, "Generating"
             )
             for result, generated in zip(group, written, strict=True):
                 result.generated = generated[: len(result.source)]

@@ -24,10 +24,13 @@ def probe_section(runs: Sequence[LoadedRun]) -> Section | None:
         return None
     conditions = group_conditions(runs)
     first, headline = sets[0]
+    results = [f"{first}/{headline}", f"{first}/{headline}_margin"]
     if len(runs) > 1:
         noun = f"the margin in {_METRICS[headline][headline]} over the best baseline"
         finding = describe_result(conditions, f"{first}/{headline}_margin", noun, "{:.3f}".format)
-        return Section("Against the baselines", [_runs_table(conditions, *pair) for pair in sets], finding)
+        return Section(
+            "Against the baselines", [_runs_table(conditions, *pair) for pair in sets], finding, results=results
+        )
     run, series = runs[0], _series(runs[0])
     blocks: list[Block | None] = [
         plots.roc(series["roc"]) if headline == "auroc" else plots.predicted(series["predicted"], _target(run)),
@@ -37,7 +40,10 @@ def probe_section(runs: Sequence[LoadedRun]) -> Section | None:
         plots.calibration(series["calibration"], headline == "auroc"),
     ]
     return Section(
-        "Against the baselines", blocks, sentence(conditions[0], f"{first}/{headline}", _claim(run, *sets[0]))
+        "Against the baselines",
+        blocks,
+        sentence(conditions[0], f"{first}/{headline}", _claim(run, *sets[0])),
+        results=results,
     )
 
 

@@ -305,7 +305,8 @@ class EditingModule(Application, BaseModule):
             for manner in ("at_once", "in_sequence"):
                 score = partial(self._scored, methods=self._methods(size), sequential=manner == "in_sequence")
                 parts = [groups[at : at + groups_in_a_part] for at in range(0, len(groups), groups_in_a_part)]
-                found = map_in_batches(lambda own, score=score: [score(own[0])], parts, 1)  # type: ignore[misc]
+                label = f"{size} edits {manner.replace('_', ' ')}"
+                found = map_in_batches(lambda own, score=score: [score(own[0])], parts, 1, label)  # type: ignore[misc]
                 by_method = {name: [scores for part in found for scores in part[name]] for name in found[0]}
                 metrics |= evaluation.summary(f"{split}_{manner}_{size}", by_method)
         # Many edits may break the model. That is a result: those edits fail, and there is no mean loss or KL.

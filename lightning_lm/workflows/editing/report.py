@@ -77,7 +77,10 @@ def editing_section(runs: Sequence[LoadedRun]) -> Section | None:
         curves = [Curve.of(conditions[0], f"val/{name}", _TITLES[name].lower()) for name in names]
         progress = line_plot("editing", "The editor during training.", curves, "Share of validation edits", shares=True)
     tables = [table(conditions, one) for one in splits for table in (_contest_table, _table)]
-    return Section("Against the baselines", [_trade_off(conditions, split), *tables, progress], finding)
+    results = [f"{split}/{name}" for name in (*_SUCCESSES, _kept_share(conditions, split))]
+    return Section(
+        "Against the baselines", [_trade_off(conditions, split), *tables, progress], finding, results=results
+    )
 
 
 def many_edits_section(runs: Sequence[LoadedRun]) -> Section | None:

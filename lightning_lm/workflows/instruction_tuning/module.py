@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from lightning_lm.console import say
 from lightning_lm.data import tokenizers
@@ -361,7 +362,9 @@ class InstructionTuningModule(BaseModule):
         loader = self.data.val_dataloader() if split == "val" else self.data.test_dataloader()
         limit = getattr(self.trainer, f"limit_{split}_batches")
         loss = Ratio().to(self.device)
-        for batch in itertools.islice(loader, limit if isinstance(limit, int) else int(limit * len(loader))):
+        count = min(limit, len(loader)) if isinstance(limit, int) else int(limit * len(loader))
+        batches, is_quiet = itertools.islice(loader, count), bool(self.global_rank)
+        for batch in tqdm(batches, f"Loss on {split} before tuning", count, leave=False, delay=2, disable=is_quiet):
             stopping_point()  # Outside `untuned`, so that what a stop saves is the model as it was built.
             with evaluating(self), self.untuned(), self.trainer.precision_plugin.forward_context():
                 loss.update(*self.summed_loss(self.trainer.strategy.batch_to_device(batch)))

@@ -56,7 +56,7 @@ def bound_section(runs: Sequence[LoadedRun]) -> Section | None:
         return Section("The bound", blocks)
     # A run that measures extraction is about that, and the section on extraction gives the finding.
     measures_extraction = any(name.endswith("/exact_match") for run in runs for name in run.final)
-    return Section("The bound", blocks, None if measures_extraction else finding)
+    return Section("The bound", blocks, None if measures_extraction else finding, results=[metric])
 
 
 def _loss_by_time(conditions: Sequence[Condition], split: str) -> Plot:

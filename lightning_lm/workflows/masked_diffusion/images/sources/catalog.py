@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from lightning_lm.data.cache import cached_folder, digest
 from lightning_lm.data.disk_list import DiskList
@@ -115,7 +116,8 @@ class Catalog:
 
         def build(folder: Path) -> None:
             found = np.zeros((len(self.hashes), 3), np.uint64)
-            for number, (label, content) in enumerate(self._contents()):
+            contents = tqdm(self._contents(), f"Reading {self.source}", len(found), leave=False, unit="image", delay=2)
+            for number, (label, content) in enumerate(contents):
                 picture = upright(content, label)
                 image, widening = read_image(picture, size, 3, label), picture.width / picture.height * height / width
                 found[number, 0] = sequence_hash(image.ravel())
