@@ -4,9 +4,9 @@ model:
   init_args:
     pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
     method: lora
-    learning_rate: 0.003
+    learning_rate: 0.001
     schedule: cosine
-    warmup_steps: 2
+    warmup_steps: 3
 data:
   class_path: lightning_lm.InstructionDataModule
   init_args:
@@ -18,10 +18,10 @@ data:
 trainer:
   devices: 1
   gradient_clip_val: 1.0
-  max_steps: 24
+  max_steps: 48
   num_sanity_val_steps: 0
-  log_every_n_steps: 3
+  log_every_n_steps: 4
   check_val_every_n_epoch: null
-  val_check_interval: 12
+  val_check_interval: 16
 checkpoints:
-  every_n_steps: 12
+  every_n_steps: 16

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -120,6 +121,7 @@ def main(file: Path) -> None:
     request = json.loads(file.read_bytes())
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "The `srun` command is available")
     try:
         found = check(SweepFolder(Path(request["folder"])), request["points"], request["is_local"])
     except UserError as error:

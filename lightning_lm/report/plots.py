@@ -102,7 +102,7 @@ def parameter_plot(
         for index, size, estimate in points:
             style = marker_style(index)
             if estimate.interval:
-                axes.errorbar(size, estimate.mean, estimate.error_bar, color=style["color"], capsize=3, linewidth=1.2)
+                axes.errorbar(size, estimate.mean, estimate.error_bar, fmt="none", color=style["color"], capsize=3)
             handles += axes.plot(size, estimate.mean, linestyle="none", markersize=7, clip_on=False, **style)
             labels.append(conditions[index].label + (f" (n = {estimate.n})" if estimate.n > 1 else ""))
         axes.set_xlabel("Parameters (log scale)")

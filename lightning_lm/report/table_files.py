@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_lm.files import write_text
 from lightning_lm.report.conditions import Condition
-from lightning_lm.report.wording import ABSENT, printable
+from lightning_lm.report.wording import ABSENT, Format, number, printable
 from lightning_lm.runs.ownership import require_own_output
 
 TABLE_SUFFIXES = (".csv", ".md", ".tex")
@@ -49,9 +49,10 @@ def write_table_file(output: Path, conditions: Sequence[Condition], metrics: Seq
         return
     require_own_output(output, lambda file: _is_signed(file, suffix), "a table")
     labels = _label_columns(conditions)
+    forms = [_column_format(conditions, metric) for metric in metrics]
     header = [*labels, "n", *metrics]
     rows = [
-        [*(cells[index] for cells in labels.values()), str(len(one.runs)), *map(one.text, metrics)]
+        [*(cells[index] for cells in labels.values()), str(len(one.runs)), *map(one.text, metrics, forms)]
         for index, one in enumerate(conditions)
     ]
     text = (_markdown if suffix == ".md" else _latex)(header, rows, len(labels))
@@ -105,6 +106,15 @@ def _label_columns(conditions: Sequence[Condition]) -> dict[str, list[str]]:
     if tells_apart and len(columns) <= 4 and all(one.runs[0].finished for one in conditions):
         return columns
     return {"condition": [one.label for one in conditions]}
+
+
+def _column_format(conditions: Sequence[Condition], metric: str) -> Format:
+    """Return a format with as many decimals as two digits of the column's narrowest margin take."""
+    intervals = [estimate.interval for one in conditions if (estimate := one.estimate(metric)) and estimate.interval]
+    margins = [(high - low) / 2 for low, high in intervals if high > low]
+    if not margins or min(margins) < 1e-5:
+        return number
+    return f"{{:,.{max(0, 1 - math.floor(math.log10(min(margins))))}f}}".format
 
 
 def _one_line(text: str) -> str:

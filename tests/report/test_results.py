@@ -59,9 +59,9 @@ def test_each_table_has_the_mean_and_interval_over_seeds(study):
     assert "val/other" in row and "perf/seconds" not in row
     assert (
         "| width | n | val/loss |" in Path("t.md").read_text()
-        and "| 64 | 3 | 2.200 ± 0.50 |" in Path("t.md").read_text()
+        and "| 64 | 3 | 2.20 ± 0.50 |" in Path("t.md").read_text()
     )
-    assert r"64 & 3 & 2.200 $\pm$ 0.50 \\" in Path("t.tex").read_text()
+    assert r"64 & 3 & 2.20 $\pm$ 0.50 \\" in Path("t.tex").read_text()
     command("report", "study", "--output", "t.md", "--metric", "val/o*")
     assert "| width | n | val/other |" in Path("t.md").read_text()
 

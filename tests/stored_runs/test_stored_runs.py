@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM
 
 from lightning_lm import RunFolder, best_checkpoint
@@ -33,6 +34,23 @@ def plain_loss(export, rows):
     model, rows = AutoModelForCausalLM.from_pretrained(export), [torch.tensor([row]) for row in rows]
     total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
     return total / sum(row.numel() - 1 for row in rows)
+
+
+def test_the_first_releases_command_for_a_quickstart_still_resumes_with_that_releases_settings(capsys):
+    shutil.copytree(Path(__file__).parent / "0.1.0", ".", dirs_exist_ok=True)
+    words = [
+        "-c",
+        "masked_diffusion/quickstart",
+        "--ckpt_path=last",
+        "--trainer.default_root_dir=runs/masked_diffusion",
+    ]
+    stored = RunFolder("runs/masked_diffusion").config()
+    del stored["checkpoints"]["every_n_steps"]  # The recipe's is to show.
+    Path("tiny.yaml").write_text(yaml.safe_dump(stored))
+    for steps in (5, 6):
+        command("fit", *words, "-c", "tiny.yaml", f"--trainer.max_steps={steps}")
+        assert RunFolder("runs/masked_diffusion").config()["checkpoints"]["every_n_steps"] == 400
+        assert "the recipe `longer`" in capsys.readouterr().out
 
 
 def test_every_workflow_has_a_stored_run():

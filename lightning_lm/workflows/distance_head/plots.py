@@ -133,4 +133,4 @@ def lines(name: str, caption: str, series: Series, finish: Callable[[Axes], Any]
 
 def _diagonal(axes: Axes, values: Sequence[float]) -> None:
     ends = [min(values), max(values)]
-    axes.plot(ends, ends, color=GREY, linestyle="--", linewidth=1)
+    axes.plot(ends, ends, color=GREY, linestyle="--", linewidth=1, label="diagonal")

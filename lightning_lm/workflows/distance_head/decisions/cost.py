@@ -75,12 +75,25 @@ def cost_of_transformers(
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         return large.generate(**inputs, max_new_tokens=length, min_new_tokens=length, **options).shape[1] - len(prompt)
 
-    with kept_torch_rng(device_of(large)):
+    with kept_torch_rng(device_of(large)), _without_warnings():
         torch.manual_seed(0)
         generate(texts[0][0][:1], 1)  # A first call is slow.
         with metered(models, cost):
             cost.tokens = sum(generate(prompt, length) for prompt, length in texts if length)
     return cost
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Assisted generation warns of the arguments that it passes to itself."""
+    from transformers.utils import logging
+
+    earlier = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(earlier)
 
 
 def cost_table(costs: Mapping[str, Cost]) -> Table:
