@@ -11,7 +11,7 @@ from lightning_lm.callbacks import Checkpointer
 from tests.running import trainer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 STOOD_IN_FOR = re.compile(r'"(distilbert/distilgpt2|path/to/mmlu|runs/\w+-(?:quickstart|digits|deferral)[^"]*)"')
 ANY_BLOCK = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
@@ -80,6 +80,11 @@ def test_a_pages_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_example_escapes_being_run(page):
     assert set(re.findall(r"(?:```|~~~) *py\w*", read(page), re.IGNORECASE)) <= {"```python"}
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"[\w/-]+\.md$", read(ROOT / "mkdocs.yml"), re.MULTILINE)
+    assert sorted(ROOT / "docs" / name for name in listed) == PAGES[1:]
 
 
 @pytest.mark.parametrize("name", WORKFLOW_PAGES)

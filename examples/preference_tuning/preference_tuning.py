@@ -88,7 +88,7 @@ def preference_section(runs: Sequence[LoadedRun]) -> Section | None:
     plot = line_plot("reward_accuracy", "Held-out pairs that are ranked right.", curves, "Share", shares=True)
     noun = "the share of held-out pairs whose chosen answer has the higher reward (0.5 by chance)"
     finding = describe_result(conditions, "val/reward_accuracy", noun)
-    return Section("Preferences", [plot], finding) if finding else None
+    return Section("Preferences", [plot], finding, results=["val/reward_accuracy"]) if finding else None
 
 
 class PreferenceModule(BaseModule):

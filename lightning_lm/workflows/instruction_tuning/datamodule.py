@@ -90,10 +90,11 @@ class InstructionDataModule(BaseDataModule):
         width, encoder_decoder = self._encoder.block_size, self._needs.encoder_decoder
         source = np.ones(width if encoder_decoder else 1, np.int64)
         learned = ~np.ones(width if encoder_decoder else width - 1, np.int64)
-        examples: Any = MadeUpSequences([np.r_[source, learned]])
-        rows = ExampleRows(examples, np.zeros(1, int), encoder_decoder, self.packs, self._needs.room)
+        # Each begins with another token, so that they share nothing.
+        examples: Any = MadeUpSequences([np.r_[number, source[1:], learned] for number in range(self.batch_size)])
+        rows = ExampleRows(examples, np.arange(self.batch_size), encoder_decoder, self.packs, self._needs.room)
         # A GPU's batch is padded to one of a few shapes, and so is never the smaller.
-        batch = batch_of(self, rows) | rows.rounded_batch(np.zeros(self.batch_size, int))
+        batch = batch_of(self, rows) | rows.rounded_batch(np.arange(self.batch_size))
         batch["needs_mask"] = self.packs and self.batch_size > 1
         return batch, described_rows(self, width)
 
