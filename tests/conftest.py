@@ -57,7 +57,9 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _plots_without_pdf(request, monkeypatch):
-    """Most tests make a page and never look at its PDFs, which would draw each plot a second time."""
+def _plots_without_files(request, monkeypatch):
+    """Most tests make a page and never look at its plots. Those are drawn, but rendering them is a quarter of a fit."""
     if not request.node.get_closest_marker("real_plots"):
         monkeypatch.setattr("lightning_lm.report.plot_files.render_pdf", lambda plot: b"/Creator (lightning_lm)")
+        if request.path.parent.name != "report":
+            monkeypatch.setattr("lightning_lm.report.plot_files.svg_of", lambda figure: "<svg/>")

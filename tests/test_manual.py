@@ -44,7 +44,7 @@ def stand_in(name, tiny):
         module = lm.EditingModule(tiny.folder(), rank=2)
         data = lm.EditingDataModule("builtin:facts", max_rows=21, batch_size=2)
     elif name == "runs/masked_diffusion-digits":
-        module = lm.MaskedDiffusionModule(layers=1, width=16, heads=2, sampling_steps=2)
+        module = lm.MaskedDiffusionModule(layers=1, width=16, head_size=8, sampling_steps=2)
         data = lm.TextImageDataModule(tiny.digits, image_size=2, val_share=0)
     elif name.startswith("runs/distance_head-"):
         module = lm.DistanceHeadModule()

@@ -91,8 +91,8 @@ class LanguageModelCLI(RecipeCLI):
         self._name_by_settings()
         self.resuming = self.command == "fit" and options.ckpt_path is not None
         self.folder, self.checkpoint = self._locate(options.trainer.default_root_dir, options.ckpt_path)
-        self._require_recipes_of_run()
         require_own_run_folder(self.folder.path)
+        self._require_recipes_of_run()
         if self.folder.holds_run() and not self.resuming:
             raise self.folder.occupied()
         options.trainer.default_root_dir = os.environ[_FOLDER_VARIABLE] = str(self.folder.path)
@@ -177,11 +177,12 @@ class LanguageModelCLI(RecipeCLI):
     def _has_same_settings(self, folder: RunFolder) -> bool:
         """Return whether a run has these settings. An argument that its release lacked must be at its default."""
         stored, current = folder.config() or {}, copy.deepcopy(self.settings)
-        for part in ("model", "data"):
-            known = (stored.get(part) or {}).get("init_args", {})
-            defaults = constructor_arguments(pkgutil.resolve_name(current[part]["class_path"]))
-            arguments = current[part].get("init_args", {})
-            for name in arguments.keys() - known.keys():
+        parts = [(stored.get(name) or {}, current[name]) for name in ("model", "data")]
+        callbacks = [_as_list((config.get("trainer") or {}).get("callbacks") or []) for config in (stored, current)]
+        for earlier, now in [*parts, *zip(*callbacks, strict=False)]:
+            defaults = constructor_arguments(pkgutil.resolve_name(now["class_path"]))
+            arguments = now.get("init_args", {})
+            for name in arguments.keys() - earlier.get("init_args", {}).keys():
                 if arguments[name] == defaults.get(name):
                     del arguments[name]
         return stored == current

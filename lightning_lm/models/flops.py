@@ -111,6 +111,14 @@ def batch_flops(model: Any, batch: Any, scored: Tensor | int) -> Tensor | int:
     return linear + 3 * attention + head
 
 
+def unpadded_flops(model: Any, positions: int, lengths: Iterable[int], scored: Tensor | int) -> Tensor | int:
+    """Return the FLOPs of training a causal model on one row, in which sequences of these lengths attend apart."""
+    body = sum(cost.step for cost in (body_flops(model) or {}).values())
+    own_stacks = of_text(model, stacks(model))
+    attention = sum(attention_flops(stack, length) * length for length in lengths for stack in own_stacks)
+    return body * positions + 3 * attention + step_flops([model.get_output_embeddings()]) * scored
+
+
 def reads_target(layer: str) -> bool:
     """Return whether the layer of this name, in an encoder-decoder, runs at the decoder's positions."""
     return "decoder" in layer.split(".") and not _READS_SOURCE.search(layer)

@@ -20,6 +20,7 @@ from lightning_lm.models.split_model import SplitModel, same_up_to_rounding
 class Unpadded(NamedTuple):
     inputs: dict[str, Any]  # The arguments of a causal model's forward pass.
     places: Tensor  # For each of the batch's positions, counted through all rows: where it is in the one row.
+    lengths: list[int]  # Of the sequences.
 
 
 def unpadded(batch: Mapping[str, Any]) -> Unpadded:
@@ -28,7 +29,9 @@ def unpadded(batch: Mapping[str, Any]) -> Unpadded:
     tokens, positions = (batch[name].flatten()[is_real] for name in ("input_ids", "position_ids"))
     # Two tokens share a place if they are equal and follow the same place.
     place_of: dict[tuple[int, int], int] = {}
-    places, firsts, place = [], [], -1
+    places: list[int] = []
+    firsts: list[int] = []
+    place = -1
     for index, (token, position) in enumerate(zip(tokens.tolist(), positions.tolist(), strict=True)):
         place = place_of.setdefault((place if position else -1, token), len(place_of))
         places.append(place)
@@ -38,7 +41,7 @@ def unpadded(batch: Mapping[str, Any]) -> Unpadded:
     lengths = (positions == 0).cumsum(0).bincount()[1:].tolist()
     inputs = {"input_ids": tokens[None, kept], "position_ids": positions[None, kept], "use_cache": False}
     inputs["attention_mask"] = _SequenceMask.of(spread, kept, lengths)
-    return Unpadded(inputs, torch.zeros_like(is_real, dtype=torch.long).masked_scatter(is_real, spread))
+    return Unpadded(inputs, torch.zeros_like(is_real, dtype=torch.long).masked_scatter(is_real, spread), lengths)
 
 
 def reads_unpadded(model: SplitModel) -> bool:

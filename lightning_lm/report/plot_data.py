@@ -78,15 +78,16 @@ def _collection_rows(collection: Any) -> Iterator[Row]:
 
 
 def _cells(values: Any) -> Iterator[Row]:
-    for place, value in np.ndenumerate(np.ma.filled(np.ma.asarray(values, float), np.nan)):
-        yield {"kind": "cell", "x": place[1], "y": place[0], "value": value}
+    filled = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    for place in np.ndindex(filled.shape):
+        yield {"kind": "cell", "x": place[1], "y": place[0], "value": filled[place]}
 
 
 def _look(artist: Any) -> tuple[str, str | None]:
     """Return an artist's colour, and for a line its dashes and marker."""
     if hasattr(artist, "get_marker"):
         return to_hex(artist.get_color()), f"{artist.get_linestyle()} {artist.get_marker()}"
-    colours = np.reshape(artist.get_facecolor(), (-1, 4)) if hasattr(artist, "get_facecolor") else ()
+    colours: Any = np.reshape(artist.get_facecolor(), (-1, 4)) if hasattr(artist, "get_facecolor") else ()
     if isinstance(artist, LineCollection):
         colours = artist.get_colors()
     return (to_hex(colours[0]) if len(colours) else ""), None

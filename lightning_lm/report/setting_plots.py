@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -41,7 +42,7 @@ def _plot(conditions: Sequence[Condition], metric: str, name: str, names: Sequen
     def draw(figure: Figure) -> None:
         axes, handles = figure.subplots(), []
         for index, (label, line) in enumerate(lines.items()):
-            style = line_style(index) | marker_style(index) | ({} if numbers else {"linestyle": "none"})
+            style: dict[str, Any] = line_style(index) | marker_style(index) | ({} if numbers else {"linestyle": "none"})
             ordered = sorted(line, key=places.__getitem__)
             handles += axes.plot(
                 [places[one] for one in ordered], [line[one].mean for one in ordered], label=label or metric, **style

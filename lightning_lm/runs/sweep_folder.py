@@ -84,7 +84,9 @@ class SweepFolder:
         """Return the grid with its keys in the folder's order. It may have more values than before, and no fewer."""
         if not self.holds_sweep():
             if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-                raise UserError(f"{self.path} is not empty, and holds no sweep. Name a new folder.")
+                raise UserError(
+                    f"{self.path} holds no sweep but other files, which are never overwritten. Name a new folder."
+                )
             return grid
         earlier = self.record()["grid"]
         if earlier.keys() != grid.keys() or any(set(earlier[key]) - set(grid[key]) for key in grid):

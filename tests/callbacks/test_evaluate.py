@@ -46,6 +46,7 @@ def test_each_question_is_scored_on_one_rank_as_the_command_scores_it(strategy, 
         assert during == after
 
 
+@pytest.mark.real_plots
 def test_a_monitored_run_resumes_with_its_starting_model_and_builds_requests_once(tiny, monkeypatch):
     config = config_with(tiny)
     config["checkpoints"] |= {"monitor": "choose/acc", "mode": "max"}

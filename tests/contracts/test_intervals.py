@@ -41,8 +41,7 @@ def make_run(name, metrics, seed=0, width=1, **record):
 
 def sections_of(*runs):
     loaded = load_runs(runs)
-    built = [section for build in (*SECTIONS, *page._BUILT_IN_SECTIONS) if (section := build(loaded))]
-    return {section.title: section for section in built}
+    return {section.title: section for section in page._sections(loaded, SECTIONS, ())}
 
 
 def blocks_of(sections, kind):

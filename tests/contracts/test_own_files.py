@@ -39,6 +39,7 @@ FOLDER_OUTPUTS = {
     "export": f"{RUN} --to {{}}",
     "evaluate": "llama-0 --tasks quiz.csv --to {}",
     "audit": "llama-0 --data text.txt --to {}",
+    "sweep": "-c memorization/quickstart --grid model.width=16 --to {}",
     "coord-check": "-c masked_diffusion/quickstart --output {}",
 }
 
@@ -67,6 +68,7 @@ def test_every_command_that_writes_is_covered():
 
 
 @pytest.mark.parametrize("name", FILE_OUTPUTS)
+@pytest.mark.real_plots
 def test_a_command_replaces_only_its_own_output_file(name, stored, tiny, capsys):
     def words(output):
         return [name, *FILE_OUTPUTS[name].format(output).replace("MMLU", tiny.mmlu).split()]
@@ -99,15 +101,17 @@ def test_a_command_leaves_the_users_folder_alone(name, stored, capsys):
     assert contents("out") == before
 
 
-@pytest.mark.parametrize("output", ["x.csv", "x.pdf", "x"])
+@pytest.mark.parametrize("output", ["x.txt", "x.pdf", "x"])
 def test_a_page_is_written_only_under_a_pages_name(output, stored, capsys):
-    assert ".html or .htm" in refusal(capsys, "report", RUN, "--output", output)
+    assert ".html for a page" in refusal(capsys, "report", RUN, "--output", output)
     assert not list(Path().glob("x*"))
 
 
+@pytest.mark.real_plots
 def test_an_unsigned_page_and_its_plots_are_ours_and_an_edited_plot_is_not(stored, monkeypatch):
     with monkeypatch.context() as patch:  # As release 0.1.0 wrote them.
         patch.setattr("lightning_lm.report.page.signed", lambda markup: markup)
+        patch.setattr("lightning_lm.report.plot_files.signed", lambda markup: markup)
         command("report", RUN)
     plots = names(f"{RUN}/plots")
     command("report", RUN)
@@ -115,7 +119,7 @@ def test_an_unsigned_page_and_its_plots_are_ours_and_an_edited_plot_is_not(store
     plot = Path(RUN, "plots/loss.svg")
     plot.write_text(edited := plot.read_text().replace("<svg", "<svg id='for-the-paper'"))
     command("report", RUN)
-    assert plot.read_text() == edited and names(f"{RUN}/plots") == plots | {"loss-2.svg"}
+    assert plot.read_text() == edited and names(f"{RUN}/plots") == plots | {"loss-2.svg", "loss-2.pdf", "loss-2.csv"}
 
 
 @pytest.mark.parametrize("entry", RUN_ENTRIES)

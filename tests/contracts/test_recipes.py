@@ -13,6 +13,7 @@ from tests.running import command, refusal
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.real_plots
 def test_a_recipe_runs(recipe, tiny):
     trains = "validate -c" not in shipped()[recipe].read_text()
     command("fit" if trains else "validate", "--trainer.default_root_dir=run", config=tiny_config(recipe, tiny))

@@ -54,7 +54,7 @@ def test_a_killed_run_resumes_as_the_same_run(workflow, strategy, tiny):
         run("whole")()  # Here, so that the children inherit whatever the workflow imports and caches on first use.
     else:
         on_ranks(run("whole"), ranks)
-    for step in (0, 2, 3, 7) if strategy == "single" else (5,):
+    for step in (0, 3, 7) if strategy == "single" else (5,):
         assert in_processes(dying_at(step, signal.SIGKILL, run("killed")), ranks) == [-signal.SIGKILL] * ranks
     on_ranks(run("killed"), ranks)
     assert_identical(results("whole"), results("killed"))

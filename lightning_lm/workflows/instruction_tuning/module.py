@@ -31,6 +31,7 @@ from lightning_lm.metrics.ratio import Ratio
 from lightning_lm.models.answering import answer_tokens, seeded_choice
 from lightning_lm.models.causality import require_causal
 from lightning_lm.models.decoding import Sampling, as_prompts
+from lightning_lm.models.flops import unpadded_flops
 from lightning_lm.models.learned_tokens import learned_tokens, next_tokens, with_learned_tokens
 from lightning_lm.models.loading import DType, Quantization, grow_vocabulary, prompt_limit
 from lightning_lm.models.modes import evaluating
@@ -328,6 +329,12 @@ class InstructionTuningModule(BaseModule):
             row = unpadded(batch)
             return self.split.summed_loss(row.inputs, learned._replace(positions=row.places[learned.positions]))
         return self.split.summed_loss(causal_inputs(self.model, batch), learned)
+
+    def training_flops(self, batch: ExampleBatch, tokens: Tensor | int) -> Tensor | int:
+        if not self._drops_padding() or not tokens:
+            return super().training_flops(batch, tokens)
+        row = unpadded(batch)
+        return unpadded_flops(self.model, row.inputs["input_ids"].numel(), row.lengths, tokens)
 
     def _drops_padding(self) -> bool:
         if self.hparams["compile"] or not getattr(self.data, "packs", False) or not works_as_cpu(self.device):

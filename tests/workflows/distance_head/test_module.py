@@ -126,7 +126,7 @@ def test_a_distribution_probe_starts_as_the_small_model_and_improves_on_it(make_
 def test_a_probe_is_refused_for_another_model_or_target(tiny, make_data):
     fitted(DistanceHeadModule(), make_data(), steps=2)
     checkpoint, other = next(Path("run/checkpoints").iterdir()), make_data(small_model=tiny.folder(seed=4))
-    with pytest.raises(UserError, match="The probe reads the states of"):
+    with pytest.raises(UserError, match=r"The probe was made with .* differs from that in its weights"):
         running.trainer().validate(DistanceHeadModule.from_run("run"), other)
     with pytest.raises(UserError, match="target was 'log_jsd'"):
         running.trainer().validate(DistanceHeadModule("jsd"), make_data(), ckpt_path=checkpoint)
@@ -261,7 +261,8 @@ def test_the_commands(tiny, capsys, monkeypatch):
     assert "is an input" in running.refusal(capsys, "score", "run", "new.txt", "--output", "new.txt")
     Path("blank.txt").write_text("\n")
     assert "no text to score" in running.refusal(capsys, "score", "run", "blank.txt")
-    assert "or MemorizationModule" in running.refusal(capsys, "generate", "run")
+    running.command("generate", "run", "--prompt", "The", "--length", "2")  # The small model needs no large one.
+    assert capsys.readouterr().out.startswith("The")
 
     running.command("export", "run", "--to", "exported")
     assert json.loads(Path("exported/probe.json").read_text())["target"] == "small_entropy"

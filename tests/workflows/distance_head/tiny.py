@@ -13,6 +13,8 @@ def shrink(config, tiny):
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     data.update(models(tiny), train=tiny.text, block_size=40, max_tokens=900, max_document_tokens=60, val_share=0.4)
     data.update(max_rows=61, max_eval_rows=29, dtype="float32", device_map=None)
+    if data.get("layers") == [3]:  # The tiny model has two.
+        data["layers"] = [1]
     if model["target"] == "log_jsd":  # Between random models it hardly varies, so there is no loss to lower.
         model["target"] = "small_entropy"
     if model["target"] == "gap":

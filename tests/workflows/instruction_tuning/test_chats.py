@@ -90,8 +90,8 @@ def test_a_run_keeps_its_date(tiny, monkeypatch):
 def test_a_template_from_a_file_teaches_calls_that_predict_returns(tiny):
     Path("tools.jinja").write_text(template(end="{{ eos_token }}"))
     calling = {"messages": [user("Ask"), answer("", call("f", {"a": 1}))], "tools": [{"name": "f"}]}
-    module = InstructionTuningModule(tiny.folder("llama"), "full", chat_template="tools.jinja", learning_rate=0.01)
-    fit(module, [calling], 50)
+    module = InstructionTuningModule(tiny.folder("llama"), "full", chat_template="tools.jinja", learning_rate=0.005)
+    fit(module, [calling], 150)
     data = InstructionDataModule(save([{"messages": []}, *[calling] * 19]), eval_batch_size=1)
     ((row,),) = running.trainer(limit_predict_batches=1).predict(module, data)
     assert row["row"] == 1 and row["answer"] == '[f {"a": 1}]'

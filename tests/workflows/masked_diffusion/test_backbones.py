@@ -131,7 +131,7 @@ def test_an_mdlm_checkpoint_gives_its_average_and_runs_no_code():
     shadow = [averaged[name] for name in MDLM_ORDER]
     torch.save({"state_dict": weights, "ema": {"shadow_params": shadow}, "hyper_parameters": Config()}, "mdlm.ckpt")
     model = DiT(SHAPE)
-    load_mdlm_weights(model, "mdlm.ckpt")
+    load_mdlm_weights(model, "mdlm.ckpt", text_ids=20, codes=0)
     torch.testing.assert_close(model.state_dict(), averaged, rtol=0, atol=0)
     assert not Path("ran").exists()
     for shape, named in (
@@ -139,7 +139,7 @@ def test_an_mdlm_checkpoint_gives_its_average_and_runs_no_code():
         (DiTShape(21, 2, 16, 4, 4), "head_size was 8"),
     ):
         with pytest.raises(UserError, match=named):
-            load_mdlm_weights(DiT(shape), "mdlm.ckpt")
+            load_mdlm_weights(DiT(shape), "mdlm.ckpt", text_ids=20, codes=0)
 
 
 def test_a_masked_lm_with_a_window_of_its_own_pads_rightly_and_refuses_packing():

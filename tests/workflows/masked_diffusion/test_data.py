@@ -4,8 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_lm import MaskedDiffusionDataModule, TextImageDataModule
+from lightning_lm import MaskedDiffusionDataModule
 from lightning_lm.data.disk_list import DiskList
+from lightning_lm.workflows.masked_diffusion.images.samples import hold_out
 
 
 @pytest.mark.parametrize("padding", ["eos", "invisible"])
@@ -30,6 +31,6 @@ def test_random_samples_that_share_an_image_or_are_one_text_stay_on_one_side():
         rng = np.random.default_rng(seed)
         units = [rng.integers(60, size=size).tolist() or [f"t{rng.integers(9)}"] for size in rng.integers(3, size=50)]
         samples = [(*own, "caption") if isinstance(own[0], int) else tuple(own) for own in units]
-        kept, held = TextImageDataModule(seed=seed)._hold_out(DiskList(samples, tuple))
+        kept, held = hold_out(DiskList(samples, tuple), 0.1, seed)
         assert len(kept) + len(held) == 50 and len(held) >= 3
         assert {part for one in kept for part in one} & {part for one in held for part in one} <= {"caption"}

@@ -37,9 +37,13 @@ def shrink(config, tiny):
 def _shrink_images(config, tiny):
     data, callbacks = config["data"]["init_args"], config["trainer"]["callbacks"]
     (quality,) = (callback["init_args"] for callback in callbacks if callback["class_path"].endswith("SampleQuality"))
-    config["model"]["init_args"].update(modality_dropout=0.3, modality_isolation=0.3, text_given=0.2)
+    config["model"]["init_args"].update(modality_dropout=0.3, text_given=0.2)
+    if "pretrained" not in config["model"]["init_args"]:
+        config["model"]["init_args"]["modality_isolation"] = 0.3
     data.update(train=tiny.digits, column=None, class_names=None, image_size=8, max_rows=21, max_eval_rows=7)
     data.update(val_share=0.2, caption_length=None, test=None)
+    if data.get("patch_size") == 7:
+        data["patch_size"] = 4
     if "/" in data["image_tokenizer"]:
         data["image_tokenizer"] = tiny.vq
     quality.update(count=3, every_n_steps=None, clip=quality.get("clip") and tiny.clip)

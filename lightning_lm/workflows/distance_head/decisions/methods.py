@@ -14,6 +14,7 @@ from lightning_lm.errors import UserError, require_at_least, require_share
 from lightning_lm.models.answering import seeded_choice
 from lightning_lm.models.completion import end_tokens
 from lightning_lm.models.decoding import Sampling, as_prompts
+from lightning_lm.models.finite import require_sound_weights
 from lightning_lm.models.modes import evaluating
 from lightning_lm.models.sharding import require_unsharded
 from lightning_lm.models.split_model import SplitModel
@@ -160,6 +161,7 @@ class Decisions:
         of `Sampling`.
         """
         require_at_least(1, count=count)
+        require_sound_weights(self.model.parameters(), "this probe")
         if self.calibration is None or defer_share is not None:
             texts = self.defer(prompt, defer_share or 0.0, count, length, Sampling.changed(sampling, settings), seed)
             prompts = (one for one in as_prompts(prompt) for _ in range(count))

@@ -66,7 +66,7 @@ class BlockGeneration(ImageFilling):
 
         It needs `diffusion_block`. `options` are those of `write_blocks`, such as `cache=False`.
         """
-        sampler = self._suitable(sampler or self.block_sampler)
+        sampler = sampler or self.block_sampler
         if not self.diffusion_block:
             raise UserError("This model has no diffusion_block, so it fills in a whole template. Use sample.")
         require_block_sampler(sampler)
