@@ -10,6 +10,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # As GitHub makes anchors.
 validation:
   anchors: warn
   omitted_files: warn
