@@ -112,10 +112,10 @@ def hugging_face(folder, options, rows):
     return lambda: clock.after_first_step(trainer.train().training_loss)
 
 
-def litgpt(folder, options, rows, compiled=False):
+def litgpt(folder, options, rows, **choices):
     model, clock = litgpt_training.converted(gpt2(folder, options)), StepClock()
     batches = torch.tensor(rows).split(options.batch)
-    train = partial(litgpt_training.train, model, batches, RATE, options.device, compiled, clock.on_step_end)
+    train = partial(litgpt_training.train, model, batches, RATE, options.device, clock.on_step_end, **choices)
     return lambda: clock.after_first_step(train())
 
 
@@ -134,8 +134,9 @@ if __name__ == "__main__":
         peers = [
             harness.Baseline("Hugging Face's Trainer", partial(hugging_face, *work, rows), "transformers"),
             harness.Baseline("litgpt", partial(litgpt, *work, rows), "litgpt"),
+            harness.Baseline("litgpt, with its head in chunks", partial(litgpt, *work, rows, head_chunk=8), "litgpt"),
         ]
-        harness.compare("causal_training", partial(ours, *work), peers, *settings)
-        options.turns = 1
-        peers = [harness.Baseline("litgpt, compiled", partial(litgpt, *work, rows, compiled=True), "litgpt")]
+        fastest = harness.compare("causal_training", partial(ours, *work), peers, *settings)
+        compiled = harness.Baseline("litgpt, compiled", partial(litgpt, *work, rows, compiled=True), "litgpt")
+        peers = [compiled, fastest]  # Compiling does not always pay.
         harness.compare("causal_training_compiled", partial(ours, *work, compiled=True), peers, *settings)

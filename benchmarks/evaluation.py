@@ -71,9 +71,11 @@ def agree(mine, other):
     np.testing.assert_allclose(np.concatenate(mine), np.concatenate(other), rtol=1e-3, atol=1e-2)
 
 
-def whole_commands(folder, options, size):
+def whole_commands(folder, options):
     """Start-up is timed too. The harness's command indexes all of its tasks, and ours only the folder."""
     name, limit = options.command_model, str(options.command_questions)
+    options.model = name
+    size = best_batch_size(options, partial(theirs, folder, options, ["arc_easy"], 5, 4))
     mine = ["lightning_lm", "evaluate", name, "--include-path", folder, "--shots=5", "--to", folder / "ours"]
     other = ["lm_eval", "--model=hf", f"--model_args=pretrained={name},dtype=float32", "--include_path", folder]
     other += [
@@ -93,7 +95,6 @@ def whole_commands(folder, options, size):
     results = json.loads(next((folder / "theirs").rglob("results*.json")).read_bytes())["results"]
     assert RunFolder(folder / "ours").summary()["arc_easy/acc"] == results["arc_easy"]["acc,none"]
     mine, other = (harness.Measurement(own, 0, None) for own in seconds)
-    options.model = name
     least = harness.in_own_process(partial(flops, folder, options, ["arc_easy"], 5, int(limit))) / harness.peak(options)
     harness.record("evaluate_command", mine, other, f"lm_eval's command, batch size {size}", "lm-eval", least)
 
@@ -120,4 +121,4 @@ if __name__ == "__main__":
                 harness.Baseline(f"lm-evaluation-harness, batch size {best}", partial(theirs, *work, best), "lm-eval")
             ]
             harness.compare(name, partial(ours, *work), peers, agree, options, partial(flops, *work))
-        whole_commands(folder, options, best)
+        whole_commands(folder, options)

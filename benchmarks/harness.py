@@ -86,8 +86,8 @@ def compare(
     check: Callable[[Any, Any], None],
     options: argparse.Namespace,
     flops: Callable[[], float] | None = None,
-) -> None:
-    """Time ours and each baseline in turns, and record the ratios of the medians to the fastest baseline's.
+) -> Baseline:
+    """Time ours and each baseline in turns. Record the ratios of the medians to the fastest baseline's, and return it.
 
     `flops` counts the work's useful FLOPs, in a process of its own.
     """
@@ -112,6 +112,7 @@ def compare(
         print(f"  The matrix-product peak is {statistics.median(peaks) / 1e9:,.0f} GFLOP/s.")
         least = in_own_process(flops) / statistics.median(peaks)
     record(name, mine, other, baseline.label, baseline.package, least)
+    return baseline
 
 
 def peak(options: argparse.Namespace) -> float:

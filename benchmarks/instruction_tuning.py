@@ -27,7 +27,7 @@ from lightning_lm.models.unpadded import unpadded
 from lightning_lm.runs.pretrained import Pretrained
 
 RATE, MAX_LENGTH = 2e-5, 1024  # TRL's defaults.
-TRIAL_STEPS = 3
+TRIAL_SHARE = 1 / 24  # Of an epoch's passes.
 
 
 class MeanLoss(L.Callback):
@@ -81,6 +81,7 @@ def trl_choices(options):
             "train_sampling_strategy": "group_by_length",
         },
         "packed": {"per_device_train_batch_size": rows, "packing": True},
+        "one conversation a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": options.batch},
     }
 
 
@@ -105,14 +106,16 @@ def trl_trial(file, options, choice):
     """Time a few passes from all over the epoch, and scale them to its positions, padding included."""
     trainer = trl_trainer(file, options, choice)
     batches = sorted(trainer.get_train_dataloader(), key=lambda batch: batch["input_ids"].numel())
-    stride = max(1, len(batches) // TRIAL_STEPS)
+    stride = min(round(1 / TRIAL_SHARE), len(batches))
     sample = batches[stride // 2 :: stride]
     positions, sampled = (sum(batch["input_ids"].numel() for batch in own) for own in (batches, sample))
+
+    trainer.compute_loss(trainer.model.train(), batches[0]).backward()  # A first pass is slow.
 
     def work():
         start = time.perf_counter()
         for batch in sample:
-            trainer.compute_loss(trainer.model.train(), batch).backward()
+            trainer.compute_loss(trainer.model, batch).backward()
         return harness.Scaled(None, (time.perf_counter() - start) * positions / sampled)
 
     return work

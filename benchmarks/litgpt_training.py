@@ -40,7 +40,7 @@ def converted(gpt2):
     return model
 
 
-def train(model, batches, rate, device, compiled, step_ends):
+def train(model, batches, rate, device, step_ends, compiled=False, head_chunk=0):
     """Return the mean loss of one step on each batch, at a rate that falls linearly."""
     fabric = L.Fabric(accelerator=device, devices=1)
     model = fabric.setup(torch.compile(model) if compiled else model)
@@ -48,7 +48,7 @@ def train(model, batches, rate, device, compiled, step_ends):
     losses = []
     for step, batch in enumerate(fabric.to_device(batches)):
         optimizer.param_groups[0]["lr"] = rate * (1 - step / len(batches))
-        loss = chunked_cross_entropy(model(batch[:, :-1]), batch[:, 1:])
+        loss = chunked_cross_entropy(model(batch[:, :-1], lm_head_chunk_size=head_chunk), batch[:, 1:])
         fabric.backward(loss)
         fabric.clip_gradients(model, optimizer, max_norm=1)
         optimizer.step()

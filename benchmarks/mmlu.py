@@ -104,10 +104,22 @@ def theirs(folder, options, tokens, batch_size):
     read = []  # With the padding, of which the whole exam, sorted by length, would have next to none.
     model.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
 
-    def work():
+    # Only the model's own work is timed, since the tasks' fixed costs would be scaled up with it.
+    spent, score = [], model.loglikelihood
+
+    def timed(requests):
+        score(requests[:1])  # A first pass is slow.
+        read.clear()
         start = time.perf_counter()
+        answers = score(requests)
+        spent.append(time.perf_counter() - start)
+        return answers
+
+    model.loglikelihood = timed
+
+    def work():
         samples = lm_eval.evaluate(model, tasks, bootstrap_iters=0)["samples"]
-        seconds = (time.perf_counter() - start) * tokens / sum(read)
+        seconds = sum(spent) * tokens / sum(read)
         rows = [(subject, row) for subject, own in samples.items() for row in own]
         answers = {(name, row["doc"]["question"]): [one[0] for one in row["filtered_resps"]] for name, row in rows}
         return harness.Scaled(answers, seconds)
@@ -137,5 +149,7 @@ if __name__ == "__main__":
         sizes = [2**power for power in range(options.largest_batch.bit_length())]
         best = harness.fastest("batch size", {size: partial(theirs, few, options, tokens, size) for size in sizes})
         side = partial(theirs, all_chosen, options, tokens, best)
-        peers = [harness.Baseline(f"lm-evaluation-harness, batch size {best}", side, "lm-eval")]
+        peers = [
+            harness.Baseline(f"lm-evaluation-harness, batch size {best}; both scaled from a sample", side, "lm-eval")
+        ]
         harness.compare("mmlu", partial(ours, options, answers), peers, check, options, partial(float, flops))

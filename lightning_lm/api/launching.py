@@ -59,6 +59,8 @@ def run_all(jobs: Sequence[Job], launcher: Launcher) -> None:
             while left:
                 waiting = [job for job in waiting if not launcher.try_start(job)]
                 time.sleep(launcher.pause)
+                if sys.stderr.isatty():
+                    bar.refresh()
                 for job in launcher.ended():
                     bar.write(f"{job.point.name} {'is complete' if job.point.is_complete() else 'has failed'}.")
                     bar.update()

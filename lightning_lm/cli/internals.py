@@ -3,6 +3,7 @@
 Each docstring says what the public interface lacks. `tests/cli/test_internals.py` fails when one of the names goes.
 """
 
+import math
 import pkgutil
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_lm.arguments import constructor_arguments
 from lightning_lm.errors import UserError
+from lightning_lm.training.progress import total_steps
 
 CALLBACKS = "trainer.callbacks"
 
@@ -69,6 +71,21 @@ class ExtensibleCLI(LightningCLI):
 
 
 class StepProgressBar(RichProgressBar):
+    """Lightning's bar covers one epoch, whatever `max_steps` is. This adds one for the run, with the time left."""
+
+    _run_bar: Any = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        steps, self._run_bar = total_steps(trainer), None
+        if self.progress is not None and self.is_enabled and 0 < steps < math.inf:
+            self._run_bar = self.progress.add_task("All steps", total=steps, completed=trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        if self.progress is not None and self._run_bar in self.progress.task_ids:
+            self.progress.update(self._run_bar, completed=trainer.global_step)
+        super().on_train_batch_end(trainer, *arguments, **options)
+
     def _get_train_description(self, current_epoch: int) -> str:
         """Lightning's own reads "Epoch 3/-2" in a run that is limited by steps."""
         return super()._get_train_description(current_epoch).replace("/-2", "")

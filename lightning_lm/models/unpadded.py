@@ -45,10 +45,13 @@ def unpadded(batch: Mapping[str, Any]) -> Unpadded:
 
 
 def reads_unpadded(model: SplitModel) -> bool:
-    """Return whether a causal model on a CPU gives the same states for the one row as for each sequence alone."""
+    """Return whether a causal model on a CPU gives the same states for the one row as for each sequence alone.
+
+    Its blocks must not be compiled or recomputed.
+    """
     network = model.model
     has_experts = expert_counts(network.config.get_text_config())[0]  # Their balance counts every sequence's tokens.
-    if has_experts or is_sharded(network) or network.is_gradient_checkpointing:
+    if has_experts or is_sharded(network):
         return False
     rows = torch.tensor([[3, 1, 4, 1, 5], [3, 1, 9, 2, 6], [7, 1, 4, 8, 2]])
     row = unpadded({"input_ids": rows, "segments": torch.ones_like(rows), "position_ids": torch.arange(5).repeat(3, 1)})

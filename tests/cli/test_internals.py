@@ -8,7 +8,7 @@ from lightning_lm.cli import internals
 
 @pytest.mark.parametrize("kind", [internals.Parser, internals.ExtensibleCLI, internals.StepProgressBar])
 def test_each_private_method_overrides_one_of_the_library(kind):
-    private = [name for name in vars(kind) if name.startswith("_") and not name.startswith("__")]
+    private = [name for name, value in vars(kind).items() if name[0] == "_" and name[1] != "_" and callable(value)]
     assert private and all(callable(getattr(kind.__base__, name, None)) for name in private)
 
 

@@ -337,7 +337,9 @@ class InstructionTuningModule(BaseModule):
         return unpadded_flops(self.model, row.inputs["input_ids"].numel(), row.lengths, tokens)
 
     def _drops_padding(self) -> bool:
-        if self.hparams["compile"] or not getattr(self.data, "packs", False) or not works_as_cpu(self.device):
+        if self.hparams["compile"] or self.hparams["activation_checkpointing"]:
+            return False
+        if not getattr(self.data, "packs", False) or not works_as_cpu(self.device):
             return False
         if self._reads_unpadded is None:
             self._reads_unpadded = reads_unpadded(self.split)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lightning_lm.errors import require_at_least
 from lightning_lm.workflows.editing.locating import statistics
@@ -43,9 +44,10 @@ class Memit(TargetSearch):
         edited.require_closed_form(records)
 
     def prepare(self, edited: EditedModel) -> MakeEdits:
+        moments = edited.second_moments(edited.layers()).items()
         solvers = {
             layer: self.solver(edited.caution * statistics.regularized(second_moment, edited.blocks.device))
-            for layer, second_moment in edited.second_moments(edited.layers()).items()
+            for layer, second_moment in tqdm(moments, "Inverting statistics", leave=False, unit="layer", delay=2)
         }
         return Spreading(edited, self, solvers)
 

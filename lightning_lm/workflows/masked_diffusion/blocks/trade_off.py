@@ -6,9 +6,10 @@ one. The positions are chosen before their tokens are known, so this defines a d
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lightning_lm.models.sharding import call_gathered
-from lightning_lm.ranks import gathered, summed_over_ranks
+from lightning_lm.ranks import gathered, rank_and_size, summed_over_ranks
 from lightning_lm.workflows.masked_diffusion.batches import NoisyBatch
 from lightning_lm.workflows.masked_diffusion.blocks.denoiser import BlockDenoiser
 from lightning_lm.workflows.masked_diffusion.blocks.layout import Blocks
@@ -24,7 +25,7 @@ def trade_off(denoiser: BlockDenoiser, batch: NoisyBatch) -> list[dict[str, floa
     clean = batch["input_ids"][rows], batch["segments"][rows], batch["position_ids"][rows]
     blocks = Blocks._make(part[rows] for part in batch["blocks"])
     table = []
-    for threshold in THRESHOLDS:
+    for threshold in tqdm(THRESHOLDS, "Quality against speed", leave=False, delay=2, disable=bool(rank_and_size()[0])):
         loss, calls = _revealed_at(denoiser, clean, blocks, threshold)
         totals = torch.stack([loss, calls, blocks.used.sum(), batch["counted"][rows].sum()]).float()
         loss_sum, all_calls, slots, tokens = summed_over_ranks(totals).tolist()
