@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from lightning_lm.report.table_files import TABLE_SUFFIXES
 from lightning_lm.runs import registry
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lookup import Runs, find_runs
+from lightning_lm.runs.sweep_folder import SweepFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,9 +62,23 @@ def report(runs: Runs, output: str | Path | None = None, metrics: Sequence[str] 
         )
     metrics = [metrics] if isinstance(metrics, str) else metrics
     sections = list(dict.fromkeys(section for run in folders for section in _own_sections(run)))
+    notices = _missing_points(folders)
+    for notice in notices:
+        print(notice, file=sys.stderr)
     if output and output.suffix.lower() in TABLE_SUFFIXES:
         return write_table(folders, output, sections, metrics)
-    return write_report(folders, output, sections, metrics)
+    return write_report(folders, output, sections, metrics, notices)
+
+
+def _missing_points(runs: Sequence[RunFolder]) -> list[str]:
+    """Return a notice for each sweep that is reported on as a whole, and has points with no run."""
+    sweeps = [SweepFolder(parent) for parent in dict.fromkeys(run.path.parent for run in runs)]
+    whole = [sweep for sweep in sweeps if sweep.holds_sweep() and set(sweep.runs()) <= set(runs)]
+    return [
+        f"These points of {sweep.path.name} failed before their first step, or have not begun: {', '.join(missing)}."
+        for sweep in whole
+        if (missing := sweep.missing())
+    ]
 
 
 def _own_sections(run: RunFolder) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from lightning_lm.api import launching
 from lightning_lm.api.results import report
 from lightning_lm.errors import UserError, require_at_least
 from lightning_lm.report import Report
+from lightning_lm.report.wording import counted
 from lightning_lm.runs.folder import RunFolder
 from lightning_lm.runs.lock import RunLock
 from lightning_lm.runs.sweep_folder import Grid, Point, SweepFolder
@@ -75,13 +77,14 @@ def sweep(
         point.name: [*shared, *(f"--{key}={value}" for key, value in point.values.items())] for point in points
     }
 
-    print(f"Checking {len(points):,} points{'' if cluster else ', and preparing their data'}.", flush=True)
+    print(f"Checking {counted(len(points), 'point')}{'' if cluster else ', and preparing their data'}.", flush=True)
     checked = _checked(folder, arguments, is_local=cluster is None)
-    folder.write_record(typed, {name: found["settings"] for name, found in checked["points"].items()})
+    folder.path.mkdir(parents=True, exist_ok=True)
     lock = RunLock(folder.path)
     if not lock.acquire():
         raise UserError(f"Another sweep is running in {folder.path}. End it first, or name another folder.")
     try:
+        folder.write_record(typed, {name: found["settings"] for name, found in checked["points"].items()})
         every = [
             launching.Job(point, arguments[point.name], **checked["points"][point.name]["needs"]) for point in points
         ]
@@ -92,7 +95,7 @@ def sweep(
         )
         if missing:
             launching.run_all(missing, cluster or launching.Machine(every, checked["free_gpus"], jobs))
-        page = report(folder.path, folder.report_file, metrics) if folder.runs() else None
+        page = _page(folder, metrics) if folder.runs() else None
     finally:
         lock.release()
     failed = {point.name: _failure(point) for point in points if not point.is_complete()}
@@ -132,6 +135,17 @@ def _checked(folder: SweepFolder, arguments: Mapping[str, list[str]], is_local: 
     if "error" in checked:
         raise UserError(checked["error"])
     return checked
+
+
+def _page(folder: SweepFolder, metrics: Sequence[str]) -> Report:
+    """Write the page. A metric's name can be checked only now, and a wrong one must not cost the outcome."""
+    try:
+        return report(folder.path, folder.report_file, metrics)
+    except UserError as error:
+        if not metrics:
+            raise
+        print(f"{error} The page has the main metrics instead.", file=sys.stderr)
+        return report(folder.path, folder.report_file)
 
 
 def _failure(point: Point) -> str:

@@ -16,11 +16,12 @@ Role = Literal[
 ]
 
 _ATTENTION = r"(attn|self_attn|attention|self_attention|SelfAttention)"
+_ANY_ATTENTION = rf"({_ATTENTION}|attn\.attention|EncDecAttention)"  # With GPT-Neo's, and a decoder's second.
 _FEED_FORWARD = r"(mlp|feed_forward|DenseReluDense)"
 _NAMES: dict[Role, str] = {
     "attention": _ATTENTION,
     # Where query, key and value are one matrix, that matrix.
-    "query_value": rf"({_ATTENTION}|attn\.attention|EncDecAttention)\.(q_proj|v_proj|q|v|c_attn|qkv_proj|query_key_value)",
+    "query_value": rf"{_ANY_ATTENTION}\.(q_proj|v_proj|q|v|c_attn|qkv_proj|query_key_value)",
     "attention_output": rf"{_ATTENTION}\.(c_proj|o_proj|out_proj|o|dense)",
     "feed_forward": _FEED_FORWARD,
     "feed_forward_input": rf"({_FEED_FORWARD}\.(c_fc|(gate|up|gate_up)_proj|wi(_[01])?|dense_h_to_4h|fc_in)|fc1)",

@@ -64,11 +64,12 @@ def write_report(
     output: Path | None = None,
     sections: Sequence[SectionBuilder] = (),
     metrics: Sequence[str] = (),
+    notices: Sequence[str] = (),
 ) -> Report:
     """Write one self-contained page on `runs`, and its plots as files in a folder beside it.
 
     `sections` come before the built-in ones, so the first of them that has a finding gives the page's.
-    `metrics` are those to plot against the settings that differ.
+    `metrics` are those to plot against the settings that differ, and `notices` stand under the finding.
     """
     loaded = load_runs(runs)
     output = _output_file(loaded, output)
@@ -81,7 +82,7 @@ def write_report(
         title=loaded[0].name if len(loaded) == 1 else f"Comparison of {len(loaded)} runs",
         facts=list(_facts(loaded[0])) if len(loaded) == 1 else [],
         finding=finding,
-        notices=list(_notices(loaded)),
+        notices=[*notices, *_notices(loaded)],
         sections=shown,
         saved=lambda plot: plots[id(plot)],
     )

@@ -20,6 +20,7 @@ _CSV_START = ["condition", "runs", "n", "finished"]
 _COMMENTS = {".md": "\n<!-- {} -->\n", ".tex": "% {}\n"}
 _SIGNATURE = "Written by lightning_lm, which replaces it only while it is unchanged: "
 _NOTE = "n is the number of seeds. Beside a mean stands its 95% interval: ± half its width, or its two ends."
+_NOTE += " Seeds that agree exactly have none."
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # After a row's end they would be its options.

@@ -80,8 +80,12 @@ class SweepFolder:
         """Return the run of each point that has begun."""
         return [point.run for point in self.points(self.record()["grid"]) if point.run.holds_run()]
 
+    def missing(self) -> list[str]:
+        """Return the name of each point that has no run."""
+        return [point.name for point in self.points(self.record()["grid"]) if not point.run.holds_run()]
+
     def continued_grid(self, grid: Grid) -> Grid:
-        """Return the grid with its keys in the folder's order. It may have more values than before, and no fewer."""
+        """Return the grid with its keys in the folder's order. It must keep each point that is complete."""
         if not self.holds_sweep():
             if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
                 raise UserError(
@@ -89,7 +93,8 @@ class SweepFolder:
                 )
             return grid
         earlier = self.record()["grid"]
-        if earlier.keys() != grid.keys() or any(set(earlier[key]) - set(grid[key]) for key in grid):
+        complete = [point.values for point in self.points(earlier) if point.is_complete()]
+        if earlier.keys() != grid.keys() or any(values[key] not in grid[key] for values in complete for key in grid):
             was = " ".join(f"{key}={','.join(values)}" for key, values in earlier.items())
             raise self._another_sweep(f"its grid is {was}")
         return {key: grid[key] for key in earlier}

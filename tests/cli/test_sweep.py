@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import yaml
 
 import lightning_lm
 from lightning_lm.api import launching
+from lightning_lm.api.results import report
 from lightning_lm.cli.sweep import _grid
 from lightning_lm.runs.sweep_folder import SweepFolder
 from tests.contracts.discovery import tiny_config
@@ -90,10 +92,17 @@ def test_killed_points_go_on_to_the_numbers_of_a_plain_fit_and_nothing_is_done_t
 
 
 def test_a_failed_point_stops_no_other(recipe, started):
-    outcome = lightning_lm.sweep("tiny.yaml", {"model.learning_rate": [1e30, 0.001]}, "study", jobs=1)
+    outcome = lightning_lm.sweep(
+        "tiny.yaml", {"model.learning_rate": [1e30, 0.001]}, "study", jobs=1, metrics=["val/los"]
+    )
     assert [run.name for run in outcome.runs] == ["learning_rate=0.001"]
     assert list(outcome.failed) == ["learning_rate=1e+30"] and "fit.log" in outcome.failed["learning_rate=1e+30"]
     assert "unfinished" in outcome.report.path.read_text()
+    shutil.rmtree("study/learning_rate=1e+30")
+    assert "have not begun: learning_rate=1e+30" in report("study", "page.html").path.read_text()
+    assert not lightning_lm.sweep("tiny.yaml", {"model.learning_rate": [0.001]}, "study").failed
+    with pytest.raises(lightning_lm.UserError, match="another sweep"):
+        lightning_lm.sweep("tiny.yaml", {"model.learning_rate": [0.002]}, "study")
 
 
 @pytest.mark.parametrize(
