@@ -1,11 +1,11 @@
 """The useful FLOPs of some work, and the most that this machine's matrix products reach."""
 
-import math
 import statistics
 import time
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from lightning_lm.models.anatomy import stacks
 from lightning_lm.models.flops import attention_flops, body_flops, forward_flops, step_flops
@@ -54,13 +54,22 @@ def planned_flops(model, jobs):
     return useful_flops(model, reads, scored) - unread
 
 
+class ProductCounter(TorchDispatchMode):
+    """Counts by torch's formulas. `FlopCounterMode` would add module hooks, which `autograd.grad` refuses."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        name = torch.ops.aten.addmm if operator.overloadpacket is torch.ops.aten.addmm_ else operator.overloadpacket
+        if name in flop_registry:
+            self.total += flop_registry[name](*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def counted_flops(side):
     """Return the FLOPs of the products that a side's work makes. On a CPU, torch leaves out fused attention."""
-
-    def in_place(_, left, right, **kwargs):
-        return 2 * math.prod(left) * right[1]
-
     work = side()
-    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place}) as counter:
+    with ProductCounter() as counter:
         work()
-    return counter.get_total_flops()
+    return counter.total
