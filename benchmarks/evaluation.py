@@ -106,7 +106,7 @@ if __name__ == "__main__":
         command_model=("openai-community/gpt2", "openai-community/gpt2-xl"),
         questions=(400, 2000),
         five_shot_questions=(100, 2000),
-        command_questions=(100, 2000),
+        command_questions=(50, 2000),
     )
     workloads = {
         "evaluate_zero_shot": (["lambada_openai", "arc_easy"], 0, options.questions),

@@ -2,6 +2,9 @@
 
 Both learn the answers alone, with the same LoRA and about as many tokens in a step. Loading and tokenizing are not
 timed. The two shuffle differently, so the check is that they read the same tokens at about the same loss.
+
+TRL's best way is chosen on all the rows. Grouping and packing gain from many rows, so they are then timed on all. One
+conversation a pass does not, so if that wins, both sides are timed on a sample. `--sample-every 1` times them on all.
 """
 
 import json
@@ -27,14 +30,15 @@ from lightning_lm.models.unpadded import unpadded
 from lightning_lm.runs.pretrained import Pretrained
 
 RATE, MAX_LENGTH = 2e-5, 1024  # TRL's defaults.
-TRIAL_SHARE = 1 / 24  # Of an epoch's passes.
+TRIAL_SHARE = 1 / 32  # Of an epoch's passes.
+SINGLY = "one conversation a pass"
 
 
 class MeanLoss(L.Callback):
     def __init__(self):
         self.totals = 0
 
-    def on_train_batch_end(self, trainer, pl_module, *_):
+    def on_before_optimizer_step(self, trainer, pl_module, _):
         self.totals = self.totals + pl_module.step_loss.totals
 
 
@@ -42,9 +46,12 @@ def our_run(file, options):
     module = InstructionTuningModule(
         options.model, learning_rate=RATE, schedule="linear", betas=(0.9, 0.999), weight_decay=0
     )
-    data = InstructionDataModule(file, block_size=MAX_LENGTH, val_share=0, batch_size=options.batch)
+    data = InstructionDataModule(file, block_size=MAX_LENGTH, val_share=0, batch_size=options.rows_a_pass)
     mean = MeanLoss()
-    trainer = harness.trainer(options, max_epochs=1, gradient_clip_val=1, callbacks=[mean])
+    passes = options.batch // options.rows_a_pass
+    trainer = harness.trainer(
+        options, max_epochs=1, accumulate_grad_batches=passes, gradient_clip_val=1, callbacks=[mean]
+    )
     trainer.strategy.connect(module)
     data.trainer = trainer
     data.setup()
@@ -81,7 +88,7 @@ def trl_choices(options):
             "train_sampling_strategy": "group_by_length",
         },
         "packed": {"per_device_train_batch_size": rows, "packing": True},
-        "one conversation a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": options.batch},
+        SINGLY: {"per_device_train_batch_size": 1, "gradient_accumulation_steps": options.batch},
     }
 
 
@@ -137,18 +144,29 @@ def check(mine, theirs):
     assert math.isclose(mine[0], theirs[0], rel_tol=0.01) and math.isclose(mine[1], theirs[1], rel_tol=0.1)
 
 
+def write(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def sample_by_length(rows, every):
+    return sorted(rows, key=lambda row: len(json.dumps(row)))[every // 2 :: every]
+
+
 if __name__ == "__main__":
     arguments = harness.parser(__doc__, turns=1)
     dolly = harness.local_or_hub("dolly_train.jsonl", "hf:databricks/databricks-dolly-15k")
     arguments.add_argument("--dolly", default=dolly, help="any source of conversations")
     models = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    options = harness.options(arguments, model=models, rows=(512, 2048), batch=(8, 8))
+    sizes = {"rows": (512, 2048), "sample_every": (4, 1), "batch": (8, 8), "rows_a_pass": (4, 8)}
+    options = harness.options(arguments, model=models, **sizes)
     conversations = islice(read_conversations(resolve_source(options.dolly, "train"), Counter()), options.rows)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "rows.jsonl"
         rows = [{"prompt": own.messages[:-1], "completion": own.messages[-1:]} for own in conversations]
-        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write(file, rows)
         work = file, options
         best = harness.fastest("TRL's choice", {name: partial(trl_trial, *work, name) for name in trl_choices(options)})
+        if best == SINGLY:
+            write(file, sample_by_length(rows, options.sample_every))
         peers = [harness.Baseline(f"TRL's SFTTrainer, {best}", partial(trl, *work, best), "trl")]
         harness.compare("instruction_tuning_tuned", partial(ours, *work), peers, check, options, partial(flops, *work))

@@ -42,7 +42,7 @@ def measured(options, side, method):
 
 
 if __name__ == "__main__":
-    sizes = {"model": ("distilbert/distilgpt2", "openai-community/gpt2-xl"), "edits": (40, 200)}
+    sizes = {"model": ("distilbert/distilgpt2", "openai-community/gpt2-xl"), "edits": (20, 200)}
     options = harness.options(harness.parser(__doc__, turns=1), **sizes)
     baseline, expected = harness.in_own_process(partial(measured, options, theirs, PAPER))
     print(f"As in the paper: {baseline:.1f} s, {expected}", flush=True)
