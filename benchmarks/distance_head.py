@@ -86,7 +86,7 @@ def plain(folder, options):
 
 
 if __name__ == "__main__":
-    options = harness.options(harness.parser(__doc__, turns=1), documents=(3, 64))
+    options = harness.options(harness.parser(__doc__, turns=1), documents=(2, 64))
     with tempfile.TemporaryDirectory() as scratch:
         harness.in_own_process(partial(save_states, Path(scratch), options.documents))
         mine, other = (partial(side, Path(scratch), options) for side in (ours, plain))

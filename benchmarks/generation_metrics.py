@@ -118,7 +118,7 @@ def check(mine, other):
 
 
 def main():
-    parser = harness.parser(__doc__, turns=5)
+    parser = harness.parser(__doc__, turns=3)
     parser.add_argument("--run", type=Path, help="a finished quickstart run; by default one is trained")
     options = harness.options(parser)
     with tempfile.TemporaryDirectory() as scratch:

@@ -157,7 +157,7 @@ if __name__ == "__main__":
     dolly = harness.local_or_hub("dolly_train.jsonl", "hf:databricks/databricks-dolly-15k")
     arguments.add_argument("--dolly", default=dolly, help="any source of conversations")
     models = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    sizes = {"rows": (512, 2048), "sample_every": (4, 1), "batch": (8, 8), "rows_a_pass": (4, 8)}
+    sizes = {"rows": (512, 2048), "sample_every": (8, 1), "batch": (8, 8), "rows_a_pass": (8, 8)}
     options = harness.options(arguments, model=models, **sizes)
     conversations = islice(read_conversations(resolve_source(options.dolly, "train"), Counter()), options.rows)
     with tempfile.TemporaryDirectory() as scratch:
