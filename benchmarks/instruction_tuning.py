@@ -30,7 +30,7 @@ from lightning_lm.models.unpadded import unpadded
 from lightning_lm.runs.pretrained import Pretrained
 
 RATE, MAX_LENGTH = 2e-5, 1024  # TRL's defaults.
-TRIAL_SHARE = 1 / 32  # Of an epoch's passes.
+TRIAL_SHARE = 1 / 24  # Of an epoch's passes.
 SINGLY = "one conversation a pass"
 
 
