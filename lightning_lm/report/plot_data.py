@@ -78,7 +78,7 @@ def _collection_rows(collection: Any) -> Iterator[Row]:
 
 
 def _cells(values: Any) -> Iterator[Row]:
-    filled = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    filled: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
     for place in np.ndindex(filled.shape):
         yield {"kind": "cell", "x": place[1], "y": place[0], "value": filled[place]}
 
