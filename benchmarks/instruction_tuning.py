@@ -167,6 +167,8 @@ if __name__ == "__main__":
         work = file, options
         best = harness.fastest("TRL's choice", {name: partial(trl_trial, *work, name) for name in trl_choices(options)})
         if best == SINGLY:
-            write(file, sample_by_length(rows, options.sample_every))
-        peers = [harness.Baseline(f"TRL's SFTTrainer, {best}", partial(trl, *work, best), "trl")]
+            rows = sample_by_length(rows, options.sample_every)
+            write(file, rows)
+        label = f"TRL's SFTTrainer, {best}; both on {len(rows)} conversations"
+        peers = [harness.Baseline(label, partial(trl, *work, best), "trl")]
         harness.compare("instruction_tuning_tuned", partial(ours, *work), peers, check, options, partial(flops, *work))
